@@ -1,0 +1,21 @@
+# Settings that all our targets share.
+
+function(gradwire_target name)
+  target_compile_features(${name} PUBLIC cxx_std_20)
+  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+  target_compile_options(${name} PRIVATE
+    -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers
+    # Abseil's status macros trip this after any `if` without braces, and are written to be safe there.
+    -Wno-dangling-else
+    $<$<BOOL:${GRADWIRE_WERROR}>:-Werror>)
+endfunction()
+
+function(gradwire_library name)
+  add_library(${name} STATIC ${ARGN})
+  gradwire_target(${name})
+endfunction()
+
+function(gradwire_program name)
+  add_executable(${name} ${ARGN})
+  gradwire_target(${name})
+endfunction()

@@ -1,0 +1,82 @@
+// A tensor after compression and before encoding, or after decoding.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "common/tensor/tensor.h"
+#include "common/tensor/view.h"
+
+namespace gradwire {
+
+// How the value of an entry is written. The numbers appear in payloads and never change.
+enum class ValueCoding : uint8_t {
+  kFloat32 = 1,
+  kFloat64 = 2,
+  kBFloat16 = 3,
+  kSign = 4,    // Every entry has the same magnitude.
+  kTwoBit = 5,  // Every entry has one of two magnitudes.
+};
+
+size_t BitsPerValue(ValueCoding coding);
+
+// "No gradient", as opposed to a gradient of zero.
+struct AbsentForm {};
+
+// Every entry, as float32, float64 or bfloat16.
+struct DenseForm {
+  TensorView values;
+  std::shared_ptr<const void> owner;  // Null when the caller keeps `values` alive.
+};
+
+// Some entries; the others are zero. `coding` represents every value exactly and is not kFloat64.
+struct SparseForm {
+  std::vector<uint32_t> indices;  // Ascending.
+  std::vector<float> values;
+  ValueCoding coding = ValueCoding::kFloat32;
+};
+
+// Entries of -scale, 0 or +scale, as two bitmaps. `negative` is a subset of `nonzero`.
+struct SignForm {
+  float scale = 1;
+  std::vector<uint64_t> nonzero;
+  std::vector<uint64_t> negative;
+};
+
+struct CompressedTensor {
+  size_t size = 0;
+  std::variant<AbsentForm, DenseForm, SparseForm, SignForm> form;
+
+  bool absent() const { return std::holds_alternative<AbsentForm>(form); }
+};
+
+// A dense tensor that owns `values`.
+CompressedTensor OwningDense(Tensor values);
+
+// The signs of `values`, times `scale`.
+SignForm SignsOf(std::span<const float> values, float scale);
+
+// The indices of the set bits, ascending.
+std::vector<uint32_t> SetBits(std::span<const uint64_t> bitmap);
+
+// The same entries in the other form. ToSigns requires the coding kSign.
+SparseForm ToSparse(const SignForm& signs);
+SignForm ToSigns(const SparseForm& sparse, size_t size);
+
+// sum += factor * tensor, for a float32 or float64 `sum` that covers the entries from `begin`, a
+// multiple of 64. Entries that a sparse or sign form leaves out keep their bits.
+void AddTo(const CompressedTensor& tensor, double factor, MutableTensorView sum, size_t begin = 0);
+
+// Overwrites `out`, of any type, with the tensor's entries. An absent tensor gives zeros.
+void Expand(const CompressedTensor& tensor, MutableTensorView out);
+
+// The largest magnitude.
+double Peak(const CompressedTensor& tensor);
+
+// The memory that the tensor holds, not counting dense values, which it shares.
+size_t HeapBytes(const CompressedTensor& tensor);
+
+}  // namespace gradwire

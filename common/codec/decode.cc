@@ -1,0 +1,161 @@
+#include <algorithm>
+#include <array>
+#include <cfloat>
+#include <cmath>
+
+#include "common/codec/golomb.h"
+#include "common/codec/payload.h"
+#include "common/codec/record_tag.h"
+#include "common/io/bytes.h"
+#include "common/io/errors.h"
+#include "common/tensor/kernels.h"
+
+namespace gradwire {
+namespace {
+
+absl::StatusOr<float> ReadLevel(ByteReader& in) {
+  ABSL_ASSIGN_OR_RETURN(const float level, in.Fixed<float>());
+  if (!std::isfinite(level)) return Damaged("a magnitude is not finite");
+  if (level <= 0) return Damaged("a magnitude is not positive");
+  return level;
+}
+
+// Moves `in` past a bit stream that began at its front.
+absl::Status EndBits(BitReader& bits, ByteReader& in) {
+  const uint64_t padding = bits.Get((8 - bits.position() % 8) % 8);
+  ABSL_RETURN_IF_ERROR(in.Take(bits.position() / 8).status());
+  if (padding != 0) return Damaged("padding bits are set");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TensorView> ReadFloats(ValueCoding coding, size_t count, ByteReader& in) {
+  const DType dtype = coding == ValueCoding::kFloat64    ? DType::kFloat64
+                      : coding == ValueCoding::kBFloat16 ? DType::kBFloat16
+                                                         : DType::kFloat32;
+  ABSL_ASSIGN_OR_RETURN(const std::string_view bytes, in.Take(count * ByteWidth(dtype)));
+  const TensorView values = {bytes.data(), count, dtype};
+  if (!std::isfinite(Peak(values))) return Damaged("a value is not finite");
+  return values;
+}
+
+absl::StatusOr<SparseForm> ReadListed(ValueCoding coding, int parameter, size_t size,
+                                      ByteReader& in) {
+  const bool has_levels = coding == ValueCoding::kSign || coding == ValueCoding::kTwoBit;
+  ABSL_ASSIGN_OR_RETURN(const uint64_t count, in.Varint());
+  float small = 0;
+  float large = 0;
+  if (has_levels) {
+    ABSL_ASSIGN_OR_RETURN(small, ReadLevel(in));
+  }
+  if (coding == ValueCoding::kTwoBit) {
+    ABSL_ASSIGN_OR_RETURN(large, ReadLevel(in));
+  }
+  SparseForm sparse;
+  sparse.coding = coding;
+  BitReader bits(in.rest());
+  ABSL_ASSIGN_OR_RETURN(sparse.indices, ReadRice(count, size, parameter, bits));
+  sparse.values.resize(count);
+  if (has_levels) {
+    const std::array<float, 4> levels = {small, -small, large, -large};
+    const size_t width = BitsPerValue(coding);
+    for (float& value : sparse.values) value = levels[bits.Get(width)];
+  }
+  ABSL_RETURN_IF_ERROR(EndBits(bits, in));
+  if (!has_levels) {
+    ABSL_ASSIGN_OR_RETURN(const TensorView values, ReadFloats(coding, count, in));
+    Convert(values, MutableView(sparse.values));
+  }
+  return sparse;
+}
+
+absl::StatusOr<SignForm> ReadSignPlanes(int positions, size_t size, ByteReader& in) {
+  uint8_t parameter = 0;
+  uint64_t zero_count = 0;
+  if (positions == record::kAllButListed) {
+    ABSL_ASSIGN_OR_RETURN(parameter, in.Fixed<uint8_t>());
+    if (parameter > kMaxRiceParameter) return Damaged("the Rice parameter is out of range");
+    ABSL_ASSIGN_OR_RETURN(zero_count, in.Varint());
+  }
+  SignForm signs;
+  ABSL_ASSIGN_OR_RETURN(signs.scale, ReadLevel(in));
+  BitReader bits(in.rest());
+  // Each of these forms spends at least a bit on every entry.
+  if (bits.remaining_bits() < size) return Damaged("the data is truncated");
+  signs.nonzero.resize(WordsForBits(size));
+  for (size_t w = 0; w < signs.nonzero.size(); ++w) {
+    const size_t count = std::min<size_t>(64, size - w * 64);
+    signs.nonzero[w] = positions == record::kBitmap ? bits.GetWord(count) : LowBits(count);
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::vector<uint32_t> zeros,
+                        ReadRice(zero_count, size, parameter, bits));
+  for (uint32_t i : zeros) signs.nonzero[i / 64] &= ~(uint64_t{1} << (i % 64));
+  signs.negative.reserve(signs.nonzero.size());
+  for (uint64_t word : signs.nonzero) {
+    signs.negative.push_back(bits.GetWord(static_cast<size_t>(std::popcount(word))));
+  }
+  kernels::SpreadBits(signs.negative, signs.nonzero.data());
+  ABSL_RETURN_IF_ERROR(EndBits(bits, in));
+  return signs;
+}
+
+absl::StatusOr<CompressedTensor> ReadRecord(const TensorSpec& spec, ByteReader& in) {
+  const size_t size = spec.size();
+  ABSL_ASSIGN_OR_RETURN(const uint8_t tag, in.Fixed<uint8_t>());
+  if (tag == record::kAbsentTag) return CompressedTensor{size, AbsentForm{}};
+  if (tag == record::kZeroTag) return CompressedTensor{size, SparseForm{}};
+  const auto coding = static_cast<ValueCoding>(tag >> 5);
+  const int positions = tag & 31;
+  const bool known = coding >= ValueCoding::kFloat32 && coding <= ValueCoding::kTwoBit;
+  if (coding == ValueCoding::kFloat64 && HeldAs(spec.dtype) != DType::kFloat64) {
+    return Damaged("float64 values are given for a ", DTypeName(spec.dtype), " tensor");
+  }
+  if (known && positions <= kMaxRiceParameter && coding != ValueCoding::kFloat64) {
+    ABSL_ASSIGN_OR_RETURN(SparseForm sparse, ReadListed(coding, positions, size, in));
+    return CompressedTensor{size, std::move(sparse)};
+  }
+  if (coding == ValueCoding::kSign) {
+    ABSL_ASSIGN_OR_RETURN(SignForm signs, ReadSignPlanes(positions, size, in));
+    return CompressedTensor{size, std::move(signs)};
+  }
+  if (known && positions == record::kAll && coding != ValueCoding::kTwoBit) {
+    ABSL_ASSIGN_OR_RETURN(const TensorView values, ReadFloats(coding, size, in));
+    return CompressedTensor{size, DenseForm{values, nullptr}};
+  }
+  return Damaged("tag ", int{tag}, " is unknown");
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<CompressedTensor>> DecodePayload(std::string_view payload,
+                                                            const Layout& layout) {
+  ByteReader in(payload);
+  ABSL_ASSIGN_OR_RETURN(const uint8_t version, InContext("bad payload", in.Fixed<uint8_t>()));
+  if (version != kPayloadVersion) {
+    return Damaged("bad payload: it has format ", int{version}, " and this release reads format ",
+                   int{kPayloadVersion});
+  }
+  std::vector<CompressedTensor> tensors;
+  tensors.reserve(layout.size());
+  for (const TensorSpec& spec : layout) {
+    absl::StatusOr<CompressedTensor> tensor = ReadRecord(spec, in);
+    if (!tensor.ok()) {
+      return InContext(absl::StrCat("bad payload: tensor ", Quote(spec.name)), tensor.status());
+    }
+    tensors.push_back(*std::move(tensor));
+  }
+  if (!in.rest().empty()) {
+    return Damaged("bad payload: ", in.rest().size(), " bytes follow the last tensor");
+  }
+  return tensors;
+}
+
+absl::StatusOr<std::vector<CompressedTensor>> DecodePayload(const SharedBytes& payload,
+                                                            const Layout& layout) {
+  ABSL_ASSIGN_OR_RETURN(std::vector<CompressedTensor> tensors, DecodePayload(*payload, layout));
+  for (CompressedTensor& tensor : tensors) {
+    if (auto* dense = std::get_if<DenseForm>(&tensor.form)) dense->owner = payload;
+  }
+  return tensors;
+}
+
+}  // namespace gradwire

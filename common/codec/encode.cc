@@ -1,0 +1,190 @@
+#include <algorithm>
+#include <cmath>
+
+#include "common/codec/golomb.h"
+#include "common/codec/payload.h"
+#include "common/codec/record_tag.h"
+#include "common/io/bytes.h"
+#include "common/tensor/kernels.h"
+
+namespace gradwire {
+namespace {
+
+// Among signs, a list of positions clearly beats a bitmap up to this share of the entries.
+bool WorthListing(size_t count, size_t size) { return count <= size / 4; }
+
+void AppendDense(TensorView values, std::string& out) {
+  const ValueCoding coding = values.dtype == DType::kFloat64    ? ValueCoding::kFloat64
+                             : values.dtype == DType::kBFloat16 ? ValueCoding::kBFloat16
+                                                                : ValueCoding::kFloat32;
+  AppendFixed(record::Tag(coding, record::kAll), out);
+  out.append(values.bytes());
+}
+
+void AppendSparseFloats(const CompressedTensor& tensor, const SparseForm& sparse,
+                        std::string& out) {
+  const DType dtype = sparse.coding == ValueCoding::kBFloat16 ? DType::kBFloat16 : DType::kFloat32;
+  const size_t count = sparse.indices.size();
+  const RiceCode code = CheapestRiceCode(sparse.indices, tensor.size);
+  if (VarintBytes(count) + BytesForBits(code.bits) >= (tensor.size - count) * ByteWidth(dtype)) {
+    Tensor dense(tensor.size, dtype);
+    Expand(tensor, dense.mutable_view());
+    AppendDense(dense.view(), out);
+    return;
+  }
+  AppendFixed(record::Tag(sparse.coding, code.parameter), out);
+  AppendVarint(count, out);
+  {
+    BitWriter bits(code.bits, out);
+    WriteRice(sparse.indices, code.parameter, bits);
+  }
+  if (dtype == DType::kFloat32) {
+    out.append(View(sparse.values).bytes());
+  } else {
+    Tensor narrow(count, dtype);
+    Convert(View(sparse.values), narrow.mutable_view());
+    out.append(narrow.view().bytes());
+  }
+}
+
+// Writes `width` bits for each value, a word at a time.
+template <typename Code>
+void PutCodes(std::span<const float> values, size_t width, BitWriter& out, Code code) {
+  const size_t group = BitWriter::kMaxBits / width;
+  for (size_t begin = 0; begin < values.size(); begin += group) {
+    const size_t count = std::min(group, values.size() - begin);
+    uint64_t word = 0;
+    for (size_t i = 0; i < count; ++i) word |= code(values[begin + i]) << (i * width);
+    out.Put(word, count * width);
+  }
+}
+
+void AppendSparseLevels(const SparseForm& sparse, size_t size, std::string& out) {
+  const size_t count = sparse.indices.size();
+  const size_t width = BitsPerValue(sparse.coding);
+  const RiceCode code = CheapestRiceCode(sparse.indices, size);
+  float small = std::fabs(sparse.values[0]);
+  float large = small;
+  if (sparse.coding == ValueCoding::kTwoBit) {
+    for (float value : sparse.values) {
+      small = std::min(small, std::fabs(value));
+      large = std::max(large, std::fabs(value));
+    }
+  }
+  AppendFixed(record::Tag(sparse.coding, code.parameter), out);
+  AppendVarint(count, out);
+  AppendFixed(small, out);
+  if (sparse.coding == ValueCoding::kTwoBit) AppendFixed(large, out);
+  BitWriter bits(code.bits + count * width, out);
+  WriteRice(sparse.indices, code.parameter, bits);
+  PutCodes(sparse.values, width, bits, [small](float value) {
+    return uint64_t{value < 0} | uint64_t{std::fabs(value) > small} << 1;
+  });
+}
+
+void PutSigns(const SignForm& signs, BitWriter& out) {
+  std::vector<uint64_t> packed = signs.negative;
+  kernels::CompactBits(packed, signs.nonzero.data());
+  for (size_t w = 0; w < packed.size(); ++w) {
+    out.PutWord(packed[w], static_cast<size_t>(std::popcount(signs.nonzero[w])));
+  }
+}
+
+std::vector<uint32_t> ClearBits(std::vector<uint64_t> bitmap, size_t size) {
+  for (size_t w = 0; w < bitmap.size(); ++w) bitmap[w] = ~bitmap[w] & LowBits(size - w * 64);
+  return SetBits(bitmap);
+}
+
+void AppendSignPlanes(const SignForm& signs, size_t count, size_t size, std::string& out) {
+  if (count == size) {
+    AppendFixed(record::Tag(ValueCoding::kSign, record::kAll), out);
+    AppendFixed(signs.scale, out);
+    out.append(reinterpret_cast<const char*>(signs.negative.data()), BytesForBits(size));
+    return;
+  }
+  if (WorthListing(size - count, size)) {
+    const std::vector<uint32_t> zeros = ClearBits(signs.nonzero, size);
+    const RiceCode code = CheapestRiceCode(zeros, size);
+    if (8 * (1 + VarintBytes(zeros.size())) + code.bits < size) {
+      AppendFixed(record::Tag(ValueCoding::kSign, record::kAllButListed), out);
+      AppendFixed(static_cast<uint8_t>(code.parameter), out);
+      AppendVarint(zeros.size(), out);
+      AppendFixed(signs.scale, out);
+      BitWriter bits(code.bits + count, out);
+      WriteRice(zeros, code.parameter, bits);
+      PutSigns(signs, bits);
+      return;
+    }
+  }
+  AppendFixed(record::Tag(ValueCoding::kSign, record::kBitmap), out);
+  AppendFixed(signs.scale, out);
+  BitWriter bits(size + count, out);
+  for (size_t w = 0; w < signs.nonzero.size(); ++w) {
+    bits.PutWord(signs.nonzero[w], std::min<size_t>(64, size - w * 64));
+  }
+  PutSigns(signs, bits);
+}
+
+void AppendSparse(const CompressedTensor& tensor, const SparseForm& sparse, std::string& out) {
+  const size_t count = sparse.indices.size();
+  if (count == 0) {
+    AppendFixed(record::kZeroTag, out);
+  } else if (sparse.coding == ValueCoding::kSign && !WorthListing(count, tensor.size)) {
+    AppendSignPlanes(ToSigns(sparse, tensor.size), count, tensor.size, out);
+  } else if (sparse.coding == ValueCoding::kSign || sparse.coding == ValueCoding::kTwoBit) {
+    // Two levels and a count outweigh the plain floats of a tensor of two or three entries.
+    const size_t start = out.size();
+    AppendSparseLevels(sparse, tensor.size, out);
+    if (out.size() - start > 1 + tensor.size * sizeof(float)) {
+      out.resize(start);
+      AppendSparseFloats(tensor, {sparse.indices, sparse.values, ValueCoding::kFloat32}, out);
+    }
+  } else {
+    AppendSparseFloats(tensor, sparse, out);
+  }
+}
+
+}  // namespace
+
+std::string StartPayload() { return {static_cast<char>(kPayloadVersion)}; }
+
+void AppendRecord(const CompressedTensor& tensor, std::string& payload) {
+  if (const auto* dense = std::get_if<DenseForm>(&tensor.form)) {
+    AppendDense(dense->values, payload);
+  } else if (const auto* sparse = std::get_if<SparseForm>(&tensor.form)) {
+    AppendSparse(tensor, *sparse, payload);
+  } else if (const auto* signs = std::get_if<SignForm>(&tensor.form)) {
+    const size_t count = kernels::CountBits(signs->nonzero);
+    if (WorthListing(count, tensor.size)) {
+      AppendRecord({tensor.size, ToSparse(*signs)}, payload);
+    } else {
+      AppendSignPlanes(*signs, count, tensor.size, payload);
+    }
+  } else {
+    AppendFixed(record::kAbsentTag, payload);
+  }
+}
+
+std::string EncodePayload(std::span<const CompressedTensor> tensors) {
+  std::string payload = StartPayload();
+  size_t dense_bytes = 0;
+  for (const CompressedTensor& tensor : tensors) {
+    if (const auto* dense = std::get_if<DenseForm>(&tensor.form)) {
+      dense_bytes += dense->values.bytes().size();
+    }
+  }
+  payload.reserve(1 + tensors.size() + dense_bytes);
+  for (const CompressedTensor& tensor : tensors) AppendRecord(tensor, payload);
+  return payload;
+}
+
+uint64_t MaxPayloadBytes(const Layout& layout) {
+  constexpr uint64_t kHeaderBytes = 16;
+  uint64_t bytes = 1;
+  for (const TensorSpec& tensor : layout) {
+    bytes += kHeaderBytes + tensor.size() * ByteWidth(HeldAs(tensor.dtype));
+  }
+  return bytes;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,82 @@
+#include "common/codec/golomb.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numbers>
+
+#include "common/io/errors.h"
+
+namespace gradwire {
+
+int RiceParameter(size_t count, size_t size) {
+  if (count >= size) return 0;
+  const double q = (static_cast<double>(count) + 1) / (static_cast<double>(size) + 1);
+  const double ratio = std::log(std::numbers::phi - 1) / std::log1p(-q);
+  return std::max(0, 1 + std::ilogb(ratio));
+}
+
+uint64_t RiceBits(std::span<const uint32_t> indices, int parameter) {
+  if (indices.empty()) return 0;
+  // The zeros skipped add up to less than the tensor's size, so 32 bits hold the sum.
+  uint32_t unary = indices[0] >> parameter;
+  for (size_t i = 1; i < indices.size(); ++i) {
+    unary += (indices[i] - indices[i - 1] - 1) >> parameter;
+  }
+  return unary + indices.size() * (static_cast<uint64_t>(parameter) + 1);
+}
+
+RiceCode CheapestRiceCode(std::span<const uint32_t> indices, size_t size) {
+  const int start = std::min(RiceParameter(indices.size(), size), kMaxRiceParameter);
+  RiceCode best = {start, RiceBits(indices, start)};
+  // The length is convex in the parameter, so walking downhill finds the minimum.
+  for (int direction : {-1, 1}) {
+    for (int b = start + direction; b >= 0 && b <= kMaxRiceParameter; b += direction) {
+      const uint64_t bits = RiceBits(indices, b);
+      if (bits >= best.bits) break;
+      best = {b, bits};
+    }
+    if (best.parameter != start) break;
+  }
+  return best;
+}
+
+void WriteRice(std::span<const uint32_t> indices, int parameter, BitWriter& out) {
+  const auto b = static_cast<size_t>(parameter);
+  const size_t longest_run = BitWriter::kMaxBits - 1 - b;
+  uint32_t next = 0;
+  for (uint32_t index : indices) {
+    const uint32_t skipped = index - next;
+    size_t zeros = skipped >> b;
+    for (; zeros > longest_run; zeros -= longest_run) out.Put(0, longest_run);
+    out.Put((((skipped & LowBits(b)) << 1) | 1) << zeros, zeros + 1 + b);
+    next = index + 1;
+  }
+}
+
+absl::StatusOr<std::vector<uint32_t>> ReadRice(uint64_t count, size_t size, int parameter,
+                                               BitReader& in) {
+  const auto b = static_cast<size_t>(parameter);
+  if (count > size) return Damaged("it lists ", count, " of ", size, " entries");
+  if (count * (b + 1) > in.remaining_bits()) return Damaged("the data is truncated");
+  std::vector<uint32_t> indices(count);
+  uint64_t next = 0;
+  for (uint32_t& index : indices) {
+    uint64_t quotient = 0;
+    uint64_t window = in.Peek();
+    for (; window == 0; window = in.Peek()) {
+      if (in.overrun()) return Damaged("the data is truncated");
+      quotient += BitReader::kPeekBits;
+      in.Skip(BitReader::kPeekBits);
+    }
+    const auto zeros = static_cast<size_t>(std::countr_zero(window));
+    in.Skip(zeros + 1);
+    // A quotient above the size is out of range already; the cap keeps the shift from overflowing.
+    next += (std::min<uint64_t>(quotient + zeros, size) << b) | in.Get(b);
+    if (next >= size) return Damaged("index ", next, " is out of range for ", size, " entries");
+    index = static_cast<uint32_t>(next++);
+  }
+  return indices;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,46 @@
+// The bytes that tensors travel as: a version byte, then one self-delimiting record a tensor.
+// docs/wire-format.md is the specification.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/codec/compressed_tensor.h"
+#include "common/tensor/layout.h"
+
+namespace gradwire {
+
+inline constexpr uint8_t kPayloadVersion = 1;
+
+// Immutable bytes that messages, rings and decoded tensors share.
+using SharedBytes = std::shared_ptr<const std::string>;
+
+inline SharedBytes Share(std::string bytes) {
+  return std::make_shared<const std::string>(std::move(bytes));
+}
+
+// A payload of no tensors, to append to.
+std::string StartPayload();
+
+// Appends the tensor's record, in the smallest form that holds it exactly.
+void AppendRecord(const CompressedTensor& tensor, std::string& payload);
+
+std::string EncodePayload(std::span<const CompressedTensor> tensors);
+
+// Checks everything: lengths, indices, padding and that every value is finite. It allocates no more
+// than a constant times the payload's length. Dense tensors point into `payload`, and keep it alive
+// if it is shared.
+absl::StatusOr<std::vector<CompressedTensor>> DecodePayload(std::string_view payload,
+                                                            const Layout& layout);
+absl::StatusOr<std::vector<CompressedTensor>> DecodePayload(const SharedBytes& payload,
+                                                            const Layout& layout);
+
+// No payload that gradwire encodes for `layout` is longer.
+uint64_t MaxPayloadBytes(const Layout& layout);
+
+}  // namespace gradwire

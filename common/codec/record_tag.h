@@ -1,0 +1,23 @@
+// The first byte of a tensor's record; see docs/wire-format.md. The high three bits give the
+// ValueCoding, and the low five say where the values belong.
+#pragma once
+
+#include <cstdint>
+
+#include "common/codec/compressed_tensor.h"
+
+namespace gradwire::record {
+
+inline constexpr uint8_t kAbsentTag = 0;
+inline constexpr uint8_t kZeroTag = 1;
+
+// Lower numbers mean a list of indices, and give its Rice parameter.
+inline constexpr int kAllButListed = 29;
+inline constexpr int kBitmap = 30;
+inline constexpr int kAll = 31;
+
+constexpr uint8_t Tag(ValueCoding coding, int positions) {
+  return static_cast<uint8_t>(static_cast<int>(coding) << 5 | positions);
+}
+
+}  // namespace gradwire::record

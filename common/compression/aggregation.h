@@ -1,0 +1,24 @@
+// Combining one tensor from several workers. Sums are taken in float64 in the order given, so the
+// result depends on nothing else. An absent tensor counts as zero; if all are absent, so is the
+// result.
+#pragma once
+
+#include <span>
+
+#include "common/codec/compressed_tensor.h"
+
+namespace gradwire {
+
+struct Contribution {
+  const CompressedTensor* tensor;
+  double weight = 1;
+};
+
+// The weighted mean, held as `dtype` (float32 or float64). Requires weights with a positive sum.
+// The mean of sparse tensors is sparse, and takes time in proportion to their entries.
+CompressedTensor WeightedMean(std::span<const Contribution> parts, DType dtype);
+
+// rate * sign(sum of signs), a tie giving 0. The rate is the mean of the voters' magnitudes.
+CompressedTensor MajorityVote(std::span<const Contribution> parts);
+
+}  // namespace gradwire

@@ -1,0 +1,37 @@
+// What tensors would cost by other measures than the bytes that travel.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "common/codec/compressed_tensor.h"
+#include "common/compression/options.h"
+#include "common/tensor/layout.h"
+
+namespace gradwire {
+
+std::vector<uint32_t> NonzeroIndices(const CompressedTensor& tensor);
+
+// The count that the literature reports for a tensor compressed by `method`. 0 if it is absent.
+uint64_t NominalBits(const CompressedTensor& tensor, Method method);
+
+// The expected nominal count of stc for `count` of `size` entries placed at random.
+double EstimatedStcBits(size_t count, size_t size);
+
+// log2 C(size, entries sent), plus the bits of their signs or values.
+double EntropyBits(const CompressedTensor& tensor);
+
+struct BitCounts {
+  uint64_t payload_bits = 0;
+  uint64_t dense_bits = 0;  // Every tensor of the layout as float32.
+  uint64_t nominal_bits = 0;
+  double entropy_bits = 0;
+};
+
+// The counts of a payload of `payload_bytes` that decoded to `tensors`; no tensors for a skipped
+// round. Buffers count as uncompressed.
+BitCounts CountBits(std::span<const CompressedTensor> tensors, const Layout& layout, Method method,
+                    size_t payload_bytes);
+
+}  // namespace gradwire

@@ -1,0 +1,53 @@
+#include "common/compression/encoded_tensor.h"
+
+#include <array>
+#include <cfloat>
+
+#include "common/codec/payload.h"
+#include "common/compression/method.h"
+#include "common/io/archive.h"
+#include "common/io/bytes.h"
+#include "common/io/errors.h"
+
+namespace gradwire {
+namespace {
+
+constexpr ArchiveFormat kTensorFormat = {"GWT", 1, "encoded tensor"};
+
+}  // namespace
+
+absl::StatusOr<CompressedTensor> CompressOnce(TensorView values, const Compressor& compressor) {
+  ABSL_RETURN_IF_ERROR(Validate(compressor));
+  ABSL_RETURN_IF_ERROR(ValidateShape(std::array{static_cast<int64_t>(values.size)}));
+  const Update update = {values};
+  ABSL_RETURN_IF_ERROR(update.Check(compressor.method == Method::kNone ? DBL_MAX : FLT_MAX));
+  return FindMethod(compressor.method)
+      ->compress({values.size, &update}, compressor, {.density = compressor.density});
+}
+
+std::string EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape,
+                         DType dtype) {
+  std::string header;
+  AppendFixed(dtype, header);
+  for (int64_t extent : shape) AppendVarint(static_cast<uint64_t>(extent), header);
+  const std::string payload = EncodePayload({&tensor, 1});
+  return WriteArchive(kTensorFormat, std::array<std::string_view, 2>{header, payload});
+}
+
+absl::StatusOr<DecodedTensor> DecodeTensor(std::string_view bytes) {
+  ABSL_ASSIGN_OR_RETURN(const auto parts, ReadArchive(kTensorFormat, bytes));
+  if (parts.size() != 2) return Damaged("the encoded tensor has ", parts.size(), " parts, not 2");
+  TensorSpec spec = {"tensor", {}};
+  ByteReader header(parts[0]);
+  ABSL_ASSIGN_OR_RETURN(spec.dtype, header.Fixed<DType>());
+  if (spec.dtype > kLastDType) return Damaged("the encoded tensor has an unknown dtype");
+  while (!header.rest().empty() && spec.shape.size() <= kMaxDimensions) {
+    ABSL_ASSIGN_OR_RETURN(const uint64_t extent, header.Varint());
+    spec.shape.push_back(static_cast<int64_t>(extent));
+  }
+  ABSL_RETURN_IF_ERROR(ValidateShape(spec.shape));
+  ABSL_ASSIGN_OR_RETURN(auto tensors, DecodePayload(parts[1], {spec}));
+  return DecodedTensor{std::move(spec), std::move(tensors[0])};
+}
+
+}  // namespace gradwire

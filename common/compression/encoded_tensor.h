@@ -1,0 +1,31 @@
+// One tensor as self-describing bytes, for users to store or send by their own means.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "common/codec/compressed_tensor.h"
+#include "common/compression/options.h"
+#include "common/tensor/layout.h"
+
+namespace gradwire {
+
+// Compresses `values` once: no residual, momentum or warm-up.
+absl::StatusOr<CompressedTensor> CompressOnce(TensorView values, const Compressor& compressor);
+
+// Requires a valid shape that matches the tensor's size.
+std::string EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape,
+                         DType dtype);
+
+struct DecodedTensor {
+  TensorSpec spec;
+  CompressedTensor tensor;  // May point into the bytes.
+};
+
+// Allocates in proportion to the bytes; the caller decides whether to Expand `spec.size()` entries.
+absl::StatusOr<DecodedTensor> DecodeTensor(std::string_view bytes);
+
+}  // namespace gradwire

@@ -1,0 +1,43 @@
+// Compression of one tensor over many rounds: what is not sent now is sent later.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/compression/method.h"
+
+namespace gradwire {
+
+// Not thread-safe. The residual is float32, and takes no memory until something is left in it.
+class ErrorFeedback {
+ public:
+  // Requires a valid compressor.
+  ErrorFeedback(const Compressor& compressor, size_t size);
+
+  // residual += update; sent = compress(residual); residual -= sent. signsgd keeps no residual.
+  // Refuses, changing nothing, an update of another size or one that fails Update::Check. The
+  // result may point into the update.
+  absl::StatusOr<CompressedTensor> Compress(const Update& update, const RoundSettings& round);
+
+  // The same for an update that the caller has checked. For a sparse method it may be null, which
+  // compresses the residual alone.
+  CompressedTensor CompressChecked(const Update* update, const RoundSettings& round);
+
+  // residual += factor * tensor. With a factor of 1, this takes back what was sent and not counted.
+  void Add(const CompressedTensor& tensor, double factor);
+
+  size_t size() const { return size_; }
+  // Empty when nothing has been kept.
+  std::span<const float> residual() const { return residual_; }
+  // Requires no entries, or one for each of the tensor's.
+  void set_residual(std::vector<float> residual) { residual_ = std::move(residual); }
+
+ private:
+  Compressor compressor_;
+  const MethodInfo* method_;
+  size_t size_;
+  std::vector<float> residual_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,43 @@
+// Sparse Ternary Compression (Sattler et al., arXiv 1903.02891): the signs of the largest entries,
+// and their mean magnitude.
+#include <cmath>
+
+#include "common/codec/golomb.h"
+#include "common/compression/bit_counts.h"
+#include "common/compression/method.h"
+
+namespace gradwire {
+namespace {
+
+CompressedTensor CompressStc(const Signal& signal, const Compressor& compressor,
+                             const RoundSettings& round) {
+  SparseForm entries = SelectLargest(signal, round.density, compressor.sample_fraction, round.seed);
+  entries.coding = ValueCoding::kSign;
+  if (!entries.values.empty()) {
+    double sum = 0;
+    for (float value : entries.values) sum += std::fabs(value);
+    const auto mean = static_cast<float>(sum / static_cast<double>(entries.values.size()));
+    for (float& value : entries.values) value = std::copysign(mean, value);
+  }
+  return {signal.size, std::move(entries)};
+}
+
+// The sum of ceil(gap / 2^b) + b + 2 over the entries: the real code's length and two bits more.
+uint64_t StcNominalBits(const CompressedTensor& tensor) {
+  const std::vector<uint32_t> indices = NonzeroIndices(tensor);
+  if (indices.size() == tensor.size) return tensor.size;
+  return RiceBits(indices, RiceParameter(indices.size(), tensor.size)) + 2 * indices.size();
+}
+
+}  // namespace
+
+extern const MethodInfo kStcMethod = {
+    .method = Method::kStc,
+    .name = "stc",
+    .sparse = true,
+    .has_momentum = false,
+    .compress = CompressStc,
+    .nominal_bits = StcNominalBits,
+};
+
+}  // namespace gradwire

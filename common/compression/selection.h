@@ -1,0 +1,30 @@
+// Finding the entries of largest magnitude, in the same pass that adds an update to its residual.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "common/codec/compressed_tensor.h"
+#include "common/compression/update.h"
+
+namespace gradwire {
+
+// What a compressor works on: residual + update. Either may be missing, and then counts as zero.
+struct Signal {
+  size_t size = 0;
+  const Update* update = nullptr;
+  std::span<float> residual = {};
+};
+
+// ceil(size * density), where a product within rounding of an integer counts as that integer.
+size_t EntriesToKeep(size_t size, double density);
+
+// The EntriesToKeep largest magnitudes of a finite signal. Ties go to the lowest index and zeros are
+// never taken. Leaves residual + update in the residual, if there is one.
+//
+// With `sample_fraction` below 1, only entries that reach a threshold estimated from a sample are
+// taken, so there may be fewer. At 1 the result is exact and does not depend on `seed`.
+SparseForm SelectLargest(const Signal& signal, double density, double sample_fraction,
+                         uint64_t seed);
+
+}  // namespace gradwire

@@ -1,0 +1,42 @@
+// One tensor's update, read in place from the caller's memory.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "absl/status/status.h"
+#include "common/tensor/view.h"
+
+namespace gradwire {
+
+// Updates that enter a residual or momentum may not exceed this magnitude. Rounding then stops
+// those sums from growing long before they could overflow, so they never need checking.
+inline constexpr double kMaxUpdateMagnitude = 0x1p64;
+
+// scale * (values - base), where `base` is first rounded to the type of `values`. With a model's
+// weights as `values` and the published weights as `base`, that is the change made by training.
+struct Update {
+  TensorView values;
+  std::optional<TensorView> base = std::nullopt;
+  double scale = 1;
+
+  size_t size() const { return values.size; }
+
+  // The entries from `begin`, as many as `scratch` holds and at most kBlockSize. They are either
+  // written to `scratch` or, when no conversion is needed, read where they are.
+  std::span<const float> Read(size_t begin, std::span<float> scratch) const;
+
+  // Every entry, into a float32 or float64 tensor.
+  void CopyTo(MutableTensorView out) const;
+
+  // sums[i] += the entry at indices[i].
+  void Gather(std::span<const uint32_t> indices, std::span<float> sums) const;
+
+  double SquaredNorm() const;
+
+  // Refuses an entry that is not finite or whose magnitude is over `limit`.
+  absl::Status Check(double limit) const;
+};
+
+}  // namespace gradwire

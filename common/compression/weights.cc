@@ -1,0 +1,70 @@
+#include "common/compression/weights.h"
+
+#include <cmath>
+
+#include "absl/crc/crc32c.h"
+#include "absl/status/status_macros.h"
+#include "common/codec/payload.h"
+#include "common/io/errors.h"
+
+namespace gradwire {
+
+absl::Status CheckFitsLayout(const Layout& layout, std::span<const MutableTensorView> tensors) {
+  if (tensors.size() != layout.size()) {
+    return Invalid("there are ", tensors.size(), " tensors, expected ", layout.size());
+  }
+  for (size_t i = 0; i < layout.size(); ++i) {
+    ABSL_RETURN_IF_ERROR(CheckFits(layout[i], tensors[i]));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Weights> Weights::FromModel(const Layout& layout,
+                                           std::span<const MutableTensorView> model) {
+  ABSL_RETURN_IF_ERROR(CheckFitsLayout(layout, model));
+  Weights weights;
+  for (size_t i = 0; i < layout.size(); ++i) {
+    if (!std::isfinite(Peak(model[i]))) {
+      return Invalid("tensor ", Quote(layout[i].name), ": a value is not finite");
+    }
+    Convert(model[i],
+            weights.tensors_.emplace_back(model[i].size, HeldAs(model[i].dtype)).mutable_view());
+  }
+  return weights;
+}
+
+absl::StatusOr<Weights> Weights::Decode(const Layout& layout, std::string_view payload) {
+  ABSL_ASSIGN_OR_RETURN(const auto tensors, DecodePayload(payload, layout));
+  Weights weights;
+  for (size_t i = 0; i < layout.size(); ++i) {
+    if (tensors[i].absent()) return Damaged("the weights lack tensor ", Quote(layout[i].name));
+    Expand(tensors[i],
+           weights.tensors_.emplace_back(tensors[i].size, HeldAs(layout[i].dtype)).mutable_view());
+  }
+  return weights;
+}
+
+void Weights::Apply(std::span<const CompressedTensor> result) {
+  for (size_t i = 0; i < result.size(); ++i) AddTo(result[i], 1, tensors_[i].mutable_view());
+}
+
+void Weights::CopyTo(std::span<const MutableTensorView> model) const {
+  for (size_t i = 0; i < model.size(); ++i) Convert(tensors_[i].view(), model[i]);
+}
+
+std::string Weights::Encode() const {
+  std::vector<CompressedTensor> dense;
+  dense.reserve(tensors_.size());
+  for (const Tensor& tensor : tensors_) {
+    dense.push_back({tensor.size(), DenseForm{tensor.view(), nullptr}});
+  }
+  return EncodePayload(dense);
+}
+
+uint32_t Weights::Checksum() const {
+  absl::crc32c_t crc{0};
+  for (const Tensor& tensor : tensors_) crc = absl::ExtendCrc32c(crc, tensor.view().bytes());
+  return static_cast<uint32_t>(crc);
+}
+
+}  // namespace gradwire

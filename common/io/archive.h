@@ -1,0 +1,34 @@
+// A versioned, checksummed list of byte strings: the container of everything that users store.
+//
+//   magic (3 bytes), version (1 byte), { length (varint), bytes }..., CRC32C of all before (4 bytes)
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+
+namespace gradwire {
+
+struct ArchiveFormat {
+  std::string_view magic;
+  uint8_t version;
+  std::string_view description;  // For errors, such as "checkpoint".
+};
+
+// Hands the archive to `sink` a little at a time, without copying the parts.
+void StreamArchive(const ArchiveFormat& format, std::span<const std::string_view> parts,
+ absl::FunctionRef<void(std::string_view)> sink);
+std::string WriteArchive(const ArchiveFormat& format, std::span<const std::string_view> parts);
+
+// The parts, which point into `bytes`. Refuses damage, and any version other than `format`'s.
+absl::StatusOr<std::vector<std::string_view>> ReadArchive(const ArchiveFormat& format,
+                                                          std::string_view bytes);
+
+uint32_t Crc32c(std::string_view bytes);
+
+}  // namespace gradwire

@@ -1,0 +1,27 @@
+// Whole files. Errors name the path.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace gradwire {
+
+// Refuses a file of more than `max_bytes`. A missing one gives kNotFound.
+absl::StatusOr<std::string> ReadFile(const std::string& path, uint64_t max_bytes);
+
+// Writes the parts in turn. Whatever fails or crashes, `path` holds either its old contents or all
+// the new ones, and they are on the disk once this returns. A device or a pipe is simply written to.
+absl::Status WriteFileAtomically(const std::string& path, std::span<const std::string_view> parts);
+absl::Status WriteFileAtomically(const std::string& path, std::string_view contents);
+
+// Whether WriteFileAtomically can be expected to work, for checking before hours of training.
+absl::Status CheckWritable(const std::string& path);
+
+// Makes the creation or renaming of `path` durable.
+absl::Status SyncParentFolder(const std::string& path);
+
+}  // namespace gradwire

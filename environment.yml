@@ -1,0 +1,46 @@
+# The whole toolchain. `./run` installs it into .toolchain/ and installs it again when this file changes.
+name: gradwire
+channels:
+  - conda-forge
+dependencies:
+  # Compilers and build tools
+  - gxx_linux-64=15
+  - gxx=15
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4
+  # Libraries
+  - libtorch=2.14.1=cpu*
+  - libgrpc=1.83.1
+  - libprotobuf=7.35.1
+  - libabseil=20260526.0
+  - prometheus-cpp=1.3.0
+  - libhwy=1.4.0
+  - cli11=2.7.2
+  - cpp-httplib=0.43
+  - nlohmann_json=3.12
+  - indicators=2.3
+  - zlib=1.3
+  - openssl=3
+  - libsqlite=3
+  # Python
+  - python=3.13
+  - pytorch=2.14.1=cpu*
+  - pybind11=3.0.4
+  - scikit-build-core=1.1
+  - numpy=2
+  # Tests
+  - gtest=1.17.0  # The newest that RapidCheck is built for.
+  - benchmark=1.9.5
+  - rapidcheck=2023.4.13
+  - pytest=9
+  - grpcurl=1.9
+  - safetensors=0.7
+  # Linters
+  - clang=22
+  - clang-tools=22
+  - ruff=0.16
+  - mypy=1.20
+  - buf=1.66
+  - shellcheck=0.11
+  - compiler-rt=22
