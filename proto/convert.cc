@@ -1,0 +1,98 @@
+#include "proto/convert.h"
+
+#include <algorithm>
+
+#include "absl/status/status_macros.h"
+#include "common/io/errors.h"
+
+namespace gradwire {
+namespace {
+
+// Each enum of spec.proto is its counterpart in common/ plus one, 0 being "unspecified".
+template <typename Proto, typename Enum>
+Proto EnumToProto(Enum value) {
+  return static_cast<Proto>(static_cast<int>(value) + 1);
+}
+
+// A number out of range becomes one that validation refuses.
+template <typename Enum>
+Enum EnumFromProto(int value) {
+  return static_cast<Enum>(value >= 1 && value <= UINT8_MAX ? value - 1 : UINT8_MAX);
+}
+
+v1::Compressor CompressorToProto(const Compressor& compressor) {
+  v1::Compressor proto;
+  proto.set_method(EnumToProto<v1::Method>(compressor.method));
+  proto.set_density(compressor.density);
+  proto.set_sample_fraction(compressor.sample_fraction);
+  proto.set_value_bits(compressor.value_bits);
+  proto.set_momentum(compressor.momentum);
+  proto.set_clip_norm(compressor.clip_norm);
+  proto.set_warmup_rounds(compressor.warmup_rounds);
+  return proto;
+}
+
+Compressor CompressorFromProto(const v1::Compressor& proto) {
+  return {.method = EnumFromProto<Method>(proto.method()),
+          .density = proto.density(),
+          .sample_fraction = proto.sample_fraction(),
+          .value_bits = proto.value_bits(),
+          .momentum = proto.momentum(),
+          .clip_norm = proto.clip_norm(),
+          .warmup_rounds = proto.warmup_rounds()};
+}
+
+}  // namespace
+
+LayoutProto ToProto(const Layout& layout) {
+  LayoutProto proto;
+  for (const TensorSpec& tensor : layout) {
+    v1::TensorSpec& out = *proto.Add();
+    out.set_name(tensor.name);
+    out.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
+    out.set_dtype(EnumToProto<v1::DType>(tensor.dtype));
+    out.set_buffer(tensor.role == Role::kBuffer);
+  }
+  return proto;
+}
+
+v1::ExchangeSpec ToProto(const ExchangeSpec& spec) {
+  v1::ExchangeSpec proto;
+  proto.set_kind(EnumToProto<v1::ExchangeKind>(spec.kind));
+  *proto.mutable_layout() = ToProto(spec.layout);
+  *proto.mutable_uplink() = CompressorToProto(spec.recipe.uplink);
+  *proto.mutable_downlink() = CompressorToProto(spec.recipe.downlink);
+  proto.set_aggregation(EnumToProto<v1::Aggregation>(spec.recipe.aggregation));
+  proto.set_outer_rate(spec.recipe.outer_rate);
+  proto.set_outer_momentum(spec.recipe.outer_momentum);
+  return proto;
+}
+
+absl::StatusOr<Layout> FromProto(const LayoutProto& proto) {
+  Layout layout;
+  for (const v1::TensorSpec& tensor : proto) {
+    const auto dtype = EnumFromProto<DType>(tensor.dtype());
+    if (dtype > kLastDType) return Invalid("tensor ", Quote(tensor.name()), " has an unknown dtype");
+    layout.push_back({tensor.name(),
+                      {tensor.shape().begin(), tensor.shape().end()},
+                      dtype,
+                      tensor.buffer() ? Role::kBuffer : Role::kParameter});
+  }
+  ABSL_RETURN_IF_ERROR(ValidateLayout(layout));
+  return layout;
+}
+
+absl::StatusOr<ExchangeSpec> FromProto(const v1::ExchangeSpec& proto) {
+  ExchangeSpec spec;
+  spec.kind = EnumFromProto<ExchangeKind>(proto.kind());
+  ABSL_ASSIGN_OR_RETURN(spec.layout, FromProto(proto.layout()));
+  spec.recipe = {.uplink = CompressorFromProto(proto.uplink()),
+                 .downlink = CompressorFromProto(proto.downlink()),
+                 .aggregation = EnumFromProto<Aggregation>(proto.aggregation()),
+                 .outer_rate = proto.outer_rate(),
+                 .outer_momentum = proto.outer_momentum()};
+  ABSL_RETURN_IF_ERROR(Validate(spec));
+  return spec;
+}
+
+}  // namespace gradwire

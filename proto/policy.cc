@@ -1,0 +1,63 @@
+#include "proto/policy.h"
+
+#include <algorithm>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "common/compression/selection.h"
+#include "common/io/errors.h"
+
+namespace gradwire {
+
+absl::Status ValidateName(std::string_view what, std::string_view name) {
+  constexpr size_t kMaxNameBytes = 128;
+  const auto plain = [](char c) {
+    return absl::ascii_isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '_' || c == '-';
+  };
+  if (name.empty() || name.size() > kMaxNameBytes || !std::ranges::all_of(name, plain)) {
+    return Invalid(what, " name ", Quote(name), " must be 1 to ", kMaxNameBytes,
+                   " ASCII letters, digits, dots, dashes or underscores");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateJoin(const v1::Join& join) {
+  const v1::JobPolicy& policy = join.policy();
+  constexpr double kYearSeconds = 365 * 86400;
+  if (policy.world_size() == 0) return Invalid("world_size must be at least 1");
+  ABSL_RETURN_IF_ERROR(ValidateName("job", join.job()));
+  if (join.rank() >= policy.world_size()) {
+    return Invalid("rank must be below the world_size of ", policy.world_size(), ", not ", join.rank());
+  }
+  if (!(policy.participation() > 0 && policy.participation() <= 1)) {
+    return Invalid("participation must be above 0 and at most 1, not ", policy.participation());
+  }
+  if (policy.min_workers() > SampledWorkers(policy)) {
+    return Invalid("min_workers is ", policy.min_workers(), " but a round has only ",
+                   SampledWorkers(policy), " workers");
+  }
+  if (!(policy.straggler_seconds() >= 0 && policy.straggler_seconds() <= kYearSeconds)) {
+    return Invalid("straggler_seconds must be from 0 to a year, not ", policy.straggler_seconds());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSamePolicy(const v1::JobPolicy& expected, const v1::JobPolicy& actual) {
+  const auto same = [](std::string_view field, auto want, auto got) {
+    return want == got ? absl::OkStatus() : Invalid(field, " is ", got, ", expected ", want);
+  };
+  ABSL_RETURN_IF_ERROR(same("world_size", expected.world_size(), actual.world_size()));
+  ABSL_RETURN_IF_ERROR(same("participation", expected.participation(), actual.participation()));
+  ABSL_RETURN_IF_ERROR(same("min_workers", Quorum(expected), Quorum(actual)));
+  return same("straggler_seconds", expected.straggler_seconds(), actual.straggler_seconds());
+}
+
+size_t SampledWorkers(const v1::JobPolicy& policy) {
+  return EntriesToKeep(policy.world_size(), policy.participation());
+}
+
+size_t Quorum(const v1::JobPolicy& policy) {
+  return policy.min_workers() != 0 ? policy.min_workers() : SampledWorkers(policy);
+}
+
+}  // namespace gradwire

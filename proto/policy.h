@@ -1,0 +1,27 @@
+// The rules for names and job policies, which both ends check.
+#pragma once
+
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "gradwire/v1/jobs.pb.h"
+
+namespace gradwire {
+
+inline constexpr size_t kMaxSkipReasonBytes = 1024;
+
+// Names of jobs and exchanges appear in logs, labels and pages, so they are plain: 1 to 128
+// letters, digits and the marks "._-". `what` is "job" or "exchange".
+absl::Status ValidateName(std::string_view what, std::string_view name);
+
+// Checks the name, the policy and the rank.
+absl::Status ValidateJoin(const v1::Join& join);
+
+// Names the first field in which `actual` differs from `expected`.
+absl::Status CheckSamePolicy(const v1::JobPolicy& expected, const v1::JobPolicy& actual);
+
+// The workers that a round samples, and the pushes that it needs.
+size_t SampledWorkers(const v1::JobPolicy& policy);
+size_t Quorum(const v1::JobPolicy& policy);
+
+}  // namespace gradwire

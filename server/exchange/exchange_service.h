@@ -1,0 +1,20 @@
+// Connects gRPC's ExchangeService to the exchanges.
+#pragma once
+
+#include "gradwire/v1/exchange.grpc.pb.h"
+#include "server/runtime/runtime.h"
+
+namespace gradwire::server {
+
+class ExchangeService : public v1::ExchangeService::CallbackService {
+ public:
+  explicit ExchangeService(Runtime& runtime) : runtime_(runtime) {}
+
+  grpc::ServerBidiReactor<v1::RunRequest, v1::RunResponse>* Run(
+      grpc::CallbackServerContext* context) override;
+
+ private:
+  Runtime& runtime_;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,250 @@
+#include "server/exchange/ledger.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "common/io/clock.h"
+#include "common/io/errors.h"
+#include "proto/convert.h"
+
+namespace gradwire::server {
+namespace {
+
+// A checksum costs a pass over the weights at both ends.
+constexpr uint64_t kRoundsBetweenChecksums = 32;
+// Stored rounds give way to a checkpoint at this many, which bounds the time to recover, or when
+// they outweigh the state this many times, which bounds the disk space.
+constexpr uint64_t kMaxStoredRounds = 1000;
+constexpr uint64_t kMaxLogToStateRatio = 4;
+constexpr uint64_t kSmallestStateBytes = 256 << 10;
+
+uint64_t RingBytes(const ExchangeSpec& spec, uint64_t limit) {
+  // Beyond the size of the weights, a snapshot is the cheaper way to catch up.
+  return spec.kind == ExchangeKind::kWeights ? std::min(limit, MaxPayloadBytes(spec.layout))
+                                             : limit;
+}
+
+uint64_t StateBytes(const ExchangeSpec& spec) {
+  const uint64_t vectors = (FindMethod(spec.recipe.downlink.method)->sparse ? 1 : 0) +
+                           (spec.recipe.outer_momentum != 0 ? 1 : 0);
+  return (spec.kind == ExchangeKind::kWeights ? MaxPayloadBytes(spec.layout) : 0) +
+         vectors * sizeof(float) * ElementCount(spec.layout);
+}
+
+stored::v1::Round RoundRecord(const v1::Result& result, const BitCounts& counts) {
+  stored::v1::Round round;
+  *round.mutable_result() = result;
+  round.set_dense_bits(counts.dense_bits);
+  round.set_nominal_bits(counts.nominal_bits);
+  round.set_entropy_bits(counts.entropy_bits);
+  return round;
+}
+
+PublishedRound ToPublished(const stored::v1::Round& round, SharedBytes payload) {
+  const BitCounts counts = {8 * payload->size(), round.dense_bits(), round.nominal_bits(),
+                            round.entropy_bits()};
+  return {round.result(), std::move(payload), counts};
+}
+
+}  // namespace
+
+Ledger::Ledger(LedgerContext context, ExchangeSpec spec, MemoryBudget::Reservation memory)
+    : context_(std::move(context)),
+      spec_(std::move(spec)),
+      memory_(std::move(memory)),
+      downlink_(spec_.layout, spec_.recipe),
+      ring_(RingBytes(spec_, context_.max_ring_bytes)) {}
+
+absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Allocate(LedgerContext context, ExchangeSpec spec) {
+  const uint64_t bytes =
+      StateBytes(spec) + WorkingBytes(spec.layout) + RingBytes(spec, context.max_ring_bytes);
+  ABSL_ASSIGN_OR_RETURN(MemoryBudget::Reservation memory, context.memory.Reserve(bytes));
+  return std::unique_ptr<Ledger>(new Ledger(std::move(context), std::move(spec), std::move(memory)));
+}
+
+absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Create(LedgerContext context, ExchangeSpec spec) {
+  ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(std::move(context), std::move(spec)));
+  if (ledger->context_.store.persistent()) ABSL_RETURN_IF_ERROR(ledger->Checkpoint());
+  return ledger;
+}
+
+stored::v1::Mark Ledger::MarkOf(uint32_t rank) const {
+  const auto mark = marks_.find(rank);
+  return mark != marks_.end() ? mark->second : stored::v1::Mark();
+}
+
+uint32_t Ledger::Checksum() {
+  if (!checksum_) checksum_ = weights_.value().Checksum();
+  return *checksum_;
+}
+
+SharedBytes Ledger::Snapshot() {
+  SharedBytes snapshot = snapshot_.lock();
+  if (!snapshot) snapshot_ = snapshot = Share(weights_.value().Encode());
+  return snapshot;
+}
+
+absl::Status Ledger::SetFirstWeights(std::string_view payload) {
+  ABSL_ASSIGN_OR_RETURN(weights_, Weights::Decode(spec_.layout, payload));
+  checksum_.reset();
+  snapshot_.reset();
+  initial_checksum_ = Checksum();
+  return context_.store.persistent() ? Checkpoint() : absl::OkStatus();
+}
+
+void Ledger::ApplyToWeights(std::span<const CompressedTensor> published) {
+  if (!weights_) return;
+  weights_->Apply(published);
+  checksum_.reset();
+  snapshot_.reset();
+}
+
+void Ledger::Record(const stored::v1::Round& round, SharedBytes payload) {
+  version_ = round.result().round();
+  for (const stored::v1::Mark& mark : round.marks()) marks_[mark.rank()] = mark;
+  ring_.Add(ToPublished(round, std::move(payload)));
+}
+
+absl::Status Ledger::Publish(std::span<const CountedPush> pushes, const Layout& layout) {
+  absl::Time start = SteadyNow();
+  std::vector<PushedTensors> pushed;
+  for (const CountedPush& push : pushes) pushed.push_back(push.pushed);
+  const std::vector<CompressedTensor> aggregate =
+      Aggregate(pushed, layout, spec_.recipe.aggregation);
+  context_.metrics.ObserveCodec(CodecStage::kAggregate, SecondsSince(start));
+
+  start = SteadyNow();
+  v1::Result result;
+  result.set_round(version_ + 1);
+  result.set_contributors(static_cast<uint32_t>(pushes.size()));
+  const SharedBytes payload = Share(spec_.layout.empty()
+                                        ? EncodePayload(aggregate)
+                                        : downlink_.Encode(aggregate, result.round()));
+  // The weights move by what the workers will decode, and by nothing else.
+  const auto published = DecodePayload(payload, layout);
+  if (!published.ok()) {
+    return absl::InternalError(absl::StrCat("the result overflowed: ", published.status().message()));
+  }
+  ApplyToWeights(*published);
+  if (weights_ && result.round() % kRoundsBetweenChecksums == 0) result.set_checksum(Checksum());
+  stored::v1::Round round = RoundRecord(
+      result, CountBits(*published, layout, spec_.recipe.downlink.method, payload->size()));
+  context_.metrics.ObserveCodec(CodecStage::kEncode, SecondsSince(start));
+
+  for (const CountedPush& push : pushes) {
+    stored::v1::Mark& mark = *round.add_marks();
+    mark.set_rank(push.rank);
+    mark.set_round(result.round());
+    mark.set_digest(push.digest);
+  }
+  return Commit(round, payload, aggregate);
+}
+
+absl::Status Ledger::Skip(const std::string& reason) {
+  v1::Result result;
+  result.set_round(version_ + 1);
+  result.set_skip_reason(reason);
+  return Commit(RoundRecord(result, {}), Share(""), {});
+}
+
+absl::Status Ledger::Commit(const stored::v1::Round& round, const SharedBytes& payload,
+                            std::span<const CompressedTensor> aggregate) {
+  Record(round, payload);
+  if (!context_.store.persistent()) return absl::OkStatus();
+  const absl::Time start = SteadyNow();
+  const std::string record = round.SerializeAsString();
+  const std::string replayed = downlink_.has_state() ? EncodePayload(aggregate) : "";
+  bytes_since_checkpoint_ += record.size() + payload->size() + replayed.size();
+  const uint64_t state_bytes = std::max(kSmallestStateBytes, StateBytes(spec_) + ring_.bytes());
+  const bool due = ++rounds_since_checkpoint_ >= kMaxStoredRounds ||
+                   bytes_since_checkpoint_ > kMaxLogToStateRatio * state_bytes;
+  const std::array<std::string_view, 3> parts = {record, *payload, replayed};
+  const absl::Status status =
+      due ? Checkpoint() : context_.store.AppendRound(context_.key, version_, parts);
+  context_.metrics.ObserveStore(SecondsSince(start));
+  return status;
+}
+
+absl::Status Ledger::ReplayRound(uint64_t round, Store::Parts parts) {
+  stored::v1::Round record;
+  if (round != version_ + 1) return Damaged("round ", version_ + 1, " is missing");
+  if (parts.size() != 3 || !record.ParseFromString(parts[0]) || record.result().round() != round) {
+    return Damaged("round ", round, " is unreadable");
+  }
+  if (!record.result().has_skip_reason() && !spec_.stateless()) {
+    ABSL_ASSIGN_OR_RETURN(const auto published, DecodePayload(parts[1], spec_.layout));
+    if (downlink_.has_state()) {
+      ABSL_ASSIGN_OR_RETURN(const auto aggregate, DecodePayload(parts[2], spec_.layout));
+      downlink_.Replay(aggregate, published);
+    }
+    ApplyToWeights(published);
+  }
+  if (record.result().has_checksum() && (!weights_ || record.result().checksum() != Checksum())) {
+    return Damaged("the weights after round ", round, " have the wrong checksum");
+  }
+  Record(record, Share(std::string(parts[1])));
+  ++rounds_since_checkpoint_;
+  bytes_since_checkpoint_ += parts[0].size() + parts[1].size() + parts[2].size();
+  return absl::OkStatus();
+}
+
+// A checkpoint's parts: the record, the weights, the ring's payloads, the downlink's state.
+absl::Status Ledger::Checkpoint() {
+  stored::v1::Exchange exchange;
+  *exchange.mutable_spec() = ToProto(spec_);
+  exchange.set_version(version_);
+  for (const auto& [rank, mark] : marks_) *exchange.add_marks() = mark;
+  if (weights_) exchange.set_initial_checksum(initial_checksum_);
+  const SharedBytes weights = weights_ ? Snapshot() : Share("");
+  std::vector<std::string_view> parts = {"", *weights};
+  for (const PublishedRound& round : ring_.rounds()) {
+    *exchange.add_ring() = RoundRecord(round.result, round.counts);
+    parts.push_back(*round.payload);
+  }
+  for (std::string_view part : downlink_.state().Parts()) parts.push_back(part);
+  const std::string record = exchange.SerializeAsString();
+  parts[0] = record;
+  ABSL_RETURN_IF_ERROR(context_.store.WriteCheckpoint(context_.key, parts));
+  rounds_since_checkpoint_ = bytes_since_checkpoint_ = 0;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& context,
+                                                        Store::Parts parts) {
+  stored::v1::Exchange exchange;
+  if (parts.size() < 2 || !exchange.ParseFromString(parts[0]) ||
+      parts.size() < 2 + static_cast<size_t>(exchange.ring_size())) {
+    return Damaged("its checkpoint is unreadable");
+  }
+  ABSL_ASSIGN_OR_RETURN(ExchangeSpec spec, FromProto(exchange.spec()));
+  ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(context, std::move(spec)));
+  ledger->version_ = exchange.version();
+  for (const stored::v1::Mark& mark : exchange.marks()) ledger->marks_[mark.rank()] = mark;
+  if (exchange.has_initial_checksum()) {
+    ledger->initial_checksum_ = exchange.initial_checksum();
+    ABSL_ASSIGN_OR_RETURN(ledger->weights_, Weights::Decode(ledger->spec_.layout, parts[1]));
+  }
+  size_t next = 2;
+  for (const stored::v1::Round& round : exchange.ring()) {
+    ledger->ring_.Add(ToPublished(round, Share(std::string(parts[next++]))));
+  }
+  ABSL_RETURN_IF_ERROR(ledger->downlink_.state().Restore(parts.subspan(next)));
+  return ledger;
+}
+
+absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Load(const LedgerContext& context) {
+  std::unique_ptr<Ledger> ledger;
+  const auto visit = [&](uint64_t round, Store::Parts parts) -> absl::Status {
+    if (ledger) return ledger->ReplayRound(round, parts);
+    if (round != 0) return Damaged("its checkpoint is missing");
+    ABSL_ASSIGN_OR_RETURN(ledger, Restore(context, parts));
+    return absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(context.store.ReadEntries(context.key, visit));
+  return ledger;
+}
+
+}  // namespace gradwire::server

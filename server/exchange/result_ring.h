@@ -1,0 +1,53 @@
+// An exchange's most recent results, for workers that missed them.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <utility>
+
+#include "common/codec/payload.h"
+#include "common/compression/bit_counts.h"
+#include "gradwire/v1/exchange.pb.h"
+
+namespace gradwire::server {
+
+struct PublishedRound {
+  v1::Result result;  // Without the fields that differ from worker to worker.
+  SharedBytes payload;
+  BitCounts counts;
+};
+
+// Holds consecutive rounds within a number of bytes, but always the latest.
+class ResultRing {
+ public:
+  explicit ResultRing(uint64_t max_bytes) : max_bytes_(max_bytes) {}
+
+  void Add(PublishedRound round) {
+    bytes_ += Cost(round);
+    rounds_.push_back(std::move(round));
+    for (; bytes_ > max_bytes_ && rounds_.size() > 1; rounds_.pop_front()) {
+      bytes_ -= Cost(rounds_.front());
+    }
+  }
+
+  // Null if the round is not held.
+  const PublishedRound* Find(uint64_t round) const {
+    if (rounds_.empty()) return nullptr;
+    const uint64_t place = round - rounds_.front().result.round();
+    return place < rounds_.size() ? &rounds_[place] : nullptr;
+  }
+
+  const std::deque<PublishedRound>& rounds() const { return rounds_; }
+  uint64_t bytes() const { return bytes_; }
+
+ private:
+  static uint64_t Cost(const PublishedRound& round) {
+    return sizeof(round) + round.payload->size() + round.result.skip_reason().size();
+  }
+
+  uint64_t max_bytes_;
+  uint64_t bytes_ = 0;
+  std::deque<PublishedRound> rounds_;
+};
+
+}  // namespace gradwire::server

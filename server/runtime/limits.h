@@ -1,0 +1,36 @@
+// What one server accepts. Each limit is checked before anything is allocated.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "common/io/errors.h"
+#include "common/tensor/layout.h"
+
+namespace gradwire::server {
+
+struct Limits {
+  size_t max_jobs = 1024;
+  size_t max_workers = 4096;                      // In a job.
+  size_t max_exchanges = 256;                     // In a job.
+  size_t max_tensors = 32768;                     // In an exchange.
+  uint64_t max_elements = uint64_t{1} << 32;      // In an exchange.
+  uint64_t max_buffered_bytes = uint64_t{1} << 34;  // Exchanges' state and the pushes in hand.
+  uint64_t max_ring_bytes = 16 << 20;             // Recent results, in an exchange.
+  size_t max_streams = 65536;
+
+  absl::Status Check(const Layout& layout) const {
+    if (layout.size() > max_tensors) {
+      return OverLimit(layout.size(), " tensors are over the server's --max-tensors of ",
+                       max_tensors);
+    }
+    if (ElementCount(layout) > max_elements) {
+      return OverLimit(ElementCount(layout), " elements are over the server's --max-elements of ",
+                       max_elements);
+    }
+    return absl::OkStatus();
+  }
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,15 @@
+// Checks on an address before the server listens there.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "proto/credentials.h"
+
+namespace gradwire::server {
+
+// Whether every address that the host resolves to is a loopback address.
+absl::StatusOr<bool> IsLoopback(const Address& address);
+
+// Binds and releases the address. gRPC and the HTTP library fail without saying why.
+absl::Status CheckCanListen(const Address& address);
+
+}  // namespace gradwire::server

@@ -1,0 +1,168 @@
+#include "server/server.h"
+
+#include <chrono>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/synchronization/notification.h"
+#include "common/io/clock.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/security/server_credentials.h"
+#include "grpcpp/server.h"
+#include "grpcpp/server_builder.h"
+#include "proto/channel.h"
+#include "proto/credentials.h"
+#include "server/exchange/exchange_host.h"
+#include "server/exchange/exchange_service.h"
+#include "server/jobs/job_service.h"
+#include "server/runtime/listen.h"
+#include "server/web/pages.h"
+
+namespace gradwire::server {
+namespace {
+
+// How late a straggler deadline, or the loss of a worker, can be noticed.
+constexpr absl::Duration kTickInterval = absl::Milliseconds(20);
+constexpr std::chrono::seconds kShutdownGrace{1};
+
+absl::Status CheckOptions(const ServerOptions& options, const Address& address) {
+  if (options.tls_cert.empty() != options.tls_key.empty()) {
+    return Invalid("--tls-cert and --tls-key go together");
+  }
+  const bool encrypted = !options.tls_cert.empty();
+  if (!options.tls_client_ca.empty() && !encrypted) {
+    return Invalid("--tls-client-ca needs --tls-cert and --tls-key");
+  }
+  if (!(options.lease_seconds >= 0.1 && options.lease_seconds <= 86400)) {
+    return Invalid("--lease-seconds must be from 0.1 to 86400, not ", options.lease_seconds);
+  }
+  if (!(options.idle_seconds >= 0)) return Invalid("--idle-seconds must not be negative");
+  const bool authenticated =
+      !options.token_file.empty() || !options.token.empty() || !options.tls_client_ca.empty();
+  if (options.insecure || (encrypted && authenticated)) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const bool loopback, IsLoopback(address));
+  if (loopback) return absl::OkStatus();
+  return Invalid(address.ToString(),
+                 " is reachable from other machines, which needs --tls-cert and --tls-key together "
+                 "with --token-file or --tls-client-ca; on a network you trust, give --insecure");
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> MakeCredentials(
+    const ServerOptions& options) {
+  if (options.tls_cert.empty()) return grpc::InsecureServerCredentials();
+  ABSL_ASSIGN_OR_RETURN(const KeyPair pair, ReadKeyPair(options.tls_cert, options.tls_key));
+  grpc::SslServerCredentialsOptions tls;
+  tls.pem_key_cert_pairs.push_back({pair.key, pair.certificates});
+  if (!options.tls_client_ca.empty()) {
+    ABSL_ASSIGN_OR_RETURN(tls.pem_root_certs, ReadCertificates(options.tls_client_ca));
+    tls.client_certificate_request = GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
+  }
+  return grpc::SslServerCredentials(tls);
+}
+
+absl::StatusOr<std::string> FindToken(const ServerOptions& options) {
+  if (!options.token_file.empty()) return ReadToken(options.token_file);
+  return options.token.empty() ? options.token : CleanToken(options.token);
+}
+
+absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServerOptions& options) {
+  if (options.state_dir.empty()) return Store::OpenTemporary();
+  return Store::Open(options.state_dir,
+                     options.durability == "process" ? Durability::kProcess : Durability::kPower);
+}
+
+class RunningServer : public Server {
+ public:
+  RunningServer(const ServerOptions& options, std::string_view token, std::unique_ptr<Store> store)
+      : runtime_(options.limits, absl::Seconds(options.lease_seconds), options.threads, token,
+                 std::move(store)),
+        idle_after_(absl::Seconds(options.idle_seconds)),
+        job_service_(runtime_),
+        exchange_service_(runtime_) {}
+
+  ~RunningServer() override {
+    const absl::Status stopping = absl::UnavailableError("the server is shutting down");
+    stop_.Notify();
+    if (ticker_.joinable()) ticker_.join();
+    if (grpc_) grpc_->GetHealthCheckService()->Shutdown();
+    runtime_.streams.EndAll(stopping);
+    if (grpc_) grpc_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+    http_.reset();
+    // On the strand, so that it follows any Join that is still to create a job.
+    runtime_.job_strand->Post([&] {
+      for (const auto& job : runtime_.jobs.All()) job->Close(stopping);
+    });
+    runtime_.executor.Stop();
+  }
+
+  absl::Status Recover() {
+    ABSL_RETURN_IF_ERROR(runtime_.jobs.Recover());
+    return ExchangeHost::Recover(runtime_);
+  }
+
+  absl::Status Listen(Address grpc, Address http,
+                      const std::shared_ptr<grpc::ServerCredentials>& credentials) {
+    ABSL_ASSIGN_OR_RETURN(http_, HttpServer::Start(http, MakePages(runtime_)));
+    http.port = http_->port();
+    ABSL_RETURN_IF_ERROR(CheckCanListen(grpc));
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    ConfigureServerChannels(runtime_.lease, builder);
+    const std::string asked = grpc.ToString();
+    builder.AddListeningPort(asked, credentials, &grpc.port);
+    builder.RegisterService(&job_service_).RegisterService(&exchange_service_);
+    std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
+    guards.push_back(runtime_.token.MakeGuard(runtime_.metrics));
+    builder.experimental().SetInterceptorCreators(std::move(guards));
+    grpc_ = builder.BuildAndStart();
+    if (!grpc_) return Refused("cannot listen on ", asked, "; GRPC_VERBOSITY=error shows why");
+    grpc_address_ = grpc.ToString();
+    http_address_ = http.ToString();
+    ticker_ = std::thread([this] {
+      while (!stop_.WaitForNotificationWithTimeout(kTickInterval)) {
+        for (const auto& job : runtime_.jobs.All()) job->Tick(SteadyNow(), idle_after_);
+      }
+    });
+    return absl::OkStatus();
+  }
+
+  std::string grpc_address() const override { return grpc_address_; }
+  std::string http_address() const override { return http_address_; }
+
+ private:
+  Runtime runtime_;
+  const absl::Duration idle_after_;
+  JobService job_service_;
+  ExchangeService exchange_service_;
+  std::unique_ptr<grpc::Server> grpc_;
+  std::unique_ptr<HttpServer> http_;
+  std::string grpc_address_;
+  std::string http_address_;
+  absl::Notification stop_;
+  std::thread ticker_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(const Address grpc, InContext("--listen", ParseAddress(options.listen)));
+  ABSL_ASSIGN_OR_RETURN(const Address http, InContext("--http", ParseAddress(options.http)));
+  ABSL_RETURN_IF_ERROR(CheckOptions(options, grpc));
+  ABSL_ASSIGN_OR_RETURN(const std::string token, FindToken(options));
+  ABSL_ASSIGN_OR_RETURN(const auto credentials, MakeCredentials(options));
+  const std::string folder = "state folder " + Quote(options.state_dir);
+  ABSL_ASSIGN_OR_RETURN(auto store, InContext(folder, OpenStore(options)));
+  // A taken port is worth knowing about before a long recovery.
+  ABSL_RETURN_IF_ERROR(CheckCanListen(grpc));
+  ABSL_RETURN_IF_ERROR(CheckCanListen(http));
+  auto server = std::make_unique<RunningServer>(options, token, std::move(store));
+  ABSL_RETURN_IF_ERROR(InContext(folder, server->Recover()));
+  ABSL_RETURN_IF_ERROR(server->Listen(grpc, http, credentials));
+  return server;
+}
+
+}  // namespace gradwire::server
