@@ -1,0 +1,43 @@
+// Arrays of numbers from IDX and .npy files.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace gradwire::app {
+
+// The most that a data file may hold, once unpacked.
+inline constexpr uint64_t kMaxDataBytes = uint64_t{16} << 30;
+
+// Finite numbers in row-major order. Bytes stay bytes, which is a quarter of the memory.
+struct Array {
+  std::vector<int64_t> shape;
+  std::variant<std::vector<uint8_t>, std::vector<float>> values;
+
+  size_t size() const;
+  void Read(size_t begin, std::span<float> out) const;
+};
+
+// Tells the format, and whether it is gzipped, from the contents.
+absl::StatusOr<Array> ParseArray(std::string_view bytes, uint64_t max_bytes = kMaxDataBytes);
+
+// How a file stores its elements; for the parsers of each format.
+struct StoredArray {
+  std::vector<int64_t> shape;
+  char kind = 'u';  // As in NumPy: 'u' unsigned, 'i' signed, 'f' floating-point.
+  size_t width = 1;
+  bool big_endian = false;
+  bool column_major = false;
+  std::string_view data;
+};
+
+absl::StatusOr<StoredArray> ParseIdx(std::string_view bytes);
+absl::StatusOr<StoredArray> ParseNpy(std::string_view bytes);
+
+}  // namespace gradwire::app

@@ -1,0 +1,42 @@
+#include "worker/app/data/shard.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/io/errors.h"
+#include "common/io/random.h"
+
+namespace gradwire::app {
+
+absl::StatusOr<Shard> Shard::Create(std::span<const int64_t> labels, Split split, int rank,
+                                    int world_size, uint64_t seed) {
+  std::vector<uint32_t> all(labels.size());
+  std::iota(all.begin(), all.end(), 0);
+  const uint64_t own_seed = SeededRandom(seed, static_cast<uint64_t>(rank) + 1).Next();
+  if (split == Split::kNone) return Shard(std::move(all), own_seed);
+  if (std::ssize(all) < world_size) {
+    return Refused(all.size(), " training examples cannot be split among ", world_size, " workers");
+  }
+  SeededRandom(seed, 0).Shuffle(std::span(all));
+  if (split == Split::kByClass) {
+    std::ranges::stable_sort(all, {}, [&](uint32_t example) { return labels[example]; });
+  }
+  const auto boundary = [&](int part) { return all.begin() + std::ssize(all) * part / world_size; };
+  return Shard({boundary(rank), boundary(rank + 1)}, own_seed);
+}
+
+std::vector<uint32_t> Shard::Batch(uint64_t step, size_t batch_size) {
+  std::vector<uint32_t> batch;
+  for (uint64_t position = step * batch_size; batch.size() < batch_size; ++position) {
+    const uint64_t epoch = position / size();
+    if (epoch_ != epoch) {
+      epoch_ = epoch;
+      order_ = examples_;
+      SeededRandom(seed_, epoch).Shuffle(std::span(order_));
+    }
+    batch.push_back(order_[position % size()]);
+  }
+  return batch;
+}
+
+}  // namespace gradwire::app

@@ -1,0 +1,41 @@
+// One worker's part of the training set, and the order in which it is read.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace gradwire::app {
+
+enum class Split : uint8_t {
+  kIid,      // Equal random parts.
+  kByClass,  // Equal parts of the examples sorted by label.
+  kNone,     // All of it, for workers that each have their own data.
+};
+
+class Shard {
+ public:
+  // Workers that share a seed get parts that cover the set without overlap.
+  static absl::StatusOr<Shard> Create(std::span<const int64_t> labels, Split split, int rank,
+                                      int world_size, uint64_t seed);
+
+  // The examples of step `step`. The shard is read in a new random order each epoch, and a batch
+  // depends on nothing but its step, so the round alone says where a restarted worker goes on.
+  std::vector<uint32_t> Batch(uint64_t step, size_t batch_size);
+
+  size_t size() const { return examples_.size(); }
+
+ private:
+  Shard(std::vector<uint32_t> examples, uint64_t seed)
+      : examples_(std::move(examples)), seed_(seed) {}
+
+  std::vector<uint32_t> examples_;
+  uint64_t seed_;
+  std::optional<uint64_t> epoch_;
+  std::vector<uint32_t> order_;
+};
+
+}  // namespace gradwire::app

@@ -1,0 +1,38 @@
+#include "worker/app/train/checkpoint.h"
+
+#include <array>
+
+#include "absl/status/status_macros.h"
+#include "common/io/archive.h"
+#include "common/io/errors.h"
+#include "gradwire/stored/v1/stored.pb.h"
+
+namespace gradwire::app {
+namespace {
+
+constexpr ArchiveFormat kCheckpointFormat = {"GWC", 1, "checkpoint"};
+
+}  // namespace
+
+std::string EncodeCheckpoint(const Checkpoint& checkpoint) {
+  stored::v1::TrainingRun run;
+  run.set_rank(checkpoint.rank);
+  run.set_bytes_up(checkpoint.bytes_up);
+  run.set_bytes_down(checkpoint.bytes_down);
+  run.set_warmup_bytes_up(checkpoint.warmup_bytes_up);
+  const std::string record = run.SerializeAsString();
+  return WriteArchive(kCheckpointFormat, std::array<std::string_view, 3>{record, checkpoint.replica,
+                                                                         checkpoint.optimizer});
+}
+
+absl::StatusOr<Checkpoint> DecodeCheckpoint(std::string_view bytes) {
+  ABSL_ASSIGN_OR_RETURN(const auto parts, ReadArchive(kCheckpointFormat, bytes));
+  stored::v1::TrainingRun run;
+  if (parts.size() != 3 || !run.ParseFromString(parts[0])) {
+    return Damaged("the checkpoint is unreadable");
+  }
+  return Checkpoint{std::string(parts[1]), std::string(parts[2]), run.rank(),
+                    run.bytes_up(),        run.bytes_down(),      run.warmup_bytes_up()};
+}
+
+}  // namespace gradwire::app

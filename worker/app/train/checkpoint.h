@@ -1,0 +1,25 @@
+// The file that `gradwire-worker train --checkpoint` keeps.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace gradwire::app {
+
+struct Checkpoint {
+  std::string replica;    // Replica::SaveState. Its round is also the position in the data.
+  std::string optimizer;  // The LibTorch optimizer's archive.
+  int rank = 0;
+  // Of round messages so far, so that the summary covers the whole run.
+  uint64_t bytes_up = 0;
+  uint64_t bytes_down = 0;
+  uint64_t warmup_bytes_up = 0;
+};
+
+std::string EncodeCheckpoint(const Checkpoint& checkpoint);
+absl::StatusOr<Checkpoint> DecodeCheckpoint(std::string_view bytes);
+
+}  // namespace gradwire::app

@@ -1,0 +1,172 @@
+#include "worker/app/train/flags.h"
+
+#include <cmath>
+
+#include "common/compression/method.h"
+#include "common/io/errors.h"
+#include "worker/app/connection_flags.h"
+#include "worker/app/data/dataset.h"
+
+namespace gradwire::app {
+namespace {
+
+struct MethodDefaults {
+  Compressor compressor;
+  double learning_rate;
+  double momentum;
+};
+
+MethodDefaults DefaultsOf(Method method) {
+  switch (method) {
+    case Method::kDgc:
+      return {Dgc(), 0.05, 0.9};
+    case Method::kStc:
+      // Error feedback delays updates as momentum does, and both together are unstable.
+      return {Stc(0.0025), 0.3, 0};
+    case Method::kSignSgd:
+      return {SignSgd(), 0.001, 0.9};
+    case Method::kNone:
+      break;
+  }
+  return {Dense(), 0.05, 0.9};
+}
+
+CLI::Range UpTo(int64_t least, int64_t most) { return {least, most}; }
+
+}  // namespace
+
+TrainFlags::TrainFlags(CLI::App& command) {
+  command.option_defaults()->always_capture_default();
+  AddJobFlags(command);
+  AddLearningFlags(command);
+  AddCompressionFlags(command);
+  command.option_defaults()->group("Output");
+  command.add_option("--summary", settings_.summary, "Write the results here as JSON");
+  command.add_option("--save", settings_.save, "Write the final weights here as safetensors");
+  command.add_option("--checkpoint", settings_.checkpoint,
+                     "Keep this worker's state in this file, and go on from it if it exists");
+  command
+      .add_option("--checkpoint-rounds", settings_.checkpoint_rounds,
+                  "Rounds between checkpoints; one is also written on stopping")
+      ->check(UpTo(1, INT32_MAX));
+  command.add_flag("--quiet", settings_.quiet, "Print only errors");
+  AddConnectionFlags(command, settings_.group, token_file_);
+}
+
+void TrainFlags::AddJobFlags(CLI::App& command) {
+  GroupOptions& group = settings_.group;
+  command.option_defaults()->group("Job");
+  command.add_option("--job", group.job, "The job's name")->required();
+  command.add_option("--rank", group.rank, "Else RANK, SLURM_PROCID, or a free one from the server");
+  command.add_option("--world-size", group.world_size, "Else WORLD_SIZE or SLURM_NTASKS");
+  command.add_option("--rounds", settings_.rounds, "The round to reach")->check(UpTo(0, INT32_MAX));
+  command.add_option("--min-workers", group.min_workers, "The pushes that a round needs; 0 for all");
+  command.add_option("--straggler-seconds", group.straggler_seconds,
+                     "How long a round that has them waits for other live workers");
+  command.add_option("--participation", group.participation,
+                     "The share of the workers that each round samples");
+}
+
+void TrainFlags::AddLearningFlags(CLI::App& command) {
+  command.option_defaults()->group("Learning");
+  command.add_option("--model", settings_.model)
+      ->check(CLI::IsMember({"logistic", "mlp", "cnn", "lstm"}));
+  command.add_option("--data", settings_.data, "A folder of IDX or .npy files; else Fashion-MNIST");
+  command.add_option("--split", split_, "How the workers share the training set")
+      ->check(CLI::IsMember({"iid", "by-class", "none"}));
+  command.add_option("--classes", settings_.classes, "The number of classes; 0 counts them")
+      ->check(UpTo(0, kMaxClasses));
+  command.add_option("--seed", settings_.seed, "Of the first weights and the data order")
+      ->check(UpTo(0, INT64_MAX));
+  command.add_option("--batch-size", settings_.batch_size, "Examples a step on this worker")
+      ->check(UpTo(1, 1 << 16));
+  command.add_option("--learning-rate,--lr", learning_rate_, "The default suits the compressor");
+  command.add_option("--momentum", momentum_, "The default suits the compressor");
+  command.add_option("--weight-decay", settings_.weight_decay);
+  command
+      .add_option("--decay-rounds", decay_rounds_,
+                  "The rate falls to 0 along a cosine over this many rounds, by default all; 0 "
+                  "keeps it constant")
+      ->check(UpTo(0, INT32_MAX));
+  command.add_option("--local-steps", settings_.training.local_steps, "Steps in a round");
+  command.add_option("--outer-rate", settings_.training.outer_rate,
+                     "The rate of the server's Nesterov step");
+  command.add_option("--outer-momentum", settings_.training.outer_momentum, "Its momentum");
+  command.add_option("--threads", settings_.threads, "For the model's arithmetic")
+      ->check(UpTo(1, 1024));
+}
+
+void TrainFlags::AddCompressionFlags(CLI::App& command) {
+  Compressor& uplink = settings_.training.compressor;
+  command.option_defaults()->group("Compression");
+  command.add_option("--compressor", compressor_, "none, dgc, stc or signsgd");
+  command.add_option("--density", density_,
+                     "The share of entries sent: by default 0.0025 for stc and 0.001 for dgc");
+  command.add_option("--down-compressor", down_compressor_,
+                     "For the server's answer: by default the same, but none for dgc");
+  command.add_option("--down-density", down_density_, "By default the same as --density");
+  command.add_option("--aggregation", aggregation_, "By default vote for signsgd, else mean")
+      ->check(CLI::IsMember({"mean", "weighted-mean", "vote"}));
+  command.add_option("--sample-fraction", uplink.sample_fraction,
+                     "Below 1, estimate the threshold from this share of the entries");
+  command.add_option("--value-bits", uplink.value_bits, "dgc: 32, 16 or 2 bits a value");
+  command.add_option("--clip-norm", uplink.clip_norm, "dgc: clip gradients to this norm; 0 is off");
+  command.add_option("--warmup-rounds", warmup_rounds_,
+                     "Rounds in each warm-up stage: by default 40 for dgc and 0 for stc");
+}
+
+absl::StatusOr<TrainingOptions> TrainFlags::ResolveCompression() const {
+  TrainingOptions training = settings_.training;
+  Compressor& uplink = training.compressor;
+  ABSL_ASSIGN_OR_RETURN(uplink.method, ParseMethod(compressor_));
+  const Compressor usual = DefaultsOf(uplink.method).compressor;
+  const bool sparse = FindMethod(uplink.method)->sparse;
+  // Scripts that try each compressor pass one density to all, so the dense ones only check it.
+  ABSL_RETURN_IF_ERROR(Validate(Stc(density_.value_or(1))));
+  uplink.density = sparse ? density_.value_or(usual.density) : 1;
+  uplink.warmup_rounds = warmup_rounds_.value_or(usual.warmup_rounds);
+
+  if (!down_compressor_.empty() || down_density_) {
+    Compressor downlink = {.method = uplink.method};
+    if (!down_compressor_.empty()) {
+      ABSL_ASSIGN_OR_RETURN(downlink.method, ParseMethod(down_compressor_));
+    }
+    if (FindMethod(downlink.method)->sparse) {
+      downlink.density = density_.value_or(DefaultsOf(downlink.method).compressor.density);
+      downlink.warmup_rounds = uplink.warmup_rounds;
+    }
+    if (downlink.method == uplink.method) downlink.value_bits = uplink.value_bits;
+    downlink.density = down_density_.value_or(downlink.density);
+    training.downlink = downlink;
+  }
+  if (!aggregation_.empty()) {
+    training.aggregation = aggregation_ == "mean"   ? Aggregation::kMean
+                           : aggregation_ == "vote" ? Aggregation::kVote
+                                                    : Aggregation::kWeightedMean;
+  }
+  ABSL_RETURN_IF_ERROR(ChooseRecipe(training, {}).status());
+  return training;
+}
+
+absl::StatusOr<TrainSettings> TrainFlags::Resolve() const {
+  TrainSettings settings = settings_;
+  ABSL_ASSIGN_OR_RETURN(settings.training, ResolveCompression());
+  const MethodDefaults usual = DefaultsOf(settings.training.compressor.method);
+  settings.learning_rate = learning_rate_.value_or(usual.learning_rate);
+  settings.momentum = momentum_.value_or(usual.momentum);
+  settings.decay_rounds = decay_rounds_.value_or(settings.rounds);
+  settings.split = split_ == "iid" ? Split::kIid : split_ == "none" ? Split::kNone : Split::kByClass;
+  if (!(settings.learning_rate > 0 && std::isfinite(settings.learning_rate))) {
+    return Invalid("--learning-rate must be above 0, not ", settings.learning_rate);
+  }
+  if (!(settings.momentum >= 0 && settings.momentum <= kMaxMomentum)) {
+    return Invalid("--momentum must be from 0 to ", kMaxMomentum, ", not ", settings.momentum);
+  }
+  if (!(settings.weight_decay >= 0 && std::isfinite(settings.weight_decay))) {
+    return Invalid("--weight-decay must not be negative, not ", settings.weight_decay);
+  }
+  ABSL_RETURN_IF_ERROR(ApplyTokenFile(token_file_, settings.group));
+  return settings;
+}
+
+}  // namespace gradwire::app

@@ -1,0 +1,36 @@
+// Shows how far training has come: a bar on a terminal, and plain lines anywhere else.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/time/time.h"
+
+namespace indicators {
+class ProgressBar;
+}
+
+namespace gradwire::app {
+
+class Progress {
+ public:
+  explicit Progress(uint64_t rounds);
+  ~Progress();
+
+  // `bytes` is this worker's round messages so far, both ways.
+  void Update(uint64_t round, double loss, uint64_t bytes);
+
+ private:
+  uint64_t rounds_;
+  std::unique_ptr<indicators::ProgressBar> bar_;  // Null unless stdout is a terminal.
+  absl::Time last_shown_;
+  uint64_t last_round_shown_ = 0;
+  double loss_sum_ = 0;
+  double losses_ = 0;
+};
+
+// For example "1.88 MB".
+std::string FormatBytes(uint64_t bytes);
+
+}  // namespace gradwire::app

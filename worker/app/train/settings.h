@@ -1,0 +1,38 @@
+// What `gradwire-worker train` is asked to do, with every default filled in.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "worker/app/data/shard.h"
+#include "worker/client/replica.h"
+
+namespace gradwire::app {
+
+struct TrainSettings {
+  GroupOptions group;
+  TrainingOptions training;
+
+  std::string model = "mlp";
+  std::string data;
+  Split split = Split::kIid;
+  int64_t classes = 0;  // 0 takes the number from the data.
+
+  uint64_t rounds = 2000;
+  uint64_t seed = 0;
+  size_t batch_size = 32;
+  double learning_rate = 0;
+  double momentum = 0;
+  double weight_decay = 0;
+  uint64_t decay_rounds = 0;  // Of the cosine schedule; 0 keeps the rate constant.
+  int threads = 1;
+
+  std::string summary;
+  std::string save;
+  std::string checkpoint;
+  uint64_t checkpoint_rounds = 100;
+  bool quiet = false;
+};
+
+}  // namespace gradwire::app

@@ -1,0 +1,13 @@
+// `gradwire-worker train`: one worker's part in training a classifier.
+#pragma once
+
+#include "absl/status/status.h"
+#include "worker/app/train/settings.h"
+
+namespace gradwire::app {
+
+// Gives kInvalidArgument only for bad usage. Stops, with an error, when `settings.group.interrupted`
+// says so.
+absl::Status Train(const TrainSettings& settings);
+
+}  // namespace gradwire::app

@@ -1,0 +1,116 @@
+#include "worker/client/exchange.h"
+
+#include <utility>
+#include <vector>
+
+#include "common/io/sha256.h"
+#include "proto/convert.h"
+#include "proto/policy.h"
+#include "worker/client/driver.h"
+
+namespace gradwire {
+namespace {
+
+std::vector<MutableTensorView> ViewsOf(std::span<const Slot> slots) {
+  std::vector<MutableTensorView> views;
+  views.reserve(slots.size());
+  for (const Slot& slot : slots) views.push_back(slot.values);
+  return views;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Exchange>> Exchange::Create(Group& group, const std::string& name,
+                                                           ExchangeSpec spec) {
+  constexpr size_t kMaxSpecBytes = kMaxMessageBytes - 1024;
+  ABSL_RETURN_IF_ERROR(group.session_->Check());
+  ABSL_RETURN_IF_ERROR(ValidateName("exchange", name));
+  if (spec.layout.empty()) return Invalid("the layout has no tensors");
+  ABSL_RETURN_IF_ERROR(Validate(spec));
+  if (const size_t bytes = ToProto(spec).ByteSizeLong(); bytes > kMaxSpecBytes) {
+    return Invalid("the tensors' names and shapes take ", bytes, " bytes; the limit is ",
+                   kMaxSpecBytes);
+  }
+  return std::unique_ptr<Exchange>(
+      new Exchange(std::make_unique<client::Driver>(group.session_, name, std::move(spec))));
+}
+
+Exchange::Exchange(std::unique_ptr<client::Driver> driver) : driver_(std::move(driver)) {}
+
+Exchange::~Exchange() = default;
+
+absl::Status Exchange::CheckSlots(std::span<const Slot> slots) const {
+  ABSL_RETURN_IF_ERROR(driver_->session().Check());
+  return CheckFitsLayout(spec().layout, ViewsOf(slots));
+}
+
+absl::StatusOr<RoundOutcome> Exchange::Finish(std::span<Slot> slots) {
+  client::Participant& participant = driver_->participant();
+  ABSL_RETURN_IF_ERROR(driver_->Run());
+  ABSL_RETURN_IF_ERROR(driver_->Timed([&] {
+    if (participant.weights()) participant.weights()->CopyTo(ViewsOf(slots));
+    const std::vector<CompressedTensor> aggregate = participant.TakeAggregate();
+    for (size_t i = 0; i < aggregate.size(); ++i) {
+      slots[i].present = !aggregate[i].absent();
+      Expand(aggregate[i], slots[i].values);
+    }
+    return absl::OkStatus();
+  }));
+  return participant.outcome();
+}
+
+absl::Status Exchange::Sync(std::span<Slot> slots) {
+  ABSL_RETURN_IF_ERROR(CheckSlots(slots));
+  ABSL_RETURN_IF_ERROR(driver_->participant().Sync(ViewsOf(slots)));
+  return Finish(slots).status();
+}
+
+absl::StatusOr<RoundOutcome> Exchange::Step(std::span<Slot> slots, const StepOptions& options) {
+  ABSL_RETURN_IF_ERROR(CheckSlots(slots));
+  ABSL_RETURN_IF_ERROR(driver_->Timed([&] { return driver_->participant().Push(slots, options); }));
+  return Finish(slots);
+}
+
+absl::StatusOr<RoundOutcome> Exchange::Skip(std::span<Slot> slots, const std::string& reason) {
+  ABSL_RETURN_IF_ERROR(CheckSlots(slots));
+  ABSL_RETURN_IF_ERROR(driver_->participant().Skip(reason));
+  return Finish(slots);
+}
+
+absl::Status Exchange::AwaitTurn(std::span<Slot> slots, uint64_t until_round) {
+  if (driver_->session().options().participation == 1) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(CheckSlots(slots));
+  ABSL_RETURN_IF_ERROR(driver_->participant().AwaitTurn(until_round));
+  return Finish(slots).status();
+}
+
+uint64_t Exchange::round() const { return driver_->participant().version(); }
+
+bool Exchange::unfinished() const {
+  return driver_->participant().pushing() || driver_->participant().catching_up();
+}
+
+const ExchangeSpec& Exchange::spec() const { return driver_->participant().spec(); }
+
+std::span<const float> Exchange::residual(size_t tensor) const {
+  return driver_->participant().uplink().state().feedback.at(tensor).residual();
+}
+
+std::string Exchange::WeightsSha256() const {
+  std::vector<std::string_view> parts;
+  if (const std::optional<Weights>& weights = driver_->participant().weights()) {
+    for (size_t i = 0; i < spec().layout.size(); ++i) parts.push_back(weights->tensor(i).bytes());
+  }
+  return Sha256Hex(parts);
+}
+
+std::string Exchange::SaveState() const { return driver_->participant().SaveState(); }
+
+absl::Status Exchange::LoadState(std::string_view state, OtherJob other_job) {
+  ABSL_RETURN_IF_ERROR(driver_->session().Check());
+  ABSL_RETURN_IF_ERROR(driver_->participant().LoadState(state, other_job));
+  driver_->Disconnect();
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire

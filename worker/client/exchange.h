@@ -1,0 +1,65 @@
+// One of a job's exchanges, as a worker takes part in it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "common/compression/recipe.h"
+#include "worker/client/group.h"
+#include "worker/client/round.h"
+
+namespace gradwire {
+
+// Calls take one slot for each tensor of the layout.
+//
+// In a weights exchange the slots are the model's weights. A step sends the change since the last
+// call, and every call that succeeds leaves the published weights in them. In a reduce exchange a
+// step sends the slots and leaves the aggregate in them, unless the round is skipped.
+//
+// A call that is refused for its arguments changes nothing. One that times out or is interrupted
+// may leave its round unfinished(); Sync then finishes it. Not thread-safe.
+class Exchange {
+ public:
+  // Makes no request; Sync does.
+  static absl::StatusOr<std::unique_ptr<Exchange>> Create(Group& group, const std::string& name,
+                                                          ExchangeSpec spec);
+  ~Exchange();
+
+  // Opens the exchange, finishes any unfinished round and catches up. Call it before the first
+  // step. A new weights exchange takes its first weights from rank 0, if that rank is there.
+  absl::Status Sync(std::span<Slot> slots);
+
+  absl::StatusOr<RoundOutcome> Step(std::span<Slot> slots, const StepOptions& options = {});
+  // Takes part in a round by asking all ranks to skip it.
+  absl::StatusOr<RoundOutcome> Skip(std::span<Slot> slots, const std::string& reason);
+  // With partial participation, waits until this worker is sampled or `until_round` is finished.
+  // Otherwise it returns at once.
+  absl::Status AwaitTurn(std::span<Slot> slots, uint64_t until_round);
+
+  // The number of finished rounds that this worker knows of.
+  uint64_t round() const;
+  bool unfinished() const;
+  const ExchangeSpec& spec() const;
+  // What has not been sent yet. Empty if nothing ever stayed behind.
+  std::span<const float> residual(size_t tensor) const;
+  // The SHA-256 of the published weights' bytes, in the order of the layout.
+  std::string WeightsSha256() const;
+
+  // Published weights, residual, momentum, warm-up, and any unfinished round.
+  std::string SaveState() const;
+  // Call Sync next. Another rank's state gives its weights and round, but not its residual.
+  absl::Status LoadState(std::string_view state, OtherJob other_job);
+
+ private:
+  explicit Exchange(std::unique_ptr<client::Driver> driver);
+  absl::Status CheckSlots(std::span<const Slot> slots) const;
+  absl::StatusOr<RoundOutcome> Finish(std::span<Slot> slots);
+
+  std::unique_ptr<client::Driver> driver_;
+};
+
+}  // namespace gradwire

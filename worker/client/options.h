@@ -1,0 +1,47 @@
+// How a worker reaches the server and joins a job. A setting that is left empty is taken from the
+// environment variable named beside it.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace gradwire {
+
+struct Security {
+  std::string token = "";  // GRADWIRE_TOKEN
+  // TLS with the system's authorities (GRADWIRE_TLS=1). Any of the files below implies TLS.
+  bool tls = false;
+  std::string tls_ca = "";    // GRADWIRE_TLS_CA: the authority that signed the server's certificate.
+  std::string tls_cert = "";  // GRADWIRE_TLS_CERT: this worker's own certificate, if one is needed.
+  std::string tls_key = "";   // GRADWIRE_TLS_KEY
+};
+
+struct GroupOptions {
+  std::string server = "";  // HOST:PORT. GRADWIRE_SERVER, else 127.0.0.1:7070.
+  std::string job = "";
+  // RANK or SLURM_PROCID. Without any, the server gives a free rank.
+  std::optional<int> rank = std::nullopt;
+  std::optional<int> world_size = std::nullopt;  // WORLD_SIZE or SLURM_NTASKS.
+
+  // All workers of a job must agree on these three.
+  int min_workers = 0;  // The pushes that a round needs; 0 for all the workers that it samples.
+  double straggler_seconds = 5;  // How long a round that has them waits for other live workers.
+  double participation = 1;      // The share of the ranks that each round samples.
+
+  // The longest that any call waits without progress, reconnecting as needed.
+  double timeout_seconds = 60;
+  Security security = {};
+  // Asked about ten times a second during a wait, on the waiting thread. True ends the wait with
+  // kCancelled.
+  std::function<bool()> interrupted = nullptr;
+};
+
+// Fills empty settings from the environment.
+absl::StatusOr<GroupOptions> WithEnvironment(GroupOptions options);
+Security WithEnvironment(Security security);
+std::string ServerOrDefault(const std::string& server);
+
+}  // namespace gradwire

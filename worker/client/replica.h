@@ -1,0 +1,82 @@
+// One worker's copy of a model that an optimizer trains: all that the LibTorch and PyTorch
+// optimizers do, apart from handling tensors.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/client/exchange.h"
+
+namespace gradwire {
+
+struct TrainingOptions {
+  Compressor compressor = Stc(0.0025);
+  // Without these, the usual ones for the compressor; see RecipeFor.
+  std::optional<Compressor> downlink = std::nullopt;
+  std::optional<Aggregation> aggregation = std::nullopt;
+  int local_steps = 1;  // Optimizer steps in a round.
+  // Nesterov momentum on the server; see Recipe.
+  double outer_rate = 1;
+  double outer_momentum = 0;
+  std::string name = "model";  // Of the exchange. Each model of a job needs its own.
+};
+
+// The momentum of the user's optimizer.
+struct OptimizerMomentum {
+  bool present = false;
+  // Its decay, if it is plain SGD momentum that all parameter groups share.
+  std::optional<double> plain = std::nullopt;
+};
+
+// The recipe for `options`. dgc takes over plain momentum, because it must mask it; the optimizer's
+// own is then to be turned off. Momentum in both the compressor and the optimizer is refused.
+absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMomentum momentum);
+
+// Not thread-safe.
+class Replica {
+ public:
+  // Makes no request; Sync does.
+  static absl::StatusOr<std::unique_ptr<Replica>> Create(Group& group, Layout layout,
+                                                         const TrainingOptions& options,
+                                                         OptimizerMomentum momentum);
+
+  // Whether the optimizer is to step without its momentum.
+  bool replaces_momentum() const { return replaces_momentum_; }
+
+  // See Exchange::Sync. Local steps that LoadState brought stay in the model, if they are still
+  // for the next round.
+  absl::Status Sync(std::span<Slot> model);
+
+  // Call after each step of the optimizer. Every `local_steps` calls it runs a round and gives its
+  // outcome. A non-finite update is discarded, all ranks skip the round, and this one gets an error.
+  absl::StatusOr<std::optional<RoundOutcome>> AfterStep(std::span<Slot> model, uint64_t examples);
+  // Whether the next AfterStep runs a round.
+  bool round_is_due() const { return steps_ + 1 >= local_steps_; }
+
+  Exchange& exchange() { return *exchange_; }
+
+  // See Exchange. The weights that local steps have changed are the caller's to save.
+  std::string SaveState() const;
+  absl::Status LoadState(std::string_view state, OtherJob other_job);
+
+ private:
+  Replica(std::unique_ptr<Exchange> exchange, uint64_t local_steps, bool replaces_momentum);
+  void ForgetSteps();
+
+  std::unique_ptr<Exchange> exchange_;
+  uint64_t local_steps_;
+  bool replaces_momentum_;
+
+  // Since the last round.
+  uint64_t steps_ = 0;
+  uint64_t examples_ = 0;
+  std::vector<std::optional<double>> rates_;  // Summed over the steps that had a gradient.
+};
+
+}  // namespace gradwire

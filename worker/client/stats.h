@@ -1,0 +1,32 @@
+// What a worker has sent, received and waited for. The server's metrics count the same things.
+#pragma once
+
+#include <cstdint>
+
+#include "common/compression/bit_counts.h"
+
+namespace gradwire {
+
+struct Traffic {
+  // Serialized messages, retries included.
+  uint64_t round_bytes = 0;
+  uint64_t snapshot_bytes = 0;
+  uint64_t control_bytes = 0;
+  uint64_t messages = 0;
+  BitCounts bits;  // Of the round messages.
+};
+
+struct Stats {
+  Traffic up;
+  Traffic down;
+  // The part of `down` that brought this worker up to date after rounds without it.
+  uint64_t catch_up_bytes = 0;
+  uint64_t rounds = 0;          // That this worker pushed to.
+  uint64_t missed_rounds = 0;   // Of those, the ones that closed without its push,
+  uint64_t skipped_rounds = 0;  // and the ones that were skipped.
+  uint64_t reconnects = 0;
+  double codec_seconds = 0;  // Compressing, decoding and applying.
+  double wait_seconds = 0;   // For the network, the server and the other workers.
+};
+
+}  // namespace gradwire

@@ -1,0 +1,60 @@
+// Showing LibTorch tensors to the client as flat host memory.
+#pragma once
+
+#include <optional>
+
+#include "ATen/core/Tensor.h"
+#include "common/tensor/view.h"
+
+namespace gradwire {
+
+// The type that a tensor is exchanged as. Every integer type and bool is widened to int64.
+inline std::optional<DType> DTypeOf(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided) return std::nullopt;
+  switch (tensor.scalar_type()) {
+    case at::kFloat:
+      return DType::kFloat32;
+    case at::kDouble:
+      return DType::kFloat64;
+    case at::kHalf:
+      return DType::kFloat16;
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    default:
+      return at::isIntegralType(tensor.scalar_type(), true) ? std::optional(DType::kInt64)
+                                                            : std::nullopt;
+  }
+}
+
+// The tensor itself where it is contiguous host memory of its exchanged type, and otherwise a copy.
+// Requires a tensor that has a DTypeOf.
+class Staged {
+ public:
+  explicit Staged(const at::Tensor& tensor)
+      : original_(tensor.detach()),
+        host_(original_.to(at::kCPU, tensor.is_floating_point() ? tensor.scalar_type() : at::kLong)
+                  .contiguous()) {}
+
+  MutableTensorView view() const {
+    return {host_.data_ptr(), static_cast<size_t>(host_.numel()), DTypeOf(host_).value()};
+  }
+
+  void WriteBack() const {
+    if (host_.is_same(original_)) return;
+    // An expanded tensor repeats its memory, and can be written only through one of the repeats.
+    at::Tensor target = original_;
+    at::Tensor source = host_;
+    for (int64_t d = 0; d < target.dim(); ++d) {
+      if (target.stride(d) != 0 || target.size(d) == 0) continue;
+      target = target.narrow(d, 0, 1);
+      source = source.narrow(d, 0, 1);
+    }
+    target.copy_(source);
+  }
+
+ private:
+  at::Tensor original_;
+  at::Tensor host_;
+};
+
+}  // namespace gradwire
