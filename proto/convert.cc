@@ -72,7 +72,8 @@ absl::StatusOr<Layout> FromProto(const LayoutProto& proto) {
   Layout layout;
   for (const v1::TensorSpec& tensor : proto) {
     const auto dtype = EnumFromProto<DType>(tensor.dtype());
-    if (dtype > kLastDType) return Invalid("tensor ", Quote(tensor.name()), " has an unknown dtype");
+    if (dtype > kLastDType)
+      return Invalid("tensor ", Quote(tensor.name()), " has an unknown dtype");
     layout.push_back({tensor.name(),
                       {tensor.shape().begin(), tensor.shape().end()},
                       dtype,

@@ -27,7 +27,8 @@ absl::Status ValidateJoin(const v1::Join& join) {
   if (policy.world_size() == 0) return Invalid("world_size must be at least 1");
   ABSL_RETURN_IF_ERROR(ValidateName("job", join.job()));
   if (join.rank() >= policy.world_size()) {
-    return Invalid("rank must be below the world_size of ", policy.world_size(), ", not ", join.rank());
+    return Invalid("rank must be below the world_size of ", policy.world_size(), ", not ",
+                   join.rank());
   }
   if (!(policy.participation() > 0 && policy.participation() <= 1)) {
     return Invalid("participation must be above 0 and at most 1, not ", policy.participation());

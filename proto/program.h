@@ -19,8 +19,8 @@ void StartLogging();
 // Adds --version and --config, and parses. Returns an exit status if the program is to end.
 std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv);
 
-// 0 for success, 2 for bad usage (kInvalidArgument) and 1 for any other error, which it prints on one
-// line.
+// 0 for success, 2 for bad usage (kInvalidArgument) and 1 for any other error, which it prints on
+// one line.
 int ExitStatus(std::string_view program, const absl::Status& status);
 
 }  // namespace gradwire

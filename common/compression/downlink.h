@@ -20,8 +20,8 @@ struct PushedTensors {
   uint64_t examples = 1;
 };
 
-// Aggregates at least one push, tensor by tensor. Buffers take the mean even when others vote. If no
-// push has an example, all weigh the same.
+// Aggregates at least one push, tensor by tensor. Buffers take the mean even when others vote. If
+// no push has an example, all weigh the same.
 std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
                                         Aggregation aggregation);
 
@@ -34,8 +34,8 @@ class Downlink {
   // The payload to publish for round `round`. A tensor that no worker sent stays absent.
   std::string Encode(std::span<const CompressedTensor> aggregate, uint64_t round);
 
-  // Changes the state as Encode did when it turned `aggregate` into `published`. It selects nothing,
-  // so a stored round replays the same under any later release.
+  // Changes the state as Encode did when it turned `aggregate` into `published`. It selects
+  // nothing, so a stored round replays the same under any later release.
   void Replay(std::span<const CompressedTensor> aggregate,
               std::span<const CompressedTensor> published);
 

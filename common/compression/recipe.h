@@ -25,8 +25,8 @@ struct Recipe {
   Compressor uplink = {};
   Compressor downlink = {};
   Aggregation aggregation = Aggregation::kMean;
-  // Nesterov momentum on the server: m = outer_momentum * m + a for the aggregate a, and the step is
-  // outer_rate * (a + outer_momentum * m).
+  // Nesterov momentum on the server: m = outer_momentum * m + a for the aggregate a, and the step
+  // is outer_rate * (a + outer_momentum * m).
   double outer_rate = 1;
   double outer_momentum = 0;
 

@@ -19,8 +19,8 @@ struct Signal {
 // ceil(size * density), where a product within rounding of an integer counts as that integer.
 size_t EntriesToKeep(size_t size, double density);
 
-// The EntriesToKeep largest magnitudes of a finite signal. Ties go to the lowest index and zeros are
-// never taken. Leaves residual + update in the residual, if there is one.
+// The EntriesToKeep largest magnitudes of a finite signal. Ties go to the lowest index and zeros
+// are never taken. Leaves residual + update in the residual, if there is one.
 //
 // With `sample_fraction` below 1, only entries that reach a threshold estimated from a sample are
 // taken, so there may be fewer. At 1 the result is exact and does not depend on `seed`.

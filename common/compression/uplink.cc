@@ -39,9 +39,10 @@ absl::Status Uplink::Check(std::span<const TensorUpdate> updates) const {
     if (!update) continue;
     const TensorSpec& spec = layout_[i];
     ABSL_RETURN_IF_ERROR(CheckFits(spec, update->values));
-    const absl::Status status = rate >= 0 && rate <= kMaxUpdateMagnitude
-        ? update->Check(max_magnitude_)
-        : Invalid("the rate must be finite and not negative, not ", rate);
+    const absl::Status status =
+        rate >= 0 && rate <= kMaxUpdateMagnitude
+            ? update->Check(max_magnitude_)
+            : Invalid("the rate must be finite and not negative, not ", rate);
     if (!status.ok()) return InContext(absl::StrCat("tensor ", Quote(spec.name)), status);
   }
   return absl::OkStatus();

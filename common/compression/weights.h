@@ -15,7 +15,8 @@ namespace gradwire {
 
 class Weights {
  public:
-  // Copies a model's tensors. Refuses other sizes or types than the layout's, and non-finite values.
+  // Copies a model's tensors. Refuses other sizes or types than the layout's, and non-finite
+  // values.
   static absl::StatusOr<Weights> FromModel(const Layout& layout,
                                            std::span<const MutableTensorView> model);
   // Reads what Encode wrote.

@@ -59,7 +59,8 @@ absl::StatusOr<std::vector<std::string_view>> ReadArchive(const ArchiveFormat& f
   }
   std::vector<std::string_view> parts;
   for (ByteReader in(covered.substr(header_bytes)); !in.rest().empty();) {
-    if (parts.size() == kMaxParts) return Damaged("the ", format.description, " has too many parts");
+    if (parts.size() == kMaxParts)
+      return Damaged("the ", format.description, " has too many parts");
     ABSL_ASSIGN_OR_RETURN(const uint64_t length, in.Varint());
     ABSL_ASSIGN_OR_RETURN(parts.emplace_back(), in.Take(length));
   }

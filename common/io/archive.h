@@ -1,6 +1,7 @@
 // A versioned, checksummed list of byte strings: the container of everything that users store.
 //
-//   magic (3 bytes), version (1 byte), { length (varint), bytes }..., CRC32C of all before (4 bytes)
+//   magic (3 bytes), version (1 byte), { length (varint), bytes }..., CRC32C of all before (4
+//   bytes)
 #pragma once
 
 #include <cstdint>
@@ -22,7 +23,7 @@ struct ArchiveFormat {
 
 // Hands the archive to `sink` a little at a time, without copying the parts.
 void StreamArchive(const ArchiveFormat& format, std::span<const std::string_view> parts,
- absl::FunctionRef<void(std::string_view)> sink);
+                   absl::FunctionRef<void(std::string_view)> sink);
 std::string WriteArchive(const ArchiveFormat& format, std::span<const std::string_view> parts);
 
 // The parts, which point into `bytes`. Refuses damage, and any version other than `format`'s.

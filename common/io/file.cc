@@ -18,7 +18,8 @@ namespace {
 absl::Status FileError(std::string_view verb, const std::string& path) {
   const int error = errno;
   return {error == ENOENT ? absl::StatusCode::kNotFound : absl::StatusCode::kFailedPrecondition,
-          absl::StrCat("cannot ", verb, " ", Quote(path), ": ", std::generic_category().message(error))};
+          absl::StrCat("cannot ", verb, " ", Quote(path), ": ",
+                       std::generic_category().message(error))};
 }
 
 std::string ParentFolder(const std::string& path) {

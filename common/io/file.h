@@ -14,7 +14,8 @@ namespace gradwire {
 absl::StatusOr<std::string> ReadFile(const std::string& path, uint64_t max_bytes);
 
 // Writes the parts in turn. Whatever fails or crashes, `path` holds either its old contents or all
-// the new ones, and they are on the disk once this returns. A device or a pipe is simply written to.
+// the new ones, and they are on the disk once this returns. A device or a pipe is simply written
+// to.
 absl::Status WriteFileAtomically(const std::string& path, std::span<const std::string_view> parts);
 absl::Status WriteFileAtomically(const std::string& path, std::string_view contents);
 

@@ -26,8 +26,8 @@ constexpr size_t kPrefetchDistance = 1024;
 
 HWY_INLINE void PrefetchAhead(const float* x) {
   // The address may lie beyond the array, which a prefetch allows and pointer arithmetic does not.
-  hwy::Prefetch(std::bit_cast<const float*>(std::bit_cast<uintptr_t>(x) +
-                                            kPrefetchDistance * sizeof(float)));
+  hwy::Prefetch(
+      std::bit_cast<const float*>(std::bit_cast<uintptr_t>(x) + kPrefetchDistance * sizeof(float)));
 }
 
 HWY_INLINE hn::Vec<Ints> Magnitudes(hn::Vec<Floats> x) {

@@ -303,8 +303,8 @@ void Coordinator::StartRound() {
   working_memory_.reset();
 }
 
-// A worker pushes a round only once it knows the fate of its last push, so one mark a rank is enough
-// to recognise a push that was counted and is now sent again.
+// A worker pushes a round only once it knows the fate of its last push, so one mark a rank is
+// enough to recognise a push that was counted and is now sent again.
 void Coordinator::AnswerPush(const Link& link, const v1::Push& push) {
   const PublishedRound* round = ledger_->ring().Find(push.round());
   Reply reply = round != nullptr ? ResultReply(*round) : Reply();

@@ -19,15 +19,16 @@ class RunStream : public StreamReactor<v1::RunRequest, v1::RunResponse>, public 
 
   void Send(Reply reply) override {
     job_->metrics().CountPayload(Direction::kDown, reply.counts);
-    Write([job = job_, kind = KindOf(reply.message.head), catch_up = reply.catch_up,
-           chunks = Splitter(std::move(reply.message))]() mutable -> std::optional<v1::RunResponse> {
-      if (chunks.done()) return std::nullopt;
-      v1::RunResponse chunk = chunks.Next();
-      const size_t bytes = chunk.ByteSizeLong();
-      job->metrics().CountWire(Direction::kDown, kind, bytes);
-      if (catch_up) job->metrics().CountCatchUp(bytes);
-      return chunk;
-    });
+    Write(
+        [job = job_, kind = KindOf(reply.message.head), catch_up = reply.catch_up,
+         chunks = Splitter(std::move(reply.message))]() mutable -> std::optional<v1::RunResponse> {
+          if (chunks.done()) return std::nullopt;
+          v1::RunResponse chunk = chunks.Next();
+          const size_t bytes = chunk.ByteSizeLong();
+          job->metrics().CountWire(Direction::kDown, kind, bytes);
+          if (catch_up) job->metrics().CountCatchUp(bytes);
+          return chunk;
+        });
   }
 
   void Fail(const absl::Status& status) override { Refuse(status); }

@@ -62,7 +62,8 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Allocate(LedgerContext context, 
   const uint64_t bytes =
       StateBytes(spec) + WorkingBytes(spec.layout) + RingBytes(spec, context.max_ring_bytes);
   ABSL_ASSIGN_OR_RETURN(MemoryBudget::Reservation memory, context.memory.Reserve(bytes));
-  return std::unique_ptr<Ledger>(new Ledger(std::move(context), std::move(spec), std::move(memory)));
+  return std::unique_ptr<Ledger>(
+      new Ledger(std::move(context), std::move(spec), std::move(memory)));
 }
 
 absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Create(LedgerContext context, ExchangeSpec spec) {
@@ -120,13 +121,14 @@ absl::Status Ledger::Publish(std::span<const CountedPush> pushes, const Layout& 
   v1::Result result;
   result.set_round(version_ + 1);
   result.set_contributors(static_cast<uint32_t>(pushes.size()));
-  const SharedBytes payload = Share(spec_.layout.empty()
-                                        ? EncodePayload(aggregate)
-                                        : downlink_.Encode(aggregate, result.round()));
+  const SharedBytes payload =
+      Share(spec_.layout.empty() ? EncodePayload(aggregate)
+                                 : downlink_.Encode(aggregate, result.round()));
   // The weights move by what the workers will decode, and by nothing else.
   const auto published = DecodePayload(payload, layout);
   if (!published.ok()) {
-    return absl::InternalError(absl::StrCat("the result overflowed: ", published.status().message()));
+    return absl::InternalError(
+        absl::StrCat("the result overflowed: ", published.status().message()));
   }
   ApplyToWeights(*published);
   if (weights_ && result.round() % kRoundsBetweenChecksums == 0) result.set_checksum(Checksum());

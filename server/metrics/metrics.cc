@@ -37,8 +37,8 @@ JobMetrics::JobMetrics(std::string job) : job_(std::move(job)) {
   auto& payload =
       CounterFamily("gradwire_payload_bits_total", "The encoded tensors within round messages.");
   auto& dense = CounterFamily("gradwire_dense_bits_total", "The same rounds sent as float32.");
-  auto& nominal =
-      CounterFamily("gradwire_nominal_bits_total", "The same rounds as the literature counts them.");
+  auto& nominal = CounterFamily("gradwire_nominal_bits_total",
+                                "The same rounds as the literature counts them.");
   auto& entropy = CounterFamily("gradwire_entropy_bits_total",
                                 "The entropy of the positions sent, plus their signs or values.");
   for (size_t d = 0; d < kDirections.size(); ++d) {
@@ -59,9 +59,9 @@ JobMetrics::JobMetrics(std::string job) : job_(std::move(job)) {
   round_seconds_ = &AddHistogram("gradwire_round_duration_seconds",
                                  "From a round's first push to its result.", {});
   for (size_t s = 0; s < kStages.size(); ++s) {
-    codec_seconds_[s] =
-        &AddHistogram("gradwire_codec_duration_seconds",
-                      "Decoding a push, or aggregating or encoding a round.", {{"stage", kStages[s]}});
+    codec_seconds_[s] = &AddHistogram("gradwire_codec_duration_seconds",
+                                      "Decoding a push, or aggregating or encoding a round.",
+                                      {{"stage", kStages[s]}});
   }
   store_seconds_ = &AddHistogram("gradwire_store_duration_seconds", "Making a round durable.", {});
   live_workers_ = AddGauge(registry_, "gradwire_live_workers", "Workers with a valid lease.",

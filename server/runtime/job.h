@@ -38,7 +38,8 @@ class Job {
   Membership& membership() { return membership_; }
   JobMetrics& metrics() { return metrics_; }
 
-  // The part called `key`. If there is none, `make` gets the number of parts and makes or refuses it.
+  // The part called `key`. If there is none, `make` gets the number of parts and makes or refuses
+  // it.
   absl::StatusOr<std::shared_ptr<JobPart>> FindOrAddPart(
       const std::string& key,
       absl::FunctionRef<absl::StatusOr<std::shared_ptr<JobPart>>(size_t parts)> make);

@@ -19,9 +19,9 @@ absl::StatusOr<std::shared_ptr<Job>> JobTable::Find(const std::string& name,
   const absl::ReaderMutexLock lock(mutex_);
   const auto found = jobs_.find(name);
   if (generation != 0 && (found == jobs_.end() || found->second->generation() != generation)) {
-    return absl::NotFoundError(absl::StrCat(
-        "the server has lost job ", Quote(name),
-        ": it came back without its state, or the job was deleted or restarted"));
+    return absl::NotFoundError(
+        absl::StrCat("the server has lost job ", Quote(name),
+                     ": it came back without its state, or the job was deleted or restarted"));
   }
   if (found == jobs_.end()) return absl::NotFoundError("there is no job " + Quote(name));
   return found->second;

@@ -12,12 +12,12 @@ namespace gradwire::server {
 
 struct Limits {
   size_t max_jobs = 1024;
-  size_t max_workers = 4096;                      // In a job.
-  size_t max_exchanges = 256;                     // In a job.
-  size_t max_tensors = 32768;                     // In an exchange.
-  uint64_t max_elements = uint64_t{1} << 32;      // In an exchange.
+  size_t max_workers = 4096;                        // In a job.
+  size_t max_exchanges = 256;                       // In a job.
+  size_t max_tensors = 32768;                       // In an exchange.
+  uint64_t max_elements = uint64_t{1} << 32;        // In an exchange.
   uint64_t max_buffered_bytes = uint64_t{1} << 34;  // Exchanges' state and the pushes in hand.
-  uint64_t max_ring_bytes = 16 << 20;             // Recent results, in an exchange.
+  uint64_t max_ring_bytes = 16 << 20;               // Recent results, in an exchange.
   size_t max_streams = 65536;
 
   absl::Status Check(const Layout& layout) const {

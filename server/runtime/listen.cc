@@ -22,7 +22,8 @@ absl::StatusOr<AddressList> Resolve(const Address& address) {
   addrinfo* list = nullptr;
   const int error =
       getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(), &hints, &list);
-  if (error != 0) return Refused("cannot listen on ", address.ToString(), ": ", gai_strerror(error));
+  if (error != 0)
+    return Refused("cannot listen on ", address.ToString(), ": ", gai_strerror(error));
   return AddressList(list, freeaddrinfo);
 }
 

@@ -28,7 +28,8 @@ class OpenStreams {
   absl::Status Add(std::shared_ptr<Endable> stream) {
     const absl::MutexLock lock(mutex_);
     ABSL_RETURN_IF_ERROR(ended_);
-    if (streams_.size() >= limit_) return OverLimit("the server is at its --max-streams of ", limit_);
+    if (streams_.size() >= limit_)
+      return OverLimit("the server is at its --max-streams of ", limit_);
     streams_.insert(std::move(stream));
     return absl::OkStatus();
   }

@@ -65,7 +65,8 @@ std::string DescribeRanks(std::span<const uint32_t> which, std::span<const RankS
     absl::StrAppend(&text, text.empty() ? "" : ", ", "rank ", rank, " (",
                     kStates.at(static_cast<size_t>(ranks[rank].presence)), ")");
   }
-  if (which.size() > kMostNamed) absl::StrAppend(&text, " and ", which.size() - kMostNamed, " more");
+  if (which.size() > kMostNamed)
+    absl::StrAppend(&text, " and ", which.size() - kMostNamed, " more");
   return text;
 }
 

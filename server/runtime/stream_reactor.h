@@ -89,11 +89,11 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
       }
     }
     if (outcome_ || client_done_) {
- finished_ = true;
- this->Finish(ToGrpc(outcome_.value_or(absl::OkStatus())));
- } else if (std::exchange(wants_read_, false)) {
- this->StartRead(&incoming_);
-}
+      finished_ = true;
+      this->Finish(ToGrpc(outcome_.value_or(absl::OkStatus())));
+    } else if (std::exchange(wants_read_, false)) {
+      this->StartRead(&incoming_);
+    }
   }
 
   void OnReadDone(bool ok) final {

@@ -114,11 +114,10 @@ absl::Status Store::OpenFile(const std::string& folder, Durability durability) {
   // would turn into a crash.
   ABSL_RETURN_IF_ERROR(database_->Run("PRAGMA locking_mode = EXCLUSIVE"));
   ABSL_RETURN_IF_ERROR(CheckDatabase(*database_));
-  for (const char* pragma :
-       {"PRAGMA journal_mode = WAL", "PRAGMA journal_size_limit = 8388608",
-        "PRAGMA foreign_keys = ON", "PRAGMA secure_delete = OFF",
-        durability == Durability::kPower ? "PRAGMA synchronous = FULL"
-                                         : "PRAGMA synchronous = NORMAL"}) {
+  for (const char* pragma : {"PRAGMA journal_mode = WAL", "PRAGMA journal_size_limit = 8388608",
+                             "PRAGMA foreign_keys = ON", "PRAGMA secure_delete = OFF",
+                             durability == Durability::kPower ? "PRAGMA synchronous = FULL"
+                                                              : "PRAGMA synchronous = NORMAL"}) {
     ABSL_RETURN_IF_ERROR(database_->Run(pragma));
   }
   return absl::OkStatus();

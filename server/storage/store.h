@@ -52,7 +52,8 @@ class Store {
   // Replaces all the exchange's entries.
   absl::Status WriteCheckpoint(const ExchangeKey& key, Parts parts);
   absl::Status AppendRound(const ExchangeKey& key, uint64_t round, Parts parts);
-  // Visits the checkpoint, as round 0, and then the rounds in order. `visit` must not use the store.
+  // Visits the checkpoint, as round 0, and then the rounds in order. `visit` must not use the
+  // store.
   absl::Status ReadEntries(const ExchangeKey& key,
                            absl::FunctionRef<absl::Status(uint64_t round, Parts)> visit);
 

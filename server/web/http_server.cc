@@ -27,7 +27,8 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& add
   server.set_read_timeout(1);
   server.set_write_timeout(2);
   server.set_payload_max_length(0);
-  server.set_default_headers({{"X-Content-Type-Options", "nosniff"}, {"Cache-Control", "no-store"}});
+  server.set_default_headers(
+      {{"X-Content-Type-Options", "nosniff"}, {"Cache-Control", "no-store"}});
   for (Page& page : pages) {
     const std::string path = page.path;
     server.Get(path, [page = std::move(page)](const httplib::Request&, httplib::Response& out) {

@@ -49,10 +49,10 @@ absl::Status Driver::RunWithRetries() {
     if (patience.BackOff()) continue;
     if (!patience.timed_out()) return patience.ended();
     if (awaited_.empty()) return session_->Unreachable(last_error);
-    return absl::DeadlineExceededError(absl::StrCat(
-        "timed out after ", session_->options().timeout_seconds, " s in round ",
-        participant_.version() + 1, " of job ", Quote(session_->join().job()), ", waiting for ",
-        awaited_));
+    return absl::DeadlineExceededError(
+        absl::StrCat("timed out after ", session_->options().timeout_seconds, " s in round ",
+                     participant_.version() + 1, " of job ", Quote(session_->join().job()),
+                     ", waiting for ", awaited_));
   }
 }
 

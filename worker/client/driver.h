@@ -19,7 +19,8 @@ class Driver {
   Driver& operator=(const Driver&) = delete;
   ~Driver();
 
-  // Blocks until the participant is done. After an error the task remains, and Run can go on with it.
+  // Blocks until the participant is done. After an error the task remains, and Run can go on with
+  // it.
   absl::Status Run();
   // Closes the stream, which withdraws a push from its round.
   void Disconnect();
@@ -49,8 +50,8 @@ class Driver {
   std::string exchange_;
   Participant participant_;
   std::unique_ptr<ExchangeStream> stream_;
-  bool answered_ = false;   // Whether the server has spoken on this stream.
-  std::string awaited_;     // Who held things up when the last wait timed out.
+  bool answered_ = false;  // Whether the server has spoken on this stream.
+  std::string awaited_;    // Who held things up when the last wait timed out.
   double codec_seconds_ = 0;
 };
 

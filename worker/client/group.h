@@ -17,8 +17,8 @@ class Driver;
 class Session;
 }  // namespace client
 
-// Thread-safe, except that AllReduce is for one thread at a time. A group cannot be used in a forked
-// child, where its calls fail at once.
+// Thread-safe, except that AllReduce is for one thread at a time. A group cannot be used in a
+// forked child, where its calls fail at once.
 class Group {
  public:
   // Joins the job, creating it if it is new. Waits for the server, but not for the other workers.

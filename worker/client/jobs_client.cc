@@ -40,7 +40,8 @@ absl::StatusOr<ExportedWeights> Observe(const Endpoint& endpoint, Patience& pati
   ABSL_ASSIGN_OR_RETURN(const ExchangeSpec spec, FromProto(opened.head.opened().spec()));
   request.mutable_fetch();
   ABSL_RETURN_IF_ERROR(stream.Send({request}, patience));
-  ABSL_ASSIGN_OR_RETURN(const auto snapshot, stream.Receive(MaxPayloadBytes(spec.layout), patience));
+  ABSL_ASSIGN_OR_RETURN(const auto snapshot,
+                        stream.Receive(MaxPayloadBytes(spec.layout), patience));
   ABSL_ASSIGN_OR_RETURN(Weights weights, Weights::Decode(spec.layout, snapshot.bytes()));
   ABSL_ASSIGN_OR_RETURN(const auto current, stream.Receive(0, patience));
   if (current.head.current().checksum() != weights.Checksum()) {
@@ -77,8 +78,9 @@ absl::StatusOr<ExportedWeights> JobsClient::Export(const std::string& job,
   Patience patience(timeout_);
   absl::StatusOr<ExportedWeights> exported = Observe(endpoint_, patience, std::move(request));
   if (exported.ok()) return exported;
-  return endpoint_.Explain(patience.timed_out() ? absl::UnavailableError("it did not answer in time")
-                                                : exported.status());
+  return endpoint_.Explain(patience.timed_out()
+                               ? absl::UnavailableError("it did not answer in time")
+                               : exported.status());
 }
 
 }  // namespace gradwire::client

@@ -14,7 +14,7 @@ struct Security {
   std::string token = "";  // GRADWIRE_TOKEN
   // TLS with the system's authorities (GRADWIRE_TLS=1). Any of the files below implies TLS.
   bool tls = false;
-  std::string tls_ca = "";    // GRADWIRE_TLS_CA: the authority that signed the server's certificate.
+  std::string tls_ca = "";  // GRADWIRE_TLS_CA: the authority that signed the server's certificate.
   std::string tls_cert = "";  // GRADWIRE_TLS_CERT: this worker's own certificate, if one is needed.
   std::string tls_key = "";   // GRADWIRE_TLS_KEY
 };

@@ -45,19 +45,22 @@ absl::Status Participant::Sync(std::span<const MutableTensorView> model) {
 absl::Status Participant::CheckReady() const {
   ABSL_RETURN_IF_ERROR(diverged_);
   if (pending_) return Refused("round ", pending_->head.round(), " is unfinished; call Sync first");
-  if (standing_ != Standing::kInStep) return Refused("the exchange is not up to date; call Sync first");
+  if (standing_ != Standing::kInStep)
+    return Refused("the exchange is not up to date; call Sync first");
   return absl::OkStatus();
 }
 
-absl::StatusOr<Participant::PendingPush> Participant::Prepare(v1::Push head,
-                                                              std::string payload) const {
+absl::Status Participant::Hold(v1::Push head, std::string payload) {
   head.set_round(version_ + 1);
   head.set_digest(Crc32c(payload));
   PendingPush push = {std::move(head), Share(std::move(payload)), {}};
-  if (push.head.has_skip_reason()) return push;
-  ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout()));
-  push.counts = CountBits(sent, layout(), spec_.recipe.uplink.method, push.payload->size());
-  return push;
+  if (!push.head.has_skip_reason()) {
+    ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout()));
+    push.counts = CountBits(sent, layout(), spec_.recipe.uplink.method, push.payload->size());
+  }
+  pushed_round_ = version_ + 1;
+  pending_ = std::move(push);
+  return absl::OkStatus();
 }
 
 absl::Status Participant::Push(std::span<const Slot> slots, const StepOptions& options,
@@ -77,12 +80,14 @@ absl::Status Participant::Push(std::span<const Slot> slots, const StepOptions& o
     updates[i] = {Update{slots[i].values}, slots[i].rate};
     if (weights_ && i < spec_.layout.size()) updates[i].update->base = weights_->tensor(i);
   }
-  if (options.undo_if_skipped) undo_ = uplink_.state();
+  if (options.undo_if_skipped) {
+    undo_ = uplink_.state();
+  } else {
+    undo_.reset();
+  }
   ABSL_ASSIGN_OR_RETURN(std::string payload,
                         uplink_.Encode(updates, earlier_rounds_ + version_ + 1, open_.rank()));
-  ABSL_ASSIGN_OR_RETURN(pending_, Prepare(std::move(head), std::move(payload)));
-  pending_->undo_if_skipped = options.undo_if_skipped;
-  return absl::OkStatus();
+  return Hold(std::move(head), std::move(payload));
 }
 
 absl::Status Participant::Skip(const std::string& reason, const Layout& layout) {
@@ -92,8 +97,7 @@ absl::Status Participant::Skip(const std::string& reason, const Layout& layout) 
   v1::Push head;
   std::string& text = *head.mutable_skip_reason() = reason.substr(0, kMaxSkipReasonBytes);
   std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
-  ABSL_ASSIGN_OR_RETURN(pending_, Prepare(std::move(head), ""));
-  return absl::OkStatus();
+  return Hold(std::move(head), "");
 }
 
 absl::Status Participant::AwaitTurn(uint64_t until) {
@@ -158,7 +162,7 @@ absl::Status Participant::OnOpened(const v1::Opened& opened) {
   }
   if (standing_ == Standing::kRestored) {
     // A later process of this rank has pushed since the state was saved.
-    if (opened.counted_round() > version_ + (pending_ ? 1 : 0)) {
+    if (opened.counted_round() > std::max(version_, pushed_round_)) {
       pending_.reset();
       if (holds_weights()) {
         // What it sent came out of this residual, and must not be sent twice.
@@ -217,11 +221,12 @@ absl::Status Participant::SettlePush(const v1::Result& result) {
   if (result.has_skip_reason()) outcome_.skip_reason = result.skip_reason();
   meter_.Update([&](Stats& stats) {
     ++stats.rounds;
-    if (!result.counted()) ++(result.has_skip_reason() ? stats.skipped_rounds : stats.missed_rounds);
+    if (!result.counted())
+      ++(result.has_skip_reason() ? stats.skipped_rounds : stats.missed_rounds);
   });
   if (result.counted() || push.head.has_skip_reason() || spec_.stateless()) return absl::OkStatus();
-  if (result.has_skip_reason() && push.undo_if_skipped) {
-    std::swap(uplink_.state(), undo_.value());
+  if (result.has_skip_reason() && undo_) {
+    std::swap(uplink_.state(), *undo_);
     return absl::OkStatus();
   }
   ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout()));

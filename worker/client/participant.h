@@ -78,12 +78,11 @@ class Participant {
     v1::Push head;
     SharedBytes payload;
     BitCounts counts;
-    bool undo_if_skipped = false;
   };
 
   bool holds_weights() const { return spec_.kind == ExchangeKind::kWeights; }
   absl::Status CheckReady() const;
-  absl::StatusOr<PendingPush> Prepare(v1::Push head, std::string payload) const;
+  absl::Status Hold(v1::Push head, std::string payload);
   absl::Status OnOpened(const v1::Opened& opened);
   absl::Status OnResult(const v1::Result& result, const SharedBytes& payload);
   absl::Status Apply(const v1::Result& result, const SharedBytes& payload);
@@ -97,10 +96,11 @@ class Participant {
 
   Standing standing_ = Standing::kNew;
   uint64_t version_ = 0;
+  uint64_t pushed_round_ = 0;
   uint64_t earlier_rounds_ = 0;
   std::optional<Weights> weights_;
   Uplink uplink_;
-  std::optional<LinkState> undo_;
+  std::optional<LinkState> undo_;  // The uplink's state before the last push, if that asked for it.
   Layout round_layout_;
   absl::Status diverged_;
 

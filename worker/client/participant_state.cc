@@ -23,6 +23,7 @@ std::string Participant::SaveState() const {
   worker.set_rank(open_.rank());
   worker.set_version(version_);
   worker.set_earlier_rounds(earlier_rounds_);
+  worker.set_pushed_round(pushed_round_);
   if (pending_) *worker.mutable_pending() = pending_->head;
   const std::string record = worker.SerializeAsString();
   const std::string weights = weights_ ? weights_->Encode() : "";
@@ -56,13 +57,16 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   const bool own = worker.rank() == open_.rank();
   LinkState state(spec_.layout, spec_.recipe.uplink);
   if (own) ABSL_RETURN_IF_ERROR(state.Restore(std::span(parts).subspan(3)));
-  if (own && worker.has_pending() && !worker.pending().has_skip_reason()) {
-    ABSL_RETURN_IF_ERROR(DecodePayload(parts[2], spec_.layout).status());
+  const bool pending = own && worker.has_pending();
+  std::vector<CompressedTensor> unfinished;
+  if (pending && !worker.pending().has_skip_reason()) {
+    ABSL_ASSIGN_OR_RETURN(unfinished, DecodePayload(parts[2], spec_.layout));
   }
 
   uplink_.state() = std::move(state);
   weights_ = std::move(weights);
   version_ = same_job ? worker.version() : 0;
+  pushed_round_ = same_job ? worker.pushed_round() : 0;
   earlier_rounds_ = worker.earlier_rounds() + (same_job ? 0 : worker.version());
   standing_ = same_job              ? Standing::kRestored
               : earlier_rounds_ > 0 ? Standing::kCarriedOver
@@ -71,14 +75,9 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   pending_.reset();
   fetch_until_.reset();
   Disconnect();
-  if (own && worker.has_pending() && (same_job || standing_ == Standing::kCarriedOver)) {
-    ABSL_ASSIGN_OR_RETURN(PendingPush push, Prepare(worker.pending(), std::string(parts[2])));
-    if (same_job) {
-      pending_ = std::move(push);
-    } else if (!push.head.has_skip_reason()) {
-      uplink_.TakeBack(DecodePayload(push.payload, spec_.layout).value());
-    }
-  }
+  undo_.reset();
+  if (pending && same_job) return Hold(worker.pending(), std::string(parts[2]));
+  uplink_.TakeBack(unfinished);
   return absl::OkStatus();
 }
 

@@ -50,7 +50,8 @@ class Patience {
     chunks_ = 0;
     const absl::Time until = SteadyNow() + backoff_;
     backoff_ = std::min(backoff_ * 1.3, absl::Seconds(1));
-    while (Continue() && SteadyNow() < until) absl::SleepFor(std::min(Slice(), until - SteadyNow()));
+    while (Continue() && SteadyNow() < until)
+      absl::SleepFor(std::min(Slice(), until - SteadyNow()));
     return ended_.ok();
   }
 

@@ -50,9 +50,9 @@ absl::StatusOr<std::unique_ptr<Replica>> Replica::Create(Group& group, Layout la
   ABSL_ASSIGN_OR_RETURN(
       auto exchange,
       Exchange::Create(group, options.name, {ExchangeKind::kWeights, std::move(layout), recipe}));
-  return std::unique_ptr<Replica>(
-      new Replica(std::move(exchange), static_cast<uint64_t>(options.local_steps),
-                  momentum.present && recipe.uplink.momentum != 0));
+  return std::unique_ptr<Replica>(new Replica(std::move(exchange),
+                                              static_cast<uint64_t>(options.local_steps),
+                                              momentum.present && recipe.uplink.momentum != 0));
 }
 
 Replica::Replica(std::unique_ptr<Exchange> exchange, uint64_t local_steps, bool replaces_momentum)

@@ -54,7 +54,8 @@ class Replica {
   absl::Status Sync(std::span<Slot> model);
 
   // Call after each step of the optimizer. Every `local_steps` calls it runs a round and gives its
-  // outcome. A non-finite update is discarded, all ranks skip the round, and this one gets an error.
+  // outcome. A non-finite update is discarded, all ranks skip the round, and this one gets an
+  // error.
   absl::StatusOr<std::optional<RoundOutcome>> AfterStep(std::span<Slot> model, uint64_t examples);
   // Whether the next AfterStep runs a round.
   bool round_is_due() const { return steps_ + 1 >= local_steps_; }

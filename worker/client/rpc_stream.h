@@ -57,9 +57,9 @@ class RpcStream {
     while (true) {
       void* tag = nullptr;
       bool ok = false;
-      const gpr_timespec until =
-          gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                       gpr_time_from_micros(absl::ToInt64Microseconds(patience.Slice()), GPR_TIMESPAN));
+      const gpr_timespec until = gpr_time_add(
+          gpr_now(GPR_CLOCK_MONOTONIC),
+          gpr_time_from_micros(absl::ToInt64Microseconds(patience.Slice()), GPR_TIMESPAN));
       if (queue_.AsyncNext(&tag, &ok, until) != grpc::CompletionQueue::GOT_EVENT) {
         if (!patience.Continue()) return patience.ended();
       } else if (finishing_) {

@@ -101,8 +101,8 @@ absl::StatusOr<Examples> ReadExamples(const std::string& folder, const Words& se
                         InContext("data file " + Quote(labels_path), ToLabels(labels)));
   const int64_t count = examples.inputs.shape.empty() ? 0 : examples.inputs.shape[0];
   if (count != labels.shape[0]) {
-    return Damaged(Quote(inputs_path), " has ", count, " examples but ", Quote(labels_path), " has ",
-                   labels.shape[0], " labels");
+    return Damaged(Quote(inputs_path), " has ", count, " examples but ", Quote(labels_path),
+                   " has ", labels.shape[0], " labels");
   }
   if (count > UINT32_MAX) return OverLimit(Quote(inputs_path), " has over 2^32 examples");
   return examples;
@@ -146,8 +146,9 @@ absl::StatusOr<Dataset> LoadDataset(const std::string& folder) {
   ABSL_ASSIGN_OR_RETURN(data.train, ReadExamples(found, {"train", "training"}));
   ABSL_ASSIGN_OR_RETURN(data.test, ReadExamples(found, {"test", "testing", "t10k"}));
   if (!std::ranges::equal(data.train.example_shape(), data.test.example_shape())) {
-    return Damaged("training examples have shape [", absl::StrJoin(data.train.example_shape(), ", "),
-                   "] but test examples [", absl::StrJoin(data.test.example_shape(), ", "), "]");
+    return Damaged("training examples have shape [",
+                   absl::StrJoin(data.train.example_shape(), ", "), "] but test examples [",
+                   absl::StrJoin(data.test.example_shape(), ", "), "]");
   }
   data.classes =
       1 + std::max(std::ranges::max(data.train.labels), std::ranges::max(data.test.labels));

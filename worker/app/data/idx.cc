@@ -14,8 +14,12 @@ absl::StatusOr<StoredArray> ParseIdx(std::string_view bytes) {
     char kind;
     size_t width;
   };
-  constexpr std::array<Type, 6> kTypes = {
-      {{0x08, 'u', 1}, {0x09, 'i', 1}, {0x0b, 'i', 2}, {0x0c, 'i', 4}, {0x0d, 'f', 4}, {0x0e, 'f', 8}}};
+  constexpr std::array<Type, 6> kTypes = {{{0x08, 'u', 1},
+                                           {0x09, 'i', 1},
+                                           {0x0b, 'i', 2},
+                                           {0x0c, 'i', 4},
+                                           {0x0d, 'f', 4},
+                                           {0x0e, 'f', 8}}};
   if (bytes.size() < 4 || bytes[0] != 0 || bytes[1] != 0) {
     return Damaged("it is neither an IDX nor a .npy file");
   }

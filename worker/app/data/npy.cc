@@ -19,7 +19,8 @@ namespace {
 absl::StatusOr<std::string_view> Between(std::string_view header, std::string_view opening,
                                          char closing) {
   const size_t begin = header.find(opening);
-  const size_t end = begin == std::string_view::npos ? begin : header.find(closing, begin + opening.size());
+  const size_t end =
+      begin == std::string_view::npos ? begin : header.find(closing, begin + opening.size());
   if (end == std::string_view::npos) return Damaged("its .npy header lacks ", opening);
   return header.substr(begin + opening.size(), end - begin - opening.size());
 }

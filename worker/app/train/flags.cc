@@ -57,10 +57,12 @@ void TrainFlags::AddJobFlags(CLI::App& command) {
   GroupOptions& group = settings_.group;
   command.option_defaults()->group("Job");
   command.add_option("--job", group.job, "The job's name")->required();
-  command.add_option("--rank", group.rank, "Else RANK, SLURM_PROCID, or a free one from the server");
+  command.add_option("--rank", group.rank,
+                     "Else RANK, SLURM_PROCID, or a free one from the server");
   command.add_option("--world-size", group.world_size, "Else WORLD_SIZE or SLURM_NTASKS");
   command.add_option("--rounds", settings_.rounds, "The round to reach")->check(UpTo(0, INT32_MAX));
-  command.add_option("--min-workers", group.min_workers, "The pushes that a round needs; 0 for all");
+  command.add_option("--min-workers", group.min_workers,
+                     "The pushes that a round needs; 0 for all");
   command.add_option("--straggler-seconds", group.straggler_seconds,
                      "How long a round that has them waits for other live workers");
   command.add_option("--participation", group.participation,
@@ -155,7 +157,9 @@ absl::StatusOr<TrainSettings> TrainFlags::Resolve() const {
   settings.learning_rate = learning_rate_.value_or(usual.learning_rate);
   settings.momentum = momentum_.value_or(usual.momentum);
   settings.decay_rounds = decay_rounds_.value_or(settings.rounds);
-  settings.split = split_ == "iid" ? Split::kIid : split_ == "none" ? Split::kNone : Split::kByClass;
+  settings.split = split_ == "iid"    ? Split::kIid
+                   : split_ == "none" ? Split::kNone
+                                      : Split::kByClass;
   if (!(settings.learning_rate > 0 && std::isfinite(settings.learning_rate))) {
     return Invalid("--learning-rate must be above 0, not ", settings.learning_rate);
   }

@@ -20,7 +20,8 @@ class Perceptron : public Classifier {
  public:
   explicit Perceptron(const std::vector<int64_t>& widths) {
     for (size_t i = 1; i < widths.size(); ++i) {
-      layers_.push_back(register_module(absl::StrCat("fc", i), nn::Linear(widths[i - 1], widths[i])));
+      layers_.push_back(
+          register_module(absl::StrCat("fc", i), nn::Linear(widths[i - 1], widths[i])));
     }
   }
 

@@ -24,7 +24,8 @@ std::string FormatBytes(uint64_t bytes) {
 
 Progress::Progress(uint64_t rounds) : rounds_(rounds), last_shown_(SteadyNow()) {
   if (isatty(STDOUT_FILENO) == 0) return;
-  bar_ = std::make_unique<indicators::ProgressBar>(option::BarWidth(24), option::MaxProgress(rounds));
+  bar_ =
+      std::make_unique<indicators::ProgressBar>(option::BarWidth(24), option::MaxProgress(rounds));
 }
 
 Progress::~Progress() {

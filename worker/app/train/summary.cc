@@ -9,14 +9,10 @@ namespace gradwire::app {
 namespace {
 
 nlohmann::ordered_json TrafficJson(const Traffic& traffic) {
-  return {{"round_bytes", traffic.round_bytes},
-          {"snapshot_bytes", traffic.snapshot_bytes},
-          {"control_bytes", traffic.control_bytes},
-          {"messages", traffic.messages},
-          {"payload_bits", traffic.bits.payload_bits},
-          {"dense_bits", traffic.bits.dense_bits},
-          {"nominal_bits", traffic.bits.nominal_bits},
-          {"entropy_bits", traffic.bits.entropy_bits}};
+  return {{"round_bytes", traffic.round_bytes},        {"snapshot_bytes", traffic.snapshot_bytes},
+          {"control_bytes", traffic.control_bytes},    {"messages", traffic.messages},
+          {"payload_bits", traffic.bits.payload_bits}, {"dense_bits", traffic.bits.dense_bits},
+          {"nominal_bits", traffic.bits.nominal_bits}, {"entropy_bits", traffic.bits.entropy_bits}};
 }
 
 }  // namespace

@@ -6,8 +6,8 @@
 
 namespace gradwire::app {
 
-// Gives kInvalidArgument only for bad usage. Stops, with an error, when `settings.group.interrupted`
-// says so.
+// Gives kInvalidArgument only for bad usage. Stops, with an error, when
+// `settings.group.interrupted` says so.
 absl::Status Train(const TrainSettings& settings);
 
 }  // namespace gradwire::app

@@ -1,0 +1,68 @@
+find_package(GTest CONFIG REQUIRED)
+find_library(RAPIDCHECK_LIBRARY rapidcheck REQUIRED)
+
+gradwire_library(gradwire_test_main support/test_main.cc)
+target_compile_definitions(gradwire_test_main PUBLIC GRADWIRE_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_link_libraries(gradwire_test_main PUBLIC
+  absl::log_initialize GTest::gmock gradwire_common)
+
+# Test and benchmark programs stay off the PATH of `./run exec`.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+function(gradwire_test name)
+  cmake_parse_arguments(arg "" "" "LINK" ${ARGN})
+  gradwire_program(${name} ${arg_UNPARSED_ARGUMENTS})
+  # Optimising the tests themselves would cost more time than it saves.
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE gradwire_test_main ${arg_LINK})
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
+
+gradwire_test(common_test common/link_test.cc common/payload_test.cc common/selection_test.cc
+  LINK hwy::hwy nlohmann_json::nlohmann_json ${RAPIDCHECK_LIBRARY})
+gradwire_test(service_test
+  proto/chunks_test.cc
+  server/bad_requests_test.cc
+  server/membership_test.cc
+  server/simulation_test.cc
+  worker/client_test.cc
+  worker/shard_test.cc
+  LINK gradwire_app_files gradwire_client gradwire_server_core)
+
+if(GRADWIRE_TORCH)
+  gradwire_test(torch_test worker/torch_test.cc LINK gradwire_server_core gradwire_torch)
+  find_package(benchmark CONFIG REQUIRED)
+  gradwire_program(codec_bench bench/codec_bench.cc)
+  target_link_libraries(codec_bench PRIVATE benchmark::benchmark gradwire_common torch)
+endif()
+
+gradwire_program(load_bench bench/load_bench.cc)
+target_link_libraries(load_bench PRIVATE
+  gradwire_client gradwire_proto nlohmann_json::nlohmann_json)
+
+# Declared even without libFuzzer, so that the linter knows how to compile them.
+foreach(parser array payload stored)
+  add_library(${parser}_fuzzer_code OBJECT fuzz/${parser}_fuzzer.cc)
+  gradwire_target(${parser}_fuzzer_code)
+  set_target_properties(${parser}_fuzzer_code PROPERTIES EXCLUDE_FROM_ALL ON)
+  target_link_libraries(${parser}_fuzzer_code PUBLIC gradwire_app_files gradwire_client gradwire_proto)
+  if(GRADWIRE_FUZZERS)
+    add_executable(${parser}_fuzzer)
+    target_link_libraries(${parser}_fuzzer PRIVATE ${parser}_fuzzer_code -fsanitize=fuzzer)
+  endif()
+endforeach()
+
+# New inputs go to the first folder, in the build tree; the second has the seeds.
+function(gradwire_fuzz name parser seeds)
+  file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/corpus/${name})
+  add_test(NAME fuzz_${name} COMMAND ${parser}_fuzzer -seed=1 -max_total_time=8 -max_len=4096
+    -malloc_limit_mb=256 corpus/${name} ${CMAKE_CURRENT_SOURCE_DIR}/data/${seeds})
+endfunction()
+
+if(GRADWIRE_FUZZERS)
+  gradwire_fuzz(payload payload payload-1)
+  gradwire_fuzz(idx array seeds/idx)
+  gradwire_fuzz(npy array seeds/npy)
+  gradwire_fuzz(checkpoint stored seeds/stored)
+endif()

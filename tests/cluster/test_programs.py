@@ -1,0 +1,134 @@
+"""Flags, ports, signals and the standard gRPC services."""
+
+import json
+import signal
+import subprocess
+import sys
+import urllib.error
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import Server, free_address, wait_until
+
+DEMO = [sys.executable, Path(__file__).parents[2] / "scripts" / "demo.py"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"density": 0}, "density must be above 0"),
+        ({"density": "nan", "compressor": "none"}, "density must be above 0"),
+        ({"compressor": "zip"}, "not one of none, dgc, stc, signsgd"),
+        ({"model": "resnet"}, "--model"),
+        ({"rank": 4, "world_size": 4}, "rank must be below"),
+        ({"world_size": None}, "WORLD_SIZE"),
+        ({"world_size": 2, "min_workers": 3}, "min_workers is 3"),
+        ({"rounds": -1}, "--rounds"),
+        ({"job": "<script>alert(1)</script>"}, "job name"),
+        ({"job": None}, "--job"),
+    ],
+)
+def test_bad_usage_exits_2_with_one_line(cluster, server, options, cause):
+    cluster.worker(server, **options).fails_with(cause, status=2)
+    assert server.metric("gradwire_jobs") == 0
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_training(cluster, server, tmp_path):
+    cluster.worker(server, save=tmp_path / "no" / "such").fails_with("cannot write")
+    assert server.metric("gradwire_rounds_total") == 0
+
+
+def test_the_environment_and_a_config_file_stand_in_for_flags(cluster, server, tmp_path):
+    config = tmp_path / "run.toml"
+    config.write_text('[train]\nrounds = 3\nmodel = "logistic"\n')
+    places = [{"RANK": "2", "WORLD_SIZE": "3"}, {"SLURM_PROCID": "1", "SLURM_NTASKS": "3"}]
+    variables = {"GRADWIRE_SERVER": server.address, "http_proxy": f"http://{free_address()}"}
+    workers = [cluster.worker(None, None, None, variables | p, config=config) for p in places]
+    wait_until(lambda: server.metric("gradwire_live_workers") == 2)
+    workers.append(cluster.worker(server, None, 3, config=config))
+    assert [(w.summary()["rank"], w.summary()["rounds"]) for w in workers] == [
+        (2, 3),
+        (1, 3),
+        (0, 3),
+    ]
+
+
+def test_an_unreachable_server_is_named_within_the_timeout(cluster):
+    address = free_address()
+    cluster.worker(address, timeout=1).fails_with(f"after 1 s: cannot use the server at {address}")
+
+
+@pytest.mark.parametrize("port", ["listen", "http"])
+def test_a_second_server_on_a_taken_port_exits_naming_it(cluster, server, port):
+    taken = server.options[port]
+    Server(cluster, **{port: taken}).launch().fails_with(f"{taken}: Address already in use")
+    assert server.page("/healthz") == "ok\n"
+
+
+def test_health_and_reflection_serve_any_grpc_client(cluster, server):
+    def call(*arguments):
+        command = ["grpcurl", "-plaintext", server.address, *arguments]
+        return cluster.spawn(command).succeeds().stdout
+
+    assert {"gradwire.v1.ExchangeService", "gradwire.v1.JobService"} <= set(call("list").split())
+    assert json.loads(call("grpc.health.v1.Health/Check")) == {"status": "SERVING"}
+    cluster.worker(server, rounds=2).succeeds()
+    (job,) = json.loads(call("gradwire.v1.JobService/ListJobs"))["jobs"]
+    assert job["name"] == "test"
+
+
+def test_the_http_port_changes_nothing(server):
+    for method in ("POST", "PUT", "DELETE"):
+        with pytest.raises(urllib.error.HTTPError):
+            server.page("/", method=method)
+
+
+def test_sigterm_ends_the_server_within_5_seconds_and_every_waiting_client_is_told(cluster, server):
+    workers = cluster.workers(server, 2, world_size=3, timeout=4)
+    wait_until(lambda: server.metric("gradwire_codec_duration_seconds_count") == 2)
+    assert "awaiting rank 2" in server.page("/")
+    server.process.signal(signal.SIGTERM)
+    server.process.succeeds(seconds=5)
+    for worker in workers:
+        worker.fails_with(f"cannot use the server at {server.address}")
+
+
+def test_refusals_are_counted_by_cause_and_leave_the_server_serving(cluster):
+    server = cluster.server(max_workers=8, max_jobs=1)
+    cluster.worker(server, world_size=9).fails_with("--max-workers of 8")
+    cluster.worker(server, rounds=2).succeeds()
+    cluster.worker(server, model="logistic").fails_with("has shape [10, 784], expected [256, 784]")
+    cluster.worker(server, job="another").fails_with("--max-jobs of 1")
+    assert server.metric("gradwire_errors_total", cause="limit") == 2
+    assert server.metric("gradwire_errors_total", cause="mismatch") == 1
+    assert cluster.worker(server, rounds=4).summary()["rounds"] == 4
+
+
+def children_of(process):
+    pid = process.popen.pid
+    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+
+
+def test_the_demo_reports_accuracy_and_bits(cluster, small_data, tmp_path):
+    flags = ["--data", small_data, "--rounds", "20", "--save", tmp_path / "weights"]
+    report = cluster.spawn([*DEMO, *flags]).succeeds().stdout
+    assert "the same weights on all workers" in report
+    assert f"{32 * 235146 * 20 * 4:,}" in report
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_the_demo_leaves_no_process_behind(cluster, small_data, stop):
+    demo = cluster.spawn([*DEMO, "--data", small_data])
+    wait_until(lambda: "round 100/" in demo.stdout)
+    children = children_of(demo)
+    assert len(children) == 5
+    demo.signal(stop)
+    assert demo.wait() != 0
+    assert "Traceback" not in demo.stderr
+
+    def states():
+        listing = subprocess.run(["ps", "-o", "stat=", *children], capture_output=True, text=True)
+        return {state[0] for state in listing.stdout.split()}
+
+    wait_until(lambda: states() <= {"Z"}, seconds=5)

@@ -1,0 +1,30 @@
+// Whatever decodes must be safe to use, and must survive being encoded again.
+#include "absl/log/check.h"
+#include "common/compression/bit_counts.h"
+#include "tests/support/tensors.h"
+
+namespace gradwire {
+namespace {
+
+void FuzzPayload(std::string_view bytes) {
+  // The first size is that of the golden files, which are the seeds.
+  for (const Layout& layout :
+       {LayoutOf({300}), LayoutOf({0, 1, 70}), Layout{{"t", {3}, DType::kFloat64}}}) {
+    const auto tensors = DecodePayload(bytes, layout);
+    if (!tensors.ok()) continue;
+    CountBits(*tensors, layout, Method::kStc, bytes.size());
+    const std::string again = EncodePayload(*tensors);
+    const auto twice = DecodePayload(again, layout);
+    CHECK_OK(twice);
+    for (size_t i = 0; i < layout.size(); ++i)
+      CHECK(ValuesOf((*twice)[i]) == ValuesOf((*tensors)[i]));
+  }
+}
+
+}  // namespace
+}  // namespace gradwire
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  gradwire::FuzzPayload({reinterpret_cast<const char*>(data), size});
+  return 0;
+}

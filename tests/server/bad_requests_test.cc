@@ -1,0 +1,142 @@
+// What a broken client can send, over a real socket.
+#include "common/io/archive.h"
+#include "proto/convert.h"
+#include "tests/support/checks.h"
+#include "tests/support/local_cluster.h"
+#include "tests/support/tensors.h"
+#include "worker/client/exchange_stream.h"
+#include "worker/client/session.h"
+
+namespace gradwire {
+namespace {
+
+class BadRequests : public testing::Test {
+ protected:
+  using Raw = client::RpcStream<v1::RunRequest, v1::RunResponse>;
+
+  void SetUp() override { ASSERT_OK(good_.Sync()); }
+
+  // Whatever was sent, the job goes on from where it was.
+  void TearDown() override {
+    ASSERT_OK(good_.Sync());
+    EXPECT_EQ(good_.Step(2).value().round, 1);
+    EXPECT_EQ(good_.values, Values(16, 3));
+  }
+
+  v1::RunRequest Open(const ExchangeSpec& spec, const std::string& name = "model") const {
+    v1::RunRequest request;
+    v1::Open& open = *request.mutable_open();
+    open.set_job("test");
+    open.set_exchange(name);
+    open.set_rank(1);
+    open.set_incarnation(session_->join().incarnation());
+    *open.mutable_spec() = ToProto(spec);
+    return request;
+  }
+
+  static v1::RunRequest Push(const std::string& payload, uint64_t round = 1) {
+    v1::RunRequest request;
+    request.mutable_push()->set_round(round);
+    request.mutable_push()->set_digest(Crc32c(payload));
+    request.set_data(payload);
+    return request;
+  }
+
+  // The status with which the server ends a stream of these requests.
+  absl::Status Outcome(const std::vector<v1::RunRequest>& requests) const {
+    client::Patience patience(absl::Seconds(10));
+    Raw stream(session_->endpoint(), absl::Seconds(10), "/gradwire.v1.ExchangeService/Run");
+    ABSL_RETURN_IF_ERROR(stream.Write(requests[0], patience));
+    ABSL_RETURN_IF_ERROR(stream.Read(patience).status());
+    for (size_t i = 1; i < requests.size(); ++i) {
+      ABSL_RETURN_IF_ERROR(stream.Write(requests[i], patience));
+    }
+    return stream.Read(patience).status();
+  }
+
+  GroupOptions Options(int rank) const {
+    GroupOptions options = cluster_.Options(rank, 2);
+    options.min_workers = 1;
+    options.straggler_seconds = 0;
+    return options;
+  }
+
+  const ExchangeSpec spec_ = {ExchangeKind::kWeights, LayoutOf({16})};
+  const LocalCluster cluster_{
+      {.limits = {.max_exchanges = 3, .max_tensors = 4, .max_buffered_bytes = 64 << 20}}};
+  const std::unique_ptr<Group> group_ = Group::Connect(Options(0)).value();
+  const std::shared_ptr<client::Session> session_ = client::Session::Connect(Options(1)).value();
+  Tracked good_{*group_, spec_, Values(16, 1)};
+};
+
+TEST_F(BadRequests, DamagedPayloadsAreRefused) {
+  const std::string payload = PayloadOf(Gaussian(16, 0), Dgc(0.25));
+  EXPECT_THAT(Outcome({Open(spec_), Push(payload.substr(0, payload.size() - 1))}),
+              FailsWith("truncated"));
+  v1::RunRequest corrupt = Push(payload);
+  corrupt.mutable_data()->back() ^= 1;
+  EXPECT_THAT(Outcome({Open(spec_), corrupt}), FailsWith("does not match its digest"));
+  const auto push_entry = [&](uint32_t index, float value) {
+    const CompressedTensor tensor = {64, SparseForm{{index}, {value}}};
+    return Outcome({Open(spec_), Push(EncodePayload({&tensor, 1}))});
+  };
+  EXPECT_THAT(push_entry(16, 1), FailsWith("tensor \"t0\": index 16 is out of range"));
+  EXPECT_THAT(push_entry(3, NAN), FailsWith("not finite"));
+  EXPECT_THAT(push_entry(3, 1e38F), FailsWith("over the limit"));
+}
+
+TEST_F(BadRequests, MessagesOutOfOrderAreRefused) {
+  const std::string payload = PayloadOf(Values(16, 1), Dense());
+  EXPECT_THAT(Outcome({Push(payload)}), FailsWith("must start with Open"));
+  EXPECT_THAT(Outcome({Open(spec_), Open(spec_)}), FailsWith("open already"));
+  EXPECT_THAT(Outcome({Open(spec_), {}}), FailsWith("no known head"));
+  EXPECT_THAT(Outcome({Open(spec_), Push(payload, 0)}), FailsWith("rounds count from 1"));
+  EXPECT_THAT(Outcome({Open(spec_), Push(payload, 9)}), FailsWith("has finished only 0"));
+  v1::RunRequest weights = Push(payload);
+  weights.mutable_first_weights()->set_digest(Crc32c(payload));
+  EXPECT_THAT(Outcome({Open(spec_), weights}), FailsWith("did not ask for weights"));
+  v1::RunRequest first_half = Push("ab");
+  first_half.set_more_bytes(2);
+  v1::RunRequest too_long;
+  too_long.set_data("cde");
+  EXPECT_THAT(Outcome({Open(spec_), first_half, too_long}), FailsWith("runs past the end"));
+  EXPECT_THAT(Outcome({Open(spec_), first_half, first_half}), FailsWith("ended early"));
+}
+
+TEST_F(BadRequests, AFewBytesThatClaimSomethingHugeAreRefusedAtOnce) {
+  v1::RunRequest endless = Push("");
+  endless.set_more_bytes(UINT64_MAX);
+  EXPECT_THAT(Outcome({Open(spec_), endless}), FailsWith("longer than the 81 bytes"));
+  const auto open_big = [&](const Layout& layout) {
+    return Outcome({Open({ExchangeKind::kWeights, layout}, "big")});
+  };
+  constexpr size_t kBig = size_t{1} << 31;
+  EXPECT_THAT(open_big({{"t", {1 << 30, 1 << 30, 1 << 30}}}), FailsWith("elements a tensor"));
+  EXPECT_THAT(open_big(LayoutOf({kBig, kBig, kBig})), FailsWith("--max-elements"));
+  EXPECT_THAT(open_big(LayoutOf({kBig})), FailsWith("--max-buffered-bytes"));
+  EXPECT_THAT(open_big(LayoutOf({1, 1, 1, 1, 1})), FailsWith("--max-tensors"));
+  v1::RunRequest own_layout = Push("\x01\x01");
+  *own_layout.mutable_push()->mutable_layout() = ToProto(LayoutOf({kBig}));
+  EXPECT_THAT(Outcome({Open({ExchangeKind::kReduce}, "free"), own_layout}),
+              FailsWith("--max-buffered-bytes"));
+  EXPECT_THAT(Outcome({Open(spec_, "fourth")}), FailsWith("--max-exchanges"));
+}
+
+TEST_F(BadRequests, BadOpensAreRefused) {
+  v1::RunRequest request = Open(spec_);
+  request.mutable_open()->mutable_spec()->mutable_uplink()->set_density(0);
+  EXPECT_THAT(Outcome({request}), FailsWith("density must be above 0"));
+  request.mutable_open()->mutable_spec()->Clear();
+  EXPECT_THAT(Outcome({request}), FailsWith("unknown"));
+  request = Open(spec_);
+  request.mutable_open()->set_rank(2);
+  EXPECT_THAT(Outcome({request}), FailsWith("rank 2 is out of range"));
+  request.mutable_open()->set_rank(0);
+  EXPECT_THAT(Outcome({request}), FailsWith("taken over rank 0"));
+  request.mutable_open()->set_job("other");
+  EXPECT_THAT(Outcome({request}), FailsWith("there is no job \"other\""));
+  EXPECT_THAT(Outcome({Open(spec_, "../x\n")}), FailsWith("exchange name \"../x\\n\""));
+}
+
+}  // namespace
+}  // namespace gradwire

@@ -1,0 +1,195 @@
+"""Real gradwire processes on loopback, for tests and benchmarks."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+PATIENCE_SECONDS = 180
+INHERITED_SETTINGS = re.compile(r"GRADWIRE_(?!FASHION)|RANK$|WORLD_SIZE$|SLURM_")
+
+
+def clean_environment(**extra):
+    return {k: v for k, v in os.environ.items() if not INHERITED_SETTINGS.match(k)} | extra
+
+
+def as_flags(options):
+    flags = []
+    for name, value in options.items():
+        if value is not None:
+            flags.append("--" + name.replace("_", "-"))
+            flags += [] if value is True else [str(value)]
+    return flags
+
+
+def wait_until(condition, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+class Process:
+    def __init__(self, command, log_stem, env=None):
+        self.out_path = Path(f"{log_stem}.out")
+        self.err_path = Path(f"{log_stem}.err")
+        with self.out_path.open("w") as out, self.err_path.open("w") as err:
+            self.popen = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env=clean_environment(**env or {}),
+            )
+
+    @property
+    def stdout(self):
+        return self.out_path.read_text()
+
+    @property
+    def stderr(self):
+        return self.err_path.read_text()
+
+    @property
+    def running(self):
+        return self.popen.poll() is None
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+    def wait(self, seconds=PATIENCE_SECONDS):
+        return self.popen.wait(seconds)
+
+    def succeeds(self, seconds=PATIENCE_SECONDS):
+        assert self.wait(seconds) == 0, self.stderr
+        return self
+
+    def fails_with(self, cause, status=1):
+        """Checks for one line that names the cause."""
+        assert self.wait() == status, self.stderr
+        assert cause in self.stderr
+        assert self.stderr.count("\n") == 1, self.stderr
+
+    def status_field(self, name):
+        text = Path(f"/proc/{self.popen.pid}/status").read_text()
+        return int(re.search(rf"^{name}:\s*(\d+)", text, re.M)[1])
+
+
+class Server:
+    """Keeps its ports when it is started again."""
+
+    def __init__(self, cluster, wrapper=(), env=None, **options):
+        self.cluster, self.wrapper, self.env = cluster, wrapper, env
+        self.options = {"listen": "127.0.0.1:0", "http": "127.0.0.1:0"} | options
+
+    def launch(self):
+        command = [*self.wrapper, "gradwire-server", *as_flags(self.options)]
+        self.process = self.cluster.spawn(command, self.env)
+        return self.process
+
+    def start(self):
+        process = self.launch()
+        wait_until(lambda: "\n" in process.stdout or not process.running)
+        started = re.match(r"listening on (\S+), status at http://(\S+)/", process.stdout)
+        assert started, process.stderr
+        self.address, self.http = started.groups()
+        self.options |= {"listen": self.address, "http": self.http}
+        return self
+
+    def stop(self):
+        self.process.signal(signal.SIGTERM)
+        self.process.succeeds()
+
+    def page(self, path, **request):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        url = f"http://{self.http}{path}"
+        with direct.open(urllib.request.Request(url, **request), timeout=30) as response:
+            return response.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the series of `name` that have these labels."""
+        return sum(
+            float(value)
+            for found, value in re.findall(
+                rf"^{name}(\{{.*\}})? (\S+)$", self.page("/metrics"), re.M
+            )
+            if all(f'{label}="{wanted}"' in found for label, wanted in labels.items())
+        )
+
+    def jobs(self, *arguments):
+        return self.cluster.spawn(["gradwire-jobs", "--server", self.address, *arguments])
+
+    def round(self, job="test"):
+        found = re.search(rf"^job {job}:.*\n  model: round (\d+)", self.page("/"), re.M)
+        return int(found[1]) if found else 0
+
+    def await_round(self, round_number, job="test"):
+        wait_until(lambda: self.round(job) >= round_number)
+
+
+class Worker(Process):
+    def __init__(self, log_stem, options, env):
+        self.summary_path = Path(f"{log_stem}.json")
+        flags = as_flags({"summary": self.summary_path} | options)
+        super().__init__(["gradwire-worker", "train", *flags], log_stem, env)
+
+    def summary(self, seconds=PATIENCE_SECONDS):
+        self.succeeds(seconds)
+        return json.loads(self.summary_path.read_text())
+
+
+def agreed_hash(workers):
+    (digest,) = {worker.summary()["weights_sha256"] for worker in workers}
+    return digest
+
+
+class Cluster:
+    """Starts processes, and kills those that are left when it is closed."""
+
+    def __init__(self, folder, **worker_defaults):
+        self.folder = Path(folder)
+        self.worker_defaults = {"job": "test"} | worker_defaults
+        self.processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for process in self.processes:
+            process.kill()
+
+    def _next_stem(self):
+        return self.folder / f"process-{len(self.processes)}"
+
+    def spawn(self, command, env=None):
+        self.processes.append(Process(command, self._next_stem(), env))
+        return self.processes[-1]
+
+    def server(self, **options):
+        return Server(self, **options).start()
+
+    def worker(self, server, rank=0, world_size=1, env=None, **options):
+        address = getattr(server, "address", server)
+        place = {"server": address, "rank": rank, "world_size": world_size}
+        self.processes.append(
+            Worker(self._next_stem(), self.worker_defaults | place | options, env)
+        )
+        return self.processes[-1]
+
+    def workers(self, server, count, **options):
+        options = {"world_size": count} | options
+        return [self.worker(server, rank, **options) for rank in range(count)]
