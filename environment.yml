@@ -9,8 +9,8 @@ dependencies:
   - cmake=4.4
   - ninja=1.13
   - ccache=4
+  - patchelf=0.19
   # Libraries
-  - libtorch=2.14.1=cpu*
   - libgrpc=1.83.1
   - libprotobuf=7.35.1
   - libabseil=20260526.0
@@ -19,14 +19,15 @@ dependencies:
   - cli11=2.7.2
   - cpp-httplib=0.43
   - nlohmann_json=3.12
-  - indicators=2.3
   - zlib=1.3
   - openssl=3
   - libsqlite=3
-  # Python
-  - python=3.13
-  - pytorch=2.14.1=cpu*
   - pybind11=3.0.4
+  - python=3.13
+  # Building only the wheel, as pip does, installs nothing from this line on.
+  - libtorch=2.14.1=cpu*
+  - pytorch=2.14.1=cpu*
+  - indicators=2.3
   - scikit-build-core=1.1
   - numpy=2
   # Tests

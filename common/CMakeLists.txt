@@ -30,7 +30,8 @@ gradwire_library(gradwire_common
   tensor/view.cc)
 target_link_libraries(gradwire_common
   PUBLIC absl::check absl::cleanup absl::status absl::status_macros absl::statusor absl::strings
-  PRIVATE absl::crc32c hwy::hwy hwy::hwy_contrib nlohmann_json::nlohmann_json OpenSSL::Crypto)
+  PRIVATE absl::crc32c hwy::hwy hwy::hwy_contrib OpenSSL::Crypto
+    $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # A fused multiply-add rounds differently, and every machine must compute the same bits.
 target_compile_options(gradwire_common PRIVATE -ffp-contract=off $<$<CONFIG:Release>:-O3>)
 # Includes the scalar target, which the tests compare the others with.

@@ -1,7 +1,7 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 set(services gradwire/v1/exchange gradwire/v1/jobs)
-set(schemas ${services} gradwire/v1/spec gradwire/stored/v1/stored)
+set(schemas ${services} gradwire/v1/spec gradwire/stored/v1/stored grpc/health/v1/health)
 list(TRANSFORM schemas APPEND .proto OUTPUT_VARIABLE schema_files)
 list(TRANSFORM services APPEND .proto OUTPUT_VARIABLE service_files)
 list(TRANSFORM schemas REPLACE "(.+)" "${generated}/\\1.pb.cc" OUTPUT_VARIABLE message_sources)
@@ -28,6 +28,7 @@ gradwire_library(gradwire_proto channel.cc convert.cc credentials.cc policy.cc)
 target_link_libraries(gradwire_proto PUBLIC gradwire_common gradwire_schema PRIVATE OpenSSL::Crypto)
 
 gradwire_library(gradwire_program program.cc)
+gradwire_unoptimised(gradwire_program)
 target_compile_definitions(gradwire_program PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradwire_program
   PUBLIC CLI11::CLI11 absl::status absl::log

@@ -23,19 +23,23 @@ find_installer() {
   echo "$toolchain/micromamba"
 }
 
+# install_toolchain [wheel]: everything, or at least what the wheel needs.
 install_toolchain() {
+  local full wanted installer
   # An environment cannot be moved, so its stamp includes its place.
-  local stamp installer
-  stamp="$prefix $(sha256sum <"$root/environment.yml")"
-  [[ -f $prefix/stamp && $(<"$prefix/stamp") == "$stamp" ]] && return
-  echo "Installing the toolchain into .toolchain/ (about 5 GB)" >&2
+  full="# $prefix"$'\n'$(<"$root/environment.yml")
+  wanted=$full
+  [[ ${1:-} != wheel ]] || wanted=${full%%# Building only the wheel*}
+  [[ -f $prefix/stamp && $(<"$prefix/stamp") == "$wanted"* ]] && return
+  echo "Installing the toolchain into .toolchain/ (up to 6 GB)" >&2
   mkdir -p "$toolchain"
   installer=$(find_installer)
   rm -rf "$prefix" "$root/build"
+  echo "$wanted" >"$toolchain/wanted.yml"
   CONDA_PKGS_DIRS=${CONDA_PKGS_DIRS:-$toolchain/packages} MAMBA_ROOT_PREFIX=$toolchain/mamba \
-    "$installer" env create --yes --quiet --prefix "$prefix" --file "$root/environment.yml" >&2 ||
+    "$installer" env create --yes --quiet --prefix "$prefix" --file "$toolchain/wanted.yml" >&2 ||
     fail "cannot install the packages of environment.yml"
-  echo "$stamp" >"$prefix/stamp"
+  echo "$wanted." >"$prefix/stamp"
 }
 
 # Sets only paths. conda's activation scripts would also set compiler flags, which the presets own.

@@ -29,4 +29,5 @@ target_link_libraries(gradwire_server_core
   PRIVATE gRPC::grpc++_reflection OpenSSL::Crypto SQLite3::SQLite3)
 
 gradwire_program(gradwire-server main.cc)
+gradwire_unoptimised(gradwire-server)
 target_link_libraries(gradwire-server PRIVATE gradwire_program gradwire_server_core)

@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/synchronization/notification.h"
 #include "common/io/clock.h"
+#include "grpc/health/v1/health.pb.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/security/server_credentials.h"
@@ -109,6 +110,7 @@ class RunningServer : public Server {
     http.port = http_->port();
     ABSL_RETURN_IF_ERROR(CheckCanListen(grpc));
     grpc::EnableDefaultHealthCheckService(true);
+    google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     ConfigureServerChannels(runtime_.lease, builder);

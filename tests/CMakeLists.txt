@@ -12,8 +12,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 function(gradwire_test name)
   cmake_parse_arguments(arg "" "" "LINK" ${ARGN})
   gradwire_program(${name} ${arg_UNPARSED_ARGUMENTS})
-  # Optimising the tests themselves would cost more time than it saves.
-  target_compile_options(${name} PRIVATE -O0)
+  gradwire_unoptimised(${name})
   target_link_libraries(${name} PRIVATE gradwire_test_main ${arg_LINK})
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
@@ -34,10 +33,12 @@ if(GRADWIRE_TORCH)
   gradwire_test(torch_test worker/torch_test.cc LINK gradwire_server_core gradwire_torch)
   find_package(benchmark CONFIG REQUIRED)
   gradwire_program(codec_bench bench/codec_bench.cc)
+  set_target_properties(codec_bench PROPERTIES EXCLUDE_FROM_ALL ON)
   target_link_libraries(codec_bench PRIVATE benchmark::benchmark gradwire_common torch)
 endif()
 
 gradwire_program(load_bench bench/load_bench.cc)
+set_target_properties(load_bench PROPERTIES EXCLUDE_FROM_ALL ON)
 target_link_libraries(load_bench PRIVATE
   gradwire_client gradwire_proto nlohmann_json::nlohmann_json)
 

@@ -13,6 +13,7 @@ gradwire_library(gradwire_client
 target_link_libraries(gradwire_client PUBLIC gradwire_common PRIVATE gradwire_proto)
 
 gradwire_program(gradwire-jobs app/jobs_main.cc)
+gradwire_unoptimised(gradwire-jobs)
 target_link_libraries(gradwire-jobs PRIVATE gradwire_client gradwire_program gradwire_proto)
 
 # The files that gradwire-worker reads.
@@ -47,4 +48,8 @@ if(GRADWIRE_TORCH)
   target_link_libraries(gradwire-worker PRIVATE
     gradwire_app_files gradwire_program gradwire_proto gradwire_torch indicators::indicators
     nlohmann_json::nlohmann_json)
+endif()
+
+if(GRADWIRE_PYTHON)
+  add_subdirectory(python)
 endif()

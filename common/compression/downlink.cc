@@ -57,7 +57,8 @@ std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, uint64
   std::vector<CompressedTensor> published;
   SeededRandom seeds(round);
   for (size_t i = 0; i < aggregate.size(); ++i) {
-    const RoundSettings settings = {DensityInRound(recipe_.downlink, round), seeds.Next()};
+    const RoundSettings settings = {DensityInRound(recipe_.downlink, round), seeds.Next(),
+                                    LargestFinite(layout_[i].dtype)};
     if (PassesThrough(i, aggregate[i])) {
       published.push_back(aggregate[i]);
     } else if (!sparse_) {

@@ -22,7 +22,8 @@ absl::StatusOr<CompressedTensor> CompressOnce(TensorView values, const Compresso
   const Update update = {values};
   ABSL_RETURN_IF_ERROR(update.Check(compressor.method == Method::kNone ? DBL_MAX : FLT_MAX));
   return FindMethod(compressor.method)
-      ->compress({values.size, &update}, compressor, {.density = compressor.density});
+      ->compress({values.size, &update}, compressor,
+                 {compressor.density, 0, LargestFinite(values.dtype)});
 }
 
 std::string EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape,

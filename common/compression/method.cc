@@ -1,5 +1,6 @@
 #include "common/compression/method.h"
 
+#include <algorithm>
 #include <array>
 #include <string>
 
@@ -12,6 +13,14 @@ extern const MethodInfo kNoneMethod, kDgcMethod, kStcMethod, kSignSgdMethod;
 namespace {
 constexpr std::array kMethods = {&kNoneMethod, &kDgcMethod, &kStcMethod, &kSignSgdMethod};
 }  // namespace
+
+SparseForm SelectForRound(const Signal& signal, const Compressor& compressor,
+                          const RoundSettings& round) {
+  SparseForm entries = SelectLargest(signal, round.density, compressor.sample_fraction, round.seed);
+  for (float& value : entries.values)
+    value = std::clamp(value, -round.max_magnitude, round.max_magnitude);
+  return entries;
+}
 
 const MethodInfo* FindMethod(Method method) {
   for (const MethodInfo* info : kMethods) {

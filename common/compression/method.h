@@ -2,6 +2,7 @@
 // a number in `Method`, and a line in the table of method.cc.
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 #include <string_view>
 
@@ -17,7 +18,9 @@ inline constexpr double kMaxMomentum = 0.9999;
 struct RoundSettings {
   double density = 1;
   uint64_t seed = 0;  // Of sampled selection.
-  float rate = 1;     // The magnitude that signsgd gives its signs.
+  // A sparse method sends no larger magnitude, and the excess stays in the residual.
+  float max_magnitude = FLT_MAX;
+  float rate = 1;  // The magnitude that signsgd gives its signs.
 };
 
 struct MethodInfo {
@@ -31,6 +34,10 @@ struct MethodInfo {
   // The literature's count for a tensor that is present.
   uint64_t (*nominal_bits)(const CompressedTensor&);
 };
+
+// SelectLargest with the round's settings.
+SparseForm SelectForRound(const Signal& signal, const Compressor& compressor,
+                          const RoundSettings& round);
 
 // Null for a number that is no method.
 const MethodInfo* FindMethod(Method method);

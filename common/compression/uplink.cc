@@ -91,6 +91,7 @@ absl::StatusOr<std::string> Uplink::Encode(std::span<const TensorUpdate> updates
   if (compressor_.method == Method::kNone) payload.reserve(MaxPayloadBytes(layout_));
   for (size_t i = 0; i < updates.size(); ++i) {
     const RoundSettings settings = {DensityInRound(compressor_, round), seeds.Next(),
+                                    LargestFinite(layout_[i].dtype),
                                     static_cast<float>(updates[i].rate)};
     std::optional<Update> update = updates[i].update;
     if (!update) {

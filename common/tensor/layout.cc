@@ -1,6 +1,7 @@
 #include "common/tensor/layout.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "absl/status/status_macros.h"
@@ -60,6 +61,8 @@ absl::Status ValidateLayout(const Layout& layout) {
 }
 
 absl::Status CheckSameLayout(const Layout& expected, const Layout& actual) {
+  std::map<std::string_view, size_t> places;
+  for (size_t i = 0; i < expected.size(); ++i) places[expected[i].name] = i;
   for (size_t i = 0; i < std::min(expected.size(), actual.size()); ++i) {
     const TensorSpec& want = expected[i];
     const TensorSpec& got = actual[i];
@@ -67,7 +70,9 @@ absl::Status CheckSameLayout(const Layout& expected, const Layout& actual) {
       return Invalid("tensor ", i, " (", Quote(got.name), ") has ", field, " ", a, ", expected ",
                      b);
     };
-    if (got.name != want.name) return differs("name", Quote(got.name), Quote(want.name));
+    if (const auto place = places.find(got.name); place != places.end() && place->second != i) {
+      return differs("place", absl::StrCat(i), absl::StrCat(place->second));
+    }
     if (got.shape != want.shape) {
       return differs("shape", ShapeText(got.shape), ShapeText(want.shape));
     }

@@ -35,7 +35,8 @@ using Layout = std::vector<TensorSpec>;
 absl::Status ValidateShape(std::span<const int64_t> shape);
 // Checks shapes, that names are distinct, and that integers are buffers.
 absl::Status ValidateLayout(const Layout& layout);
-// Names the first field in which `actual` differs from `expected`.
+// Names the first field in which `actual` differs from `expected`. Tensors are matched by place, so
+// programs may name them differently, but a name that both use must be in the same place.
 absl::Status CheckSameLayout(const Layout& expected, const Layout& actual);
 
 // Refuses a view of another size or type than `spec` gives.

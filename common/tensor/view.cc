@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
@@ -68,6 +69,10 @@ std::string_view DTypeName(DType dtype) {
 }
 
 DType HeldAs(DType dtype) { return ByteWidth(dtype) == 8 ? DType::kFloat64 : DType::kFloat32; }
+
+float LargestFinite(DType dtype) {
+  return dtype == DType::kFloat16 ? 65504 : dtype == DType::kBFloat16 ? 0x1.fep127F : FLT_MAX;
+}
 
 void Convert(TensorView from, MutableTensorView to) {
   CHECK_EQ(from.size, to.size);

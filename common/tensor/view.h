@@ -25,6 +25,9 @@ std::string_view DTypeName(DType dtype);
 // otherwise float32.
 DType HeldAs(DType dtype);
 
+// The largest magnitude that is finite both as `dtype` and as float32.
+float LargestFinite(DType dtype);
+
 // `data` need not be aligned, so a view can point into a received message.
 struct TensorView {
   const void* data = nullptr;

@@ -54,7 +54,7 @@ def test_a_server_that_cannot_be_verified_is_refused(cluster, pki):
     cluster.worker(server, tls_ca=pki / "stranger.pem").fails_with("certificate verify failed")
     cluster.worker(server, timeout=1).fails_with("does it require TLS?")
     misnamed = cluster.server(**identity(pki, "worker"))
-    cluster.worker(misnamed, tls_ca=pki / "ca.pem").fails_with("Hostname Verification")
+    cluster.worker(misnamed, tls_ca=pki / "ca.pem").fails_with("not in peer certificate")
     assert server.metric("gradwire_jobs") == misnamed.metric("gradwire_jobs") == 0
 
 

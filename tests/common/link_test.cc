@@ -170,6 +170,13 @@ TEST(Downlink, ReplayingARoundGivesTheSameState) {
   EXPECT_EQ(StateOf(replayed.state()), StateOf(live.state()));
 }
 
+TEST(Recipe, LayoutsMayNameTensorsDifferentlyButNotOrderThemDifferently) {
+  const Layout layout = {{"a", {2}}, {"b", {2}}};
+  EXPECT_OK(CheckSameLayout(layout, {{"module.a", {2}}, {"module.b", {2}}}));
+  EXPECT_THAT(CheckSameLayout(layout, {{"b", {2}}, {"a", {2}}}),
+              FailsWith("has place 0, expected 1"));
+}
+
 TEST(Recipe, BadSettingsAreNamed) {
   for (const double density : {0.0, -1.0, 1.01, double{NAN}}) {
     EXPECT_THAT(Validate(Stc(density)), FailsWith("density must be"));

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from pathlib import Path
@@ -170,6 +171,10 @@ class Cluster:
 
     def __exit__(self, *error):
         for process in self.processes:
+            # torchrun must be given the chance to end its ranks.
+            if process.running and "torch.distributed.run" in process.popen.args:
+                process.signal(signal.SIGTERM)
+                process.wait()
             process.kill()
 
     def _next_stem(self):
@@ -193,3 +198,17 @@ class Cluster:
     def workers(self, server, count, **options):
         options = {"world_size": count} | options
         return [self.worker(server, rank, **options) for rank in range(count)]
+
+
+def torchrun(server, ranks, *arguments, python=sys.executable):
+    """Starts ranks that find the server, and each other, on loopback."""
+    command = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_address().split(':')[1]}"]
+    root = Path(__file__).parents[2]
+    env = {
+        "GRADWIRE_SERVER": server.address,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(root)]),
+    }
+    return server.cluster.spawn([*command, *arguments], env)

@@ -29,9 +29,9 @@ struct JobsFlags {
 absl::Status List(const JobsClient& client) {
   ABSL_ASSIGN_OR_RETURN(const v1::ListJobsResponse list, client.List());
   const auto row = [](const auto&... cells) {
-    std::cout << absl::StrFormat("%-24s %-8s %-16s %10v %12v\n", cells...);
+    std::cout << absl::StrFormat("%-24s %-8s %-16s %10s %12s\n", absl::StrCat(cells)...);
   };
-  row("JOB", "WORKERS", "EXCHANGE", std::string("ROUNDS"), std::string("ELEMENTS"));
+  row("JOB", "WORKERS", "EXCHANGE", "ROUNDS", "ELEMENTS");
   for (const v1::JobInfo& job : list.jobs()) {
     const std::string workers = absl::StrCat(job.live_ranks_size(), "/", job.policy().world_size());
     if (job.exchanges().empty()) row(job.name(), workers, "-", 0, 0);

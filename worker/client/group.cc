@@ -52,6 +52,8 @@ bool Group::awaits_all() const {
   return Quorum(session_->join().policy()) == session_->join().policy().world_size();
 }
 
+absl::Status Group::status() const { return session_->Check(); }
+
 Stats Group::stats() const { return session_->forked() ? Stats() : session_->meter().Read(); }
 
 absl::Status Group::AllReduce(MutableTensorView values, std::span<const int64_t> shape) {

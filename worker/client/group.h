@@ -30,6 +30,8 @@ class Group {
   // Whether each round waits for every rank.
   bool awaits_all() const;
   Stats stats() const;
+  // An error once the group is closed or the server has dismissed it, and in a forked child.
+  absl::Status status() const;
 
   // Replaces `values` with their lossless mean over the round's contributors. All ranks must make
   // the same calls in the same order. If one has a non-finite value or another shape, all get an

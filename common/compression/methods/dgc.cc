@@ -2,6 +2,7 @@
 // Its momentum correction, masking and clipping span rounds and tensors, and are in Uplink.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 
 #include "common/compression/bit_counts.h"
@@ -11,10 +12,12 @@
 namespace gradwire {
 namespace {
 
-void RoundToBFloat16(std::span<float> values) {
-  constexpr float kLargest = 0x1.fep127F;
+// Towards zero wherever the nearest value is over `limit`.
+void RoundToBFloat16(std::span<float> values, float limit) {
   for (float& value : values) {
-    value = hwy::F32FromBF16(hwy::BF16FromF32(std::clamp(value, -kLargest, kLargest)));
+    const float nearest = hwy::F32FromBF16(hwy::BF16FromF32(value));
+    const auto truncated = std::bit_cast<float>(std::bit_cast<uint32_t>(value) & 0xffff0000U);
+    value = std::fabs(nearest) <= limit ? nearest : truncated;
   }
 }
 
@@ -37,10 +40,10 @@ void RoundToTwoLevels(std::span<float> values) {
 
 CompressedTensor CompressDgc(const Signal& signal, const Compressor& compressor,
                              const RoundSettings& round) {
-  SparseForm entries = SelectLargest(signal, round.density, compressor.sample_fraction, round.seed);
+  SparseForm entries = SelectForRound(signal, compressor, round);
   if (compressor.value_bits == 16) {
     entries.coding = ValueCoding::kBFloat16;
-    RoundToBFloat16(entries.values);
+    RoundToBFloat16(entries.values, round.max_magnitude);
   } else if (compressor.value_bits == 2 && !entries.values.empty()) {
     entries.coding = ValueCoding::kTwoBit;
     RoundToTwoLevels(entries.values);

@@ -11,7 +11,7 @@ namespace {
 
 CompressedTensor CompressStc(const Signal& signal, const Compressor& compressor,
                              const RoundSettings& round) {
-  SparseForm entries = SelectLargest(signal, round.density, compressor.sample_fraction, round.seed);
+  SparseForm entries = SelectForRound(signal, compressor, round);
   entries.coding = ValueCoding::kSign;
   if (!entries.values.empty()) {
     double sum = 0;

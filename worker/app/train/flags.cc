@@ -154,7 +154,9 @@ absl::StatusOr<TrainSettings> TrainFlags::Resolve() const {
   TrainSettings settings = settings_;
   ABSL_ASSIGN_OR_RETURN(settings.training, ResolveCompression());
   const MethodDefaults usual = DefaultsOf(settings.training.compressor.method);
-  settings.learning_rate = learning_rate_.value_or(usual.learning_rate);
+  // A single layer has steeper gradients, which signs do not feel.
+  const bool gentler = settings.model == "logistic" && usual.compressor.method != Method::kSignSgd;
+  settings.learning_rate = learning_rate_.value_or(usual.learning_rate * (gentler ? 0.1 : 1));
   settings.momentum = momentum_.value_or(usual.momentum);
   settings.decay_rounds = decay_rounds_.value_or(settings.rounds);
   settings.split = split_ == "iid"    ? Split::kIid

@@ -98,10 +98,11 @@ absl::StatusOr<std::shared_ptr<Classifier>> MakeClassifier(std::string_view name
   if (name == "mlp") {
     return std::make_shared<Perceptron>(std::vector<int64_t>{features, 256, 128, classes});
   }
-  // Square images often come flattened, or with one channel first.
+  // Square images often come flattened, or with an axis for their one channel.
   const int64_t side = std::llround(std::sqrt(features));
   if (shape.size() == 1 && side * side == features) shape = {side, side};
   if (shape.size() == 3 && shape[0] == 1) shape.erase(shape.begin());
+  if (shape.size() == 3 && shape[2] == 1) shape.pop_back();
   if (shape.size() != 2 && shape.size() != 3) {
     return Refused("the model ", name, " needs examples with rows and columns, not of shape [",
                    absl::StrJoin(shape, ", "), "]");

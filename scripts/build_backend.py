@@ -1,0 +1,26 @@
+"""scikit-build-core's build backend, run inside the toolchain, which it installs first if need be."""
+
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from scikit_build_core import build
+
+build_sdist = build.build_sdist
+prepare_metadata_for_build_wheel = build.prepare_metadata_for_build_wheel
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def build_wheel(*arguments: Any, **options: Any) -> str:
+    subprocess.run([ROOT / "run", "wheel-toolchain"], check=True)
+    listing = subprocess.run([ROOT / "run", "exec", "env", "-0"], check=True, capture_output=True)
+    toolchain = dict(
+        entry.split("=", 1) for entry in os.fsdecode(listing.stdout).split("\0") if entry
+    )
+    for name in ("PATH", "CONDA_PREFIX", "CMAKE_PREFIX_PATH", "CCACHE_DIR"):
+        os.environ[name] = toolchain[name]
+    os.environ["CXX"] = "g++"
+    os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
+    return build.build_wheel(*arguments, **options)

@@ -1,0 +1,32 @@
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gradwire
+from tests.support.cluster import Cluster
+
+JOB_NUMBERS = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def shared_server(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("server")) as cluster:
+        yield cluster.server(lease_seconds=2)
+
+
+@pytest.fixture
+def on_ranks(shared_server):
+    """Runs `work(group)` on a thread for each rank of a job, which needs the GIL to be released."""
+
+    def run(count, work, job=None, **options):
+        job = job or f"job-{next(JOB_NUMBERS)}"
+
+        def rank_main(rank):
+            with gradwire.connect(shared_server.address, job, rank, count, 30, **options) as group:
+                return work(group)
+
+        with ThreadPoolExecutor(count) as threads:
+            return list(threads.map(rank_main, range(count)))
+
+    return run

@@ -1,0 +1,19 @@
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+Python_add_library(_native MODULE WITH_SOABI client_binding.cc codec_binding.cc module.cc)
+gradwire_target(_native)
+target_compile_definitions(_native PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_native PRIVATE gradwire_client pybind11::headers)
+target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+# The package as `./run exec` sees it: links to the sources, beside the extension.
+set(package ${PROJECT_BINARY_DIR}/python/gradwire)
+set_target_properties(_native PROPERTIES
+  CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/gradwire
+  gradwire/*.py gradwire/*.pyi gradwire/py.typed)
+foreach(source IN LISTS sources)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/gradwire/${source} ${package}/${source} SYMBOLIC)
+endforeach()

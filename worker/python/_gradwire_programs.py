@@ -1,0 +1,17 @@
+"""The commands that the wheel installs. Outside the package, so that they do not import torch."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def _become(name: str) -> None:
+    os.execv(Path(__file__).parent / "gradwire" / "bin" / name, [name, *sys.argv[1:]])
+
+
+def server() -> None:
+    _become("gradwire-server")
+
+
+def jobs() -> None:
+    _become("gradwire-jobs")

@@ -1,0 +1,41 @@
+// What the parts of the Python extension share.
+#pragma once
+
+#include <string_view>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "pybind11/pybind11.h"
+#include "pybind11/stl.h"
+
+namespace gradwire::python {
+
+namespace py = pybind11;
+
+// Throws the gradwire.errors exception for an error, or the one that interrupted the call.
+void Check(const absl::Status& status);
+
+template <typename T>
+T Check(absl::StatusOr<T> result) {
+  Check(result.status());
+  return *std::move(result);
+}
+
+// Runs `work`, which must not touch Python objects, while other Python threads run.
+template <typename Work>
+auto Unlocked(Work work) {
+  const py::gil_scoped_release release;
+  return work();
+}
+
+// The bytes of a contiguous buffer, valid while `info` lives.
+inline std::string_view BytesOf(const py::buffer_info& info) {
+  if (PyBuffer_IsContiguous(info.view(), 'C') == 0)
+    throw py::value_error("data must be contiguous");
+  return {static_cast<const char*>(info.ptr), static_cast<size_t>(info.size * info.itemsize)};
+}
+
+void BindCodec(py::module_& module);
+void BindClient(py::module_& module);
+
+}  // namespace gradwire::python

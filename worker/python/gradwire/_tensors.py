@@ -1,0 +1,95 @@
+"""Showing PyTorch tensors to the extension as flat host memory."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradwire import _native
+from gradwire._arguments import instance
+from gradwire.errors import ArgumentError
+
+NATIVE_DTYPES = {getattr(torch, dtype.name): dtype for dtype in _native.DType}
+
+
+def exchanged_dtype(name: str, tensor: torch.Tensor) -> torch.dtype:
+    """Every integer type and bool is widened to int64."""
+    instance(name, tensor, torch.Tensor)
+    integral = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
+    dtype = torch.int64 if integral else tensor.dtype
+    if tensor.layout != torch.strided or tensor.is_nested or dtype not in NATIVE_DTYPES:
+        raise ArgumentError(
+            f"{name} is a {tensor.layout} tensor of {tensor.dtype}; gradwire takes dense tensors "
+            "of float32, float64, float16 or bfloat16"
+        )
+    return dtype
+
+
+def on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's own memory if that is contiguous and of its exchanged type, and else a copy."""
+    dtype = exchanged_dtype(name, tensor)
+    plain = tensor.detach()
+    # Meta tensors have no memory, and wrappers such as DTensor none at their own address.
+    if plain.is_meta or (plain.numel() and not plain.data_ptr()):
+        raise ArgumentError(f"{name} has no data that gradwire can read")
+    return plain.to("cpu", dtype).resolve_neg().contiguous()
+
+
+def floats_on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not instance(name, tensor, torch.Tensor).is_floating_point():
+        raise ArgumentError(f"{name} must hold floating-point numbers, not {tensor.dtype}")
+    return on_host(name, tensor)
+
+
+def view(host: torch.Tensor) -> _native.View:
+    """Valid for as long as `host`, a result of `on_host`, lives."""
+    return _native.View(host.data_ptr(), host.numel(), NATIVE_DTYPES[host.dtype])
+
+
+def spec(name: str, tensor: torch.Tensor, buffer: bool = False) -> "_native.TensorSpec":
+    dtype = exchanged_dtype(name, tensor)
+    return name, list(tensor.shape), NATIVE_DTYPES[dtype], buffer or dtype == torch.int64
+
+
+def _write_back(host: torch.Tensor, target: torch.Tensor) -> None:
+    if host.data_ptr() == target.data_ptr():
+        return
+    # An expanded tensor repeats its memory, and can be written only through one of the repeats.
+    once = tuple(slice(1) if stride == 0 else slice(None) for stride in target.stride())
+    target.detach()[once].copy_(host[once])
+
+
+@contextlib.contextmanager
+def slots(
+    tensors: Mapping[str, torch.Tensor], rates: Sequence[float | None] | None = None
+) -> Iterator["list[_native.Slot]"]:
+    """The tensors as slots, written back afterwards. A rate of None means "no gradient"."""
+    hosts = [on_host(name, tensor) for name, tensor in tensors.items()]
+    try:
+        yield [
+            (view(host), rate is not None, rate or 0.0)
+            for host, rate in zip(hosts, rates or [None] * len(hosts), strict=True)
+        ]
+    finally:
+        for host, tensor in zip(hosts, tensors.values(), strict=True):
+            _write_back(host, tensor)
+
+
+def residual(data: bytes, shape: Sequence[int]) -> torch.Tensor:
+    """A residual as the extension gives it, where no bytes mean all zeros."""
+    if not data:
+        return torch.zeros(shape, dtype=torch.float32, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=torch.float32).view(shape)
+
+
+def saved_state(holder: "_native.Stateful") -> torch.Tensor:
+    """As a tensor, which torch.load accepts with weights_only."""
+    return torch.frombuffer(holder.save_state(), dtype=torch.uint8)
+
+
+def load_state(holder: "_native.Stateful", state: Any) -> None:
+    if not isinstance(state, torch.Tensor) or state.dtype != torch.uint8:
+        raise ArgumentError('state_dict["gradwire"] must be the uint8 tensor that was saved')
+    host = state.cpu().contiguous()
+    holder.load_state(host.data_ptr(), host.numel())

@@ -1,0 +1,216 @@
+"""A communication hook for DistributedDataParallel."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradwire import _momentum, _native, _tensors, compressors
+from gradwire._arguments import instance, real
+from gradwire.compressors import Compressor, SignSGD
+from gradwire.errors import ArgumentError, Error
+from gradwire.group import Group
+
+Future = torch.futures.Future[torch.Tensor]
+
+
+class _Bucket:
+    """One of DDP's buckets, held until the last has arrived. A sparse one is made dense."""
+
+    def __init__(self, bucket: dist.GradBucket) -> None:
+        self.given = bucket.buffer()
+        self.values = self.given.to_dense()
+        self.parameters = bucket.parameters()
+        self.gradients = [self.values] if self.given.is_sparse else bucket.gradients()
+        device = self.given.device
+        self.future: Future = torch.futures.Future(devices=[] if device.type == "cpu" else [device])
+
+    def finish(self) -> None:
+        sparse = self.given.is_sparse
+        self.future.set_result(
+            self.values.to_sparse(self.given.sparse_dim()) if sparse else self.values
+        )
+
+
+class HookState:
+    """What `ddp_hook` remembers between steps. Save it with the rest of a checkpoint."""
+
+    def __init__(
+        self,
+        group: Group | None,
+        options: _native.TrainingOptions,
+        site: dist.ProcessGroup | None,
+        scaler: "torch.amp.GradScaler | None",
+        weight_decay: float,
+    ) -> None:
+        self._group = group
+        self._options = options
+        self._site = site
+        self._scaler = scaler
+        self._weight_decay = weight_decay
+        self._buckets: list[_Bucket] = []
+        # In the order of the first step, which DDP's later regrouping does not disturb.
+        self._parameters: list[torch.Tensor] = []
+        self._exchange: _native.Exchange | None = None
+        self._loaded: torch.Tensor | None = None
+
+    def residual(self, parameter: torch.Tensor) -> torch.Tensor:
+        """A float32 copy of the parameter's gradient that has not been sent yet, unscaled."""
+        places = [place for place, known in enumerate(self._parameters) if known is parameter]
+        data = self._exchange.residual(places[0]) if self._exchange and places else b""
+        return _tensors.residual(data, parameter.shape)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's round, residuals and momentum."""
+        saved = self._loaded if self._exchange is None else _tensors.saved_state(self._exchange)
+        return {} if saved is None else {"gradwire": saved}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes effect at the next step."""
+        self._loaded = state_dict.get("gradwire")
+        self._exchange = None
+
+    def _add(self, bucket: dist.GradBucket) -> Future:
+        if bucket.index() == 0:
+            self._buckets = []
+        held = _Bucket(bucket)
+        self._buckets.append(held)
+        # All buckets make one round: one round trip a step, and an overflow skips all or nothing.
+        if bucket.is_last():
+            buckets, self._buckets = self._buckets, []
+            if self._site is None:
+                self._reduce(buckets, site_size=1)
+            else:
+                self._reduce_for_site(buckets, self._site)
+            for finished in buckets:
+                finished.finish()
+        return held.future
+
+    def _reduce_for_site(self, buckets: list[_Bucket], site: dist.ProcessGroup) -> None:
+        for bucket in buckets:
+            dist.all_reduce(bucket.values.div_(site.size()), group=site)
+        speaker = dist.get_global_rank(site, 0)
+        failed = torch.ones(1, device=buckets[0].values.device)
+        try:
+            if site.rank() == 0:
+                self._reduce(buckets, site.size())
+                failed.zero_()
+        finally:
+            dist.broadcast(failed, speaker, group=site)
+        if failed:
+            raise Error(f"rank {speaker}, which speaks to the server for this site, has failed")
+        for bucket in buckets:
+            dist.broadcast(bucket.values, speaker, group=site)
+
+    def _reduce(self, buckets: list[_Bucket], site_size: int) -> None:
+        by_parameter = {
+            id(parameter): gradient
+            for bucket in buckets
+            for parameter, gradient in zip(bucket.parameters, bucket.gradients, strict=True)
+        }
+        self._parameters = self._parameters or [p for bucket in buckets for p in bucket.parameters]
+        if by_parameter.keys() != set(map(id, self._parameters)):
+            raise ArgumentError("each model needs a ddp_hook of its own, with its own name")
+        gradients = {
+            f"gradient{place}": by_parameter[id(parameter)]
+            for place, parameter in enumerate(self._parameters)
+        }
+        exchange = self._ready_exchange(gradients)
+
+        scale = 1.0 if self._scaler is None else self._scaler.get_scale()
+        rates: list[float | None] = []
+        for parameter, gradient in zip(self._parameters, gradients.values(), strict=True):
+            used = parameter.grad is not None or bool(gradient.any())
+            rates.append(1.0 if used else None)
+            if scale != 1:
+                gradient.div_(scale)
+            if used and self._weight_decay:
+                gradient.add_(_in_bucket_order(parameter), alpha=self._weight_decay)
+        with _tensors.slots(gradients, rates) as slots:
+            try:
+                went_ahead = exchange.step(slots, site_size)
+            except ArgumentError as overflow:
+                went_ahead = exchange.skip(slots, str(overflow))
+        for bucket in buckets:
+            if not went_ahead:
+                # As after plain DDP's all-reduce, every rank's GradScaler sees the overflow.
+                bucket.values.fill_(math.inf)
+            elif scale != 1:
+                bucket.values.mul_(scale)
+
+    def _ready_exchange(self, gradients: dict[str, torch.Tensor]) -> _native.Exchange:
+        assert self._group is not None
+        exchange = self._exchange
+        if exchange is None:
+            layout = [_tensors.spec(name, gradient) for name, gradient in gradients.items()]
+            exchange = _native.Exchange(self._group._native, layout, self._options)
+            if self._loaded is not None:
+                _tensors.load_state(exchange, self._loaded)
+        if self._exchange is None or exchange.unfinished:
+            # The result of a round that was cut short is for a step that never happened.
+            unused = {name: torch.empty_like(gradient) for name, gradient in gradients.items()}
+            with _tensors.slots(unused) as slots:
+                exchange.sync(slots)
+        self._exchange, self._loaded = exchange, None
+        return exchange
+
+
+def _in_bucket_order(parameter: torch.Tensor) -> torch.Tensor:
+    """DDP lays a gradient out as its parameter lies in memory, channels-last for example."""
+    like_gradient = torch.empty_like(parameter).copy_(parameter.detach())
+    return like_gradient.as_strided((parameter.numel(),), (1,)).view(parameter.shape)
+
+
+def _hook(state: HookState, bucket: dist.GradBucket) -> Future:
+    return state._add(bucket)
+
+
+def _check_momentum(optimizer: torch.optim.Optimizer | None) -> None:
+    if optimizer is None:
+        raise ArgumentError("optimizer must be given when the compressor has momentum")
+    if _momentum.present(instance("optimizer", optimizer, torch.optim.Optimizer)):
+        raise ArgumentError(
+            "momentum is set in both the compressor and the optimizer, and would be applied twice"
+        )
+    if any(group.get("weight_decay") for group in optimizer.param_groups):
+        raise ArgumentError(
+            "weight decay must enter before the compressor's momentum; give it to ddp_hook as "
+            "weight_decay, and not to the optimizer"
+        )
+
+
+def ddp_hook(
+    group: Group | None,
+    compressor: Compressor,
+    *,
+    site: dist.ProcessGroup | None = None,
+    scaler: "torch.amp.GradScaler | None" = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    weight_decay: float = 0.0,
+    downlink: Compressor | None = None,
+    name: str = "gradients",
+) -> tuple[HookState, Callable[[HookState, dist.GradBucket], Future]]:
+    """The arguments for `DistributedDataParallel.register_comm_hook`.
+
+    With `site`, that process group first averages among itself. Only its rank 0 speaks to the
+    server and needs a `group`, and sites weigh as much as they have ranks.
+
+    Give the `scaler` if there is one, so that residuals keep their value when its scale changes.
+    A compressor with momentum needs the `optimizer`, to check that it has none of its own.
+    `weight_decay` is added to the gradients before they are compressed.
+    """
+    if site is not None:
+        instance("site", site, dist.ProcessGroup)
+    if site is None or site.rank() == 0:
+        instance("group", group, Group)
+    if scaler is not None:
+        instance("scaler", scaler, torch.amp.GradScaler)
+    if compressors.native("compressor", compressor).momentum:
+        _check_momentum(optimizer)
+    if not 0 <= real("weight_decay", weight_decay) < math.inf:
+        raise ArgumentError(f"weight_decay must not be negative, not {weight_decay}")
+    aggregation = None if isinstance(compressor, SignSGD) else "weighted_mean"
+    options = compressors.training_options(compressor, downlink, aggregation, name)
+    return HookState(group, options, site, scaler, weight_decay), _hook

@@ -1,0 +1,206 @@
+"""Sharing the steps of any torch.optim optimizer."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gradwire import _momentum, _native, _tensors
+from gradwire._arguments import instance, whole
+from gradwire.compressors import STC, Compressor, training_options
+from gradwire.errors import ArgumentError, Error
+from gradwire.group import Group
+
+_USUAL_COMPRESSOR = STC(0.0025)
+
+
+def _shared_attributes(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str]]:
+    """Where each shared tensor is found. A module may replace its tensors, so none is kept."""
+    names = [name for name, _ in model.named_parameters()]
+    places = {}
+    for name in names + [name for name, _ in model.named_buffers()]:
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        tensor = getattr(module, attribute)
+        _tensors.exchanged_dtype(name, tensor)
+        if attribute in module._buffers and (
+            attribute in module._non_persistent_buffers_set or not tensor.isfinite().all()
+        ):
+            continue
+        places[name] = module, attribute
+    return places
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """Steps `inner`, then exchanges the change that it made with the job's other workers.
+
+    All workers hold the same weights after every round. Creating it overwrites the model with the
+    job's weights, which a new job takes from rank 0. It shares `param_groups` and `state` with
+    `inner`.
+
+    Buffers are averaged without loss, integer ones rounded. A buffer stays local if it is not
+    persistent, or if it holds a non-finite value at the start, as some masks do.
+    """
+
+    # GradScaler then calls step even after an overflow, so that no rank is left waiting.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        inner: torch.optim.Optimizer,
+        model: torch.nn.Module,
+        group: Group,
+        compressor: Compressor = _USUAL_COMPRESSOR,
+        local_steps: int = 1,
+        *,
+        downlink: Compressor | None = None,
+        aggregation: str | None = None,
+        outer_rate: float = 1.0,
+        outer_momentum: float = 0.0,
+        name: str = "model",
+    ) -> None:
+        self.inner = instance("inner", inner, torch.optim.Optimizer)
+        self._group = instance("group", group, Group)
+        self._places = _shared_attributes(instance("model", model, torch.nn.Module))
+        self._local_steps = local_steps
+        self._lock = threading.Lock()
+        options = training_options(
+            compressor, downlink, aggregation, name, local_steps, outer_rate, outer_momentum
+        )
+        tensors = self._tensors()
+        self._rates(tensors)
+        layout = [
+            _tensors.spec(key, tensors[key], attribute in module._buffers)
+            for key, (module, attribute) in self._places.items()
+        ]
+        self._replica = _native.Replica(
+            group._native, layout, options, _momentum.present(inner), _momentum.plain(inner)
+        )
+        # Sets up the base class's hooks; its __init__ would replace the shared groups and state.
+        super().__setstate__({})
+        self.sync()
+
+    def __getattr__(self, name: str) -> Any:
+        # Looked up each time, because loading a state_dict replaces them.
+        if name in ("param_groups", "state", "defaults"):
+            return getattr(self.inner, name)
+        raise AttributeError(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise Error("a DistributedOptimizer cannot be copied or pickled; save its state_dict()")
+
+    @property
+    def round(self) -> int:
+        """The number of finished rounds that this worker knows of."""
+        return self._replica.exchange.round
+
+    def step(self, closure: Callable[[], Any] | None = None, *, examples: int = 1) -> Any:
+        """Steps `inner`, and runs a round every `local_steps` calls. Returns the closure's loss.
+
+        `examples` is this step's share of the worker's weight in a weighted mean.
+        """
+        examples = whole("examples", examples, 0, 2**48)
+        self._group._native.check()
+        overflowed = self._unscale()
+        if overflowed and self._local_steps == 1 and not self._replica.exchange.unfinished:
+            with self._slots() as slots:
+                self._replica.exchange.skip(slots, "a gradient overflowed")
+            return None
+        loss = None
+        if not overflowed:
+            with contextlib.ExitStack() as stack:
+                if self._replica.replaces_momentum:
+                    stack.enter_context(_momentum.turned_off(self.inner))
+                loss = self.inner.step() if closure is None else self.inner.step(closure)
+        with self._slots(stepped=not overflowed) as slots:
+            self._replica.after_step(slots, examples)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.inner.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """The parameters must have been in the model from the start; they may have been frozen."""
+        self.inner.add_param_group(param_group)
+        try:
+            self._rates(self._tensors())
+        except ArgumentError:
+            self.inner.param_groups.pop()
+            raise
+
+    def sync(self) -> None:
+        """Finishes a round that a timeout or Ctrl-C cut short, and catches up with the job."""
+        with self._slots() as slots:
+            self._replica.sync(slots)
+
+    def await_turn(self, until_round: int) -> None:
+        """With partial participation, waits until this worker is sampled or the round is reached."""
+        with self._slots() as slots:
+            self._replica.exchange.await_turn(slots, whole("until_round", until_round, 0, 2**63))
+
+    def residuals(self) -> dict[str, torch.Tensor]:
+        """A float32 copy of each tensor's change that has not been sent yet."""
+        with self._group._holding(self._lock):
+            return {
+                name: _tensors.residual(self._replica.exchange.residual(place), tensor.shape)
+                for place, (name, tensor) in enumerate(self._tensors().items())
+            }
+
+    def state_dict(self) -> dict[str, Any]:
+        """That of `inner`, with this rank's round, weights, residual and momentum as "gradwire"."""
+        with self._lock:
+            return {**self.inner.state_dict(), "gradwire": _tensors.saved_state(self._replica)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Goes on from the saved state, or from the job's weights if the job is further on."""
+        inner_state = {key: value for key, value in state_dict.items() if key != "gradwire"}
+        if "gradwire" in state_dict:
+            with self._group._holding(self._lock):
+                _tensors.load_state(self._replica, state_dict["gradwire"])
+            self.sync()
+        self.inner.load_state_dict(inner_state)
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {name: getattr(*place) for name, place in self._places.items()}
+
+    def _rates(self, tensors: dict[str, torch.Tensor], stepped: bool = False) -> list[float | None]:
+        """The learning rate of each tensor that may have changed."""
+        rates = {
+            id(tensor): 0.0 if attribute in module._buffers else None
+            for tensor, (module, attribute) in zip(
+                tensors.values(), self._places.values(), strict=True
+            )
+        }
+        for group in self.inner.param_groups:
+            for parameter in group["params"]:
+                if id(parameter) not in rates:
+                    raise ArgumentError("inner has a parameter that model does not have")
+                if stepped and parameter.grad is not None:
+                    rates[id(parameter)] = 1.0 if group.get("lr") is None else float(group["lr"])
+        return [rates[id(tensor)] for tensor in tensors.values()]
+
+    @contextlib.contextmanager
+    def _slots(self, stepped: bool = False) -> Iterator["list[_native.Slot]"]:
+        with self._group._holding(self._lock):
+            tensors = self._tensors()
+            with _tensors.slots(tensors, self._rates(tensors, stepped)) as slots:
+                yield slots
+
+    def _unscale(self) -> bool:
+        """Does GradScaler's part of a step, and says whether the step is to be left out."""
+        found_inf = getattr(self, "found_inf", None)
+        if found_inf is None:
+            return False
+        overflowed = bool(found_inf)
+        # The other ranks must hear of it before their own optimizers have moved.
+        if self._local_steps == 1 and self._group._native.awaits_all:
+            overflowed = bool(self._group.all_reduce(torch.tensor(float(overflowed), device="cpu")))
+        scale = getattr(self, "grad_scale", None)
+        if scale is not None and not overflowed:
+            for group in self.inner.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        parameter.grad.detach().div_(float(scale))
+        return overflowed
