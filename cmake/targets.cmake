@@ -7,6 +7,7 @@ function(gradwire_target name)
     -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers
     # Abseil's status macros trip this after any `if` without braces, and are written to be safe there.
     -Wno-dangling-else
+    $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>
     $<$<BOOL:${GRADWIRE_WERROR}>:-Werror>)
 endfunction()
 

@@ -1,4 +1,4 @@
-"""scikit-build-core's build backend, run inside the toolchain, which it installs first if need be."""
+"""scikit-build-core's build backend, run inside the toolchain, which it installs if need be."""
 
 import os
 import subprocess

@@ -23,6 +23,7 @@ gradwire_test(common_test common/link_test.cc common/payload_test.cc common/sele
 gradwire_test(service_test
   proto/chunks_test.cc
   server/bad_requests_test.cc
+  server/ledger_test.cc
   server/membership_test.cc
   server/simulation_test.cc
   worker/client_test.cc

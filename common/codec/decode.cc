@@ -33,7 +33,7 @@ absl::StatusOr<TensorView> ReadFloats(ValueCoding coding, size_t count, ByteRead
                       : coding == ValueCoding::kBFloat16 ? DType::kBFloat16
                                                          : DType::kFloat32;
   ABSL_ASSIGN_OR_RETURN(const std::string_view bytes, in.Take(count * ByteWidth(dtype)));
-  const TensorView values = {bytes.data(), count, dtype};
+  const TensorView values = View(bytes, dtype);
   if (!std::isfinite(Peak(values))) return Damaged("a value is not finite");
   return values;
 }

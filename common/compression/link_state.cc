@@ -13,7 +13,7 @@ absl::Status CheckStateVector(std::string_view bytes, size_t size) {
   if (bytes.size() != size * sizeof(float)) {
     return Damaged("a stored vector has ", bytes.size(), " bytes, expected ", size * sizeof(float));
   }
-  if (!std::isfinite(Peak(TensorView{bytes.data(), size, DType::kFloat32}))) {
+  if (!std::isfinite(Peak(View(bytes, DType::kFloat32)))) {
     return Damaged("a stored value is not finite");
   }
   return absl::OkStatus();
@@ -21,7 +21,7 @@ absl::Status CheckStateVector(std::string_view bytes, size_t size) {
 
 std::vector<float> StateVector(std::string_view bytes) {
   std::vector<float> values(bytes.size() / sizeof(float));
-  Convert({bytes.data(), values.size(), DType::kFloat32}, MutableView(values));
+  Convert(View(bytes, DType::kFloat32), MutableView(values));
   return values;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -57,6 +58,9 @@ struct MutableTensorView {
 
 inline TensorView View(std::span<const float> x) { return {x.data(), x.size(), DType::kFloat32}; }
 inline TensorView View(std::span<const double> x) { return {x.data(), x.size(), DType::kFloat64}; }
+inline TensorView View(std::string_view bytes, DType dtype) {
+  return {std::to_address(bytes.begin()), bytes.size() / ByteWidth(dtype), dtype};
+}
 inline MutableTensorView MutableView(std::span<float> x) {
   return {x.data(), x.size(), DType::kFloat32};
 }

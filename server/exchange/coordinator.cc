@@ -339,6 +339,7 @@ void Coordinator::AnswerFetch(Link& link) {
     }
   } else {
     Reply reply = {.message = {{}, ledger_->Snapshot()}, .catch_up = link.rank && version > 0};
+    if (!reply.message.payload) return;  // A later Poll tries again.
     reply.message.head.mutable_snapshot()->set_version(version);
     link.peer->Send(std::move(reply));
   }

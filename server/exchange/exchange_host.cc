@@ -86,8 +86,7 @@ absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
 absl::Status ExchangeHost::Admit(const std::optional<ExchangeSpec>& spec) {
   ABSL_RETURN_IF_ERROR(job_->closed());
   if (!coordinator_) ABSL_RETURN_IF_ERROR(Load(spec));
-  const absl::Status same =
-      spec ? CheckSameSpec(coordinator_->ledger().spec(), *spec) : absl::OkStatus();
+  absl::Status same = spec ? CheckSameSpec(coordinator_->ledger().spec(), *spec) : absl::OkStatus();
   if (same.ok()) return same;
   return Refused("this worker does not match exchange ", Quote(name_), " of job ",
                  Quote(job_->name()), ": ", same.message());

@@ -83,8 +83,15 @@ uint32_t Ledger::Checksum() {
 }
 
 SharedBytes Ledger::Snapshot() {
-  SharedBytes snapshot = snapshot_.lock();
-  if (!snapshot) snapshot_ = snapshot = Share(weights_.value().Encode());
+  if (SharedBytes cached = snapshot_.lock()) return cached;
+  const bool prepaid = prepaid_snapshot_.expired();
+  auto memory = context_.memory.Reserve(prepaid ? 0 : MaxPayloadBytes(spec_.layout));
+  if (!memory.ok()) return nullptr;
+  const auto held = std::make_shared<std::pair<std::string, MemoryBudget::Reservation>>(
+      weights_.value().Encode(), *std::move(memory));
+  SharedBytes snapshot(held, &held->first);
+  snapshot_ = snapshot;
+  if (prepaid) prepaid_snapshot_ = snapshot;
   return snapshot;
 }
 
@@ -200,8 +207,8 @@ absl::Status Ledger::Checkpoint() {
   exchange.set_version(version_);
   for (const auto& [rank, mark] : marks_) *exchange.add_marks() = mark;
   if (weights_) exchange.set_initial_checksum(initial_checksum_);
-  const SharedBytes weights = weights_ ? Snapshot() : Share("");
-  std::vector<std::string_view> parts = {"", *weights};
+  const std::string weights = weights_ ? weights_->Encode() : "";
+  std::vector<std::string_view> parts = {"", weights};
   for (const PublishedRound& round : ring_.rounds()) {
     *exchange.add_ring() = RoundRecord(round.result, round.counts);
     parts.push_back(*round.payload);

@@ -54,6 +54,7 @@ class Ledger {
   // These three require weights.
   uint32_t initial_checksum() const { return initial_checksum_; }
   uint32_t Checksum();
+  // Null while slow workers are still receiving older snapshots and there is no memory for another.
   SharedBytes Snapshot();
 
   absl::Status SetFirstWeights(std::string_view payload);
@@ -92,6 +93,8 @@ class Ledger {
   // Of the present weights, once someone has asked.
   std::optional<uint32_t> checksum_;
   std::weak_ptr<const std::string> snapshot_;
+  // One snapshot at a time fits in the memory that the ledger has set aside.
+  std::weak_ptr<const std::string> prepaid_snapshot_;
 
   uint64_t rounds_since_checkpoint_ = 0;
   uint64_t bytes_since_checkpoint_ = 0;

@@ -7,7 +7,7 @@ import tempfile
 from tests.bench.report import BUILD, describe_machine
 from tests.support.cluster import Cluster
 
-BENCHMARKS = ("codec", "train", "chaos", "scale", "large")
+BENCHMARKS = ("codec", "train", "chaos", "scale", "large", "finetune")
 
 
 def main(names):

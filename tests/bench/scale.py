@@ -1,4 +1,4 @@
-"""A job of a million parameters, stc at 0.0025 both ways, whose workers push ready-made payloads."""
+"""A million parameters, stc at 0.0025 both ways, and workers that push ready-made payloads."""
 
 import json
 import statistics

@@ -1,4 +1,5 @@
 // What users store: checkpoints, the worker state within them, and encoded tensors.
+#include "absl/log/check.h"
 #include "common/io/archive.h"
 #include "common/io/bytes.h"
 #include "gradwire/stored/v1/stored.pb.h"

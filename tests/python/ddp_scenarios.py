@@ -1,4 +1,4 @@
-"""Run by test_ddp.py under torchrun, with three ranks. Prints each scenario that this rank passed."""
+"""Run by test_ddp.py under torchrun, with three ranks. Prints each scenario that it passed."""
 
 import io
 import os

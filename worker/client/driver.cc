@@ -37,7 +37,7 @@ absl::Status Driver::RunWithRetries() {
   absl::Status last_error = absl::UnavailableError("it did not answer");
   awaited_.clear();
   while (true) {
-    const absl::Status status = Converse(patience);
+    absl::Status status = Converse(patience);
     if (status.ok()) return status;
     const bool was_connected = answered_;
     Disconnect();

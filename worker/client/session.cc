@@ -61,7 +61,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Connect(const GroupOptions& op
   ABSL_ASSIGN_OR_RETURN(v1::Join join, MakeJoin(filled));
   if (GrpcBelongsToAnotherProcess()) return UsedAfterFork();
   ABSL_ASSIGN_OR_RETURN(Endpoint endpoint, Endpoint::Create(filled.server, filled.security));
-  const std::shared_ptr<Session> session(
+  std::shared_ptr<Session> session(
       new Session(std::move(filled), std::move(endpoint), std::move(join)), [](const Session* old) {
         if (!old->forked()) delete old;
       });

@@ -176,7 +176,7 @@ absl::StatusOr<at::Tensor> AllReduce(Group& group, const at::Tensor& tensor) {
   if (!tensor.defined() || !DTypeOf(tensor) || !tensor.is_floating_point()) {
     return Invalid("all-reduce takes a dense floating-point tensor");
   }
-  const at::Tensor mean = tensor.detach().clone(at::MemoryFormat::Contiguous);
+  at::Tensor mean = tensor.detach().clone(at::MemoryFormat::Contiguous);
   const Staged staged(mean);
   ABSL_RETURN_IF_ERROR(group.AllReduce(staged.view(), tensor.sizes()));
   staged.WriteBack();

@@ -136,7 +136,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._replica.sync(slots)
 
     def await_turn(self, until_round: int) -> None:
-        """With partial participation, waits until this worker is sampled or the round is reached."""
+        """With partial participation, waits for this worker's turn or for that round."""
         with self._slots() as slots:
             self._replica.exchange.await_turn(slots, whole("until_round", until_round, 0, 2**63))
 

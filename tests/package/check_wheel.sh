@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# `./run check-wheel [VENV]`, after `./run package`. Installs gradwire in a plain virtual environment
+# beside PyPI's torch, grpcio and protobuf, and trains: first from dist/, then from the last commit.
+# VENV is an environment to reuse, which saves downloading gigabytes again.
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/../.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+venv=$(realpath "${1:-$scratch/venv}")
+cd "$scratch"
+unset PYTHONPATH
+
+[[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+"$venv/bin/pip" install --quiet torch grpcio protobuf numpy
+
+install_and_train() {
+  echo "== pip install $*"
+  "$venv/bin/pip" uninstall --quiet --yes gradwire 2>/dev/null
+  "$venv/bin/pip" install --quiet "$@"
+  "$venv/bin/python" "$root/tests/package/train_installed.py"
+}
+
+install_and_train --no-index --find-links "$root/dist" gradwire
+install_and_train "git+file://$root"
