@@ -45,7 +45,7 @@ def read_sequences(text_file: Path | None) -> torch.Tensor:
 
 @torch.no_grad()
 def mean_loss(model: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:
-    return torch.stack([model(row, labels=row).loss for row in rows.split(1)]).mean()
+    return torch.stack([model(row, labels=row).loss for row in rows[:, None]]).mean()
 
 
 def peak_memory_bytes() -> int:

@@ -1,6 +1,7 @@
 """scikit-build-core's build backend, run inside the toolchain, which it installs if need be."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ def build_wheel(*arguments: Any, **options: Any) -> str:
     )
     for name in ("PATH", "CONDA_PREFIX", "CMAKE_PREFIX_PATH", "CCACHE_DIR"):
         os.environ[name] = toolchain[name]
+    # The folder may be configured for another Python. Keeping its name lets ccache refill it.
+    shutil.rmtree(ROOT / "build" / "wheel", ignore_errors=True)
     os.environ["CXX"] = "g++"
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
     return build.build_wheel(*arguments, **options)

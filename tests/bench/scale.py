@@ -26,7 +26,7 @@ def run(cluster):
     header("Workers", "ms a round", "ms a worker", "Threads", "`--durability process`", "`power`")
     each, most_threads = {}, {}
     for workers in (16, 64, 256):
-        rounds = 32_000 // workers // 10 * 10
+        rounds = 16_000 // workers // 10 * 10
         plain, threads, _ = measure(cluster, workers, rounds)
         durable = [
             measure(

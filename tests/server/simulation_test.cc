@@ -117,8 +117,13 @@ class Simulation {
 
   void Reconnect(SimulatedWorker& worker) {
     if (worker.connection) worker.connection->abandoned = true;
-    if (worker.participant->pushing()) ++tally_.resent;
+    const bool was_pushing = worker.participant->pushing();
     worker.participant->Disconnect();
+    if (worker.participant->pushing()) {
+      ++tally_.resent;
+    } else if (was_pushing) {
+      Settle(worker);
+    }
     worker.connection = connections_.emplace_back(std::make_shared<Connection>());
   }
 
@@ -152,6 +157,8 @@ class Simulation {
     const Whole<v1::RunResponse> response = std::move(connection.down.front());
     connection.down.pop_front();
     tally_.snapshots += response.head.snapshot().version() > 0 ? 1 : 0;
+    worker.participant->Preview(response.head);
+    if (random_.Below(50) == 0) return Reconnect(worker);  // In the middle of the payload.
     const bool was_pushing = worker.participant->pushing();
     if (const absl::Status status = worker.participant->Handle(response); !status.ok()) {
       ASSERT_TRUE(connection.duplicated) << status;

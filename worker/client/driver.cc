@@ -82,7 +82,9 @@ absl::Status Driver::Converse(Patience& patience) {
 absl::StatusOr<Whole<v1::RunResponse>> Driver::Receive(Patience& patience) {
   uint64_t version = participant_.version();
   while (true) {
-    auto response = stream_->Receive(MaxPayloadBytes(participant_.layout()), patience);
+    auto response =
+        stream_->Receive(MaxPayloadBytes(participant_.layout()), patience,
+                         [&](const v1::RunResponse& head) { participant_.Preview(head); });
     if (response.ok() || !patience.timed_out() || !answered_) return response;
     const v1::ExchangeInfo info = AskServer();
     if (participant_.pushing() || info.version() <= version) {

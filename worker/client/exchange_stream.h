@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <utility>
 
 #include "gradwire/v1/exchange.grpc.pb.h"
@@ -29,7 +30,10 @@ class ExchangeStream {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Whole<v1::RunResponse>> Receive(uint64_t max_payload_bytes, Patience& patience) {
+  // `on_head` sees the first chunk of a response that has several.
+  absl::StatusOr<Whole<v1::RunResponse>> Receive(
+      uint64_t max_payload_bytes, Patience& patience,
+      const std::function<void(const v1::RunResponse&)>& on_head = nullptr) {
     while (true) {
       ABSL_ASSIGN_OR_RETURN(v1::RunResponse chunk, stream_.Read(patience));
       const bool first = !assembler_.in_progress();
@@ -39,6 +43,7 @@ class ExchangeStream {
       if (first) ABSL_RETURN_IF_ERROR(assembler_.CheckLength(chunk, max_payload_bytes).status());
       ABSL_ASSIGN_OR_RETURN(auto whole, assembler_.Add(std::move(chunk)));
       if (whole) return *std::move(whole);
+      if (first && on_head) on_head(assembler_.head());
       patience.NoteProgress();
     }
   }

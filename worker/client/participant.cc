@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <utility>
 
+#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "common/io/archive.h"
 #include "common/io/errors.h"
@@ -132,6 +133,14 @@ std::optional<Whole<v1::RunRequest>> Participant::NextRequest() {
   return request;
 }
 
+void Participant::Preview(const v1::RunResponse& head) {
+  const v1::Result& result = head.result();
+  if (holds_weights() && pending_ && result.counted() && result.round() == pending_->head.round()) {
+    pending_->counted = result;
+    pending_->payload = nullptr;
+  }
+}
+
 absl::Status Participant::Handle(const Whole<v1::RunResponse>& response) {
   const v1::RunResponse& head = response.head;
   if (!awaiting_reply_ || opened_ == head.has_opened()) return OutOfTurn();
@@ -241,7 +250,13 @@ absl::Status Participant::CheckWeights(uint32_t checksum) {
   return diverged_;
 }
 
-void Participant::Disconnect() { opened_ = awaiting_reply_ = weights_wanted_ = false; }
+void Participant::Disconnect() {
+  opened_ = awaiting_reply_ = weights_wanted_ = false;
+  if (pending_ && pending_->counted) {
+    CHECK_OK(SettlePush(v1::Result(*pending_->counted)));
+    fetch_until_ = 0;
+  }
+}
 
 void Participant::Abandon() {
   pending_.reset();

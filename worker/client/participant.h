@@ -40,6 +40,10 @@ class Participant {
   bool done() const { return opened_ && !pending_ && !fetch_until_; }
   // The message to send now, if it is this side's turn.
   std::optional<Whole<v1::RunRequest>> NextRequest();
+  // Sees a response's head before its payload has arrived. A push that it shows to be counted is
+  // freed, so that a dense push and its result are never both in memory. If the stream then breaks,
+  // the result is fetched instead.
+  void Preview(const v1::RunResponse& head);
   // After an error, start a new stream.
   absl::Status Handle(const Whole<v1::RunResponse>& response);
   // The stream is gone, and the next request opens a new one.
@@ -78,6 +82,7 @@ class Participant {
     v1::Push head;
     SharedBytes payload;
     BitCounts counts;
+    std::optional<v1::Result> counted = std::nullopt;  // Set by Preview, in place of the payload.
   };
 
   bool holds_weights() const { return spec_.kind == ExchangeKind::kWeights; }

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 
 from gradwire import _momentum, _native, _tensors, compressors
 from gradwire._arguments import instance, real
@@ -19,7 +20,7 @@ Future = torch.futures.Future[torch.Tensor]
 class _Bucket:
     """One of DDP's buckets, held until the last has arrived. A sparse one is made dense."""
 
-    def __init__(self, bucket: dist.GradBucket) -> None:
+    def __init__(self, bucket: GradBucket) -> None:
         self.given = bucket.buffer()
         self.values = self.given.to_dense()
         self.parameters = bucket.parameters()
@@ -72,7 +73,7 @@ class HookState:
         self._loaded = state_dict.get("gradwire")
         self._exchange = None
 
-    def _add(self, bucket: dist.GradBucket) -> Future:
+    def _add(self, bucket: GradBucket) -> Future:
         if bucket.index() == 0:
             self._buckets = []
         held = _Bucket(bucket)
@@ -163,7 +164,7 @@ def _in_bucket_order(parameter: torch.Tensor) -> torch.Tensor:
     return like_gradient.as_strided((parameter.numel(),), (1,)).view(parameter.shape)
 
 
-def _hook(state: HookState, bucket: dist.GradBucket) -> Future:
+def _hook(state: HookState, bucket: GradBucket) -> Future:
     return state._add(bucket)
 
 
@@ -191,7 +192,7 @@ def ddp_hook(
     weight_decay: float = 0.0,
     downlink: Compressor | None = None,
     name: str = "gradients",
-) -> tuple[HookState, Callable[[HookState, dist.GradBucket], Future]]:
+) -> tuple[HookState, Callable[[HookState, GradBucket], Future]]:
     """The arguments for `DistributedDataParallel.register_comm_hook`.
 
     With `site`, that process group first averages among itself. Only its rank 0 speaks to the
