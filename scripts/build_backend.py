@@ -9,7 +9,6 @@ from typing import Any
 from scikit_build_core import build
 
 build_sdist = build.build_sdist
-prepare_metadata_for_build_wheel = build.prepare_metadata_for_build_wheel
 
 ROOT = Path(__file__).resolve().parent.parent
 

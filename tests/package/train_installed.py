@@ -17,6 +17,8 @@ def worker(address, job, rank, order):
 
     import gradwire
 
+    torch.set_num_threads(1)
+
     assert Path(gradwire.__file__).is_relative_to(sys.prefix)
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=30) == b"\x08\x01"
