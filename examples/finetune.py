@@ -8,7 +8,6 @@ The default text is the Python language reference that ships with Python (PSF li
 
 import argparse
 import json
-import os
 import resource
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -59,13 +58,13 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--text", type=Path)
-    parser.add_argument("--job", default=f"finetune-{os.environ.get('TORCHELASTIC_RUN_ID')}")
+    parser.add_argument("--job", help="a job of the same name is continued")
     flags = parser.parse_args()
 
     rows = read_sequences(flags.text)
     # Without dropout, so that the methods differ in nothing else.
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
-    with gradwire.connect(job=flags.job, timeout=600) as group:
+    with gradwire.connect(job=flags.job or f"finetune-{flags.method}", timeout=600) as group:
         held_out = rows[:HELD_OUT].chunk(group.world_size)[group.rank]
         own = rows[HELD_OUT + group.rank :: group.world_size]
         loss_before = group.all_reduce(mean_loss(model, held_out)).item()
