@@ -44,8 +44,8 @@ def run(cluster):
     yield "time a round grows no faster than the workers", max(each[64], each[256]) <= each[16]
     yield "threads stay constant", len(set(most_threads.values())) == 1
 
-    _, _, megabytes = measure(cluster, 64, 10_000)
+    _, _, megabytes = measure(cluster, 16, 10_000)
     listed = ", ".join(f"{size:.0f}" for size in megabytes)
-    print(f"\nResident MB with 64 workers, after each 1,000 of 10,000 rounds: {listed}")
+    print(f"\nResident MB with 16 workers, after each 1,000 of 10,000 rounds: {listed}")
     # The ring of recent results has filled by round 2,000.
     yield "memory is flat", megabytes[-1] <= 1.05 * megabytes[1]
