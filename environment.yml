@@ -35,6 +35,8 @@ dependencies:
   - benchmark=1.9.5
   - rapidcheck=2023.4.13
   - pytest=9
+  - pytest-xdist=3.8
+  - docker-compose=5.5
   - grpcurl=1.9
   - safetensors=0.7
   # Linters

@@ -31,16 +31,28 @@ foreach(header
     common/compression/bit_counts.h
     common/compression/options.h
     common/compression/recipe.h
+    common/experience/collate.h
+    common/experience/split.h
+    common/experience/value.h
+    common/sinkhorn/options.h
     common/tensor/layout.h
     common/tensor/tensor.h
     common/tensor/view.h
+    common/timesteps/timestep_sampler.h
+    common/topology/diffusion.h
+    common/topology/graph.h
     worker/client/exchange.h
     worker/client/group.h
+    worker/client/neighbor_mixer.h
     worker/client/options.h
+    worker/client/replay_buffer.h
     worker/client/replica.h
     worker/client/round.h
     worker/client/stats.h
-    worker/torch/gradwire.h)
+    worker/torch/gradwire.h
+    worker/torch/neighbors.h
+    worker/torch/replay.h
+    worker/torch/routing.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header} DESTINATION include/gradwire/${folder})
 endforeach()

@@ -1,6 +1,7 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
-set(services gradwire/v1/exchange gradwire/v1/jobs)
+set(services exchange jobs meetings neighbors replay routing)
+list(TRANSFORM services PREPEND gradwire/v1/)
 set(schemas ${services} gradwire/v1/spec gradwire/stored/v1/stored grpc/health/v1/health)
 list(TRANSFORM schemas APPEND .proto OUTPUT_VARIABLE schema_files)
 list(TRANSFORM services APPEND .proto OUTPUT_VARIABLE service_files)
@@ -18,13 +19,39 @@ add_custom_command(
 add_custom_target(gradwire_generated DEPENDS ${message_headers} ${stub_headers})
 
 # Generated code is not held to our warnings.
-add_library(gradwire_schema STATIC ${message_sources} ${stub_sources})
-add_dependencies(gradwire_schema gradwire_generated)
-target_include_directories(gradwire_schema SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
-target_link_libraries(gradwire_schema PUBLIC gRPC::grpc++ protobuf::libprotobuf)
-set_source_files_properties(${message_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+add_library(gradwire_stubs OBJECT ${stub_sources})
+add_library(gradwire_schema STATIC ${message_sources} $<TARGET_OBJECTS:gradwire_stubs>)
+foreach(target gradwire_schema gradwire_stubs)
+  add_dependencies(${target} gradwire_generated)
+  target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
+  target_link_libraries(${target} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
+endforeach()
+# Every file of messages has statics of these names, which would clash in a unity build.
+foreach(source IN LISTS message_sources)
+  cmake_path(GET source STEM stem)
+  set(before "")
+  set(after "")
+  foreach(name schemas file_message_globals _static_init2_)
+    string(APPEND before "#define ${name} ${name}_of_${stem}\n")
+    string(APPEND after "#undef ${name}\n")
+  endforeach()
+  file(CONFIGURE OUTPUT ${generated}/${stem}_unit.cc CONTENT "${before}#include \"${source}\"\n${after}")
+  target_sources(gradwire_schema PRIVATE ${generated}/${stem}_unit.cc)
+endforeach()
+set_source_files_properties(${message_sources} PROPERTIES HEADER_FILE_ONLY ON)
+# The stubs only set calls up; the code that carries messages is instantiated in our own files.
+gradwire_unoptimised(gradwire_stubs)
 
-gradwire_library(gradwire_proto channel.cc convert.cc credentials.cc policy.cc)
+gradwire_library(gradwire_proto
+  channel.cc
+  convert.cc
+  credentials.cc
+  policy.cc
+  serving/delivery.cc
+  serving/grpc_server.cc
+  serving/listen.cc
+  serving/mailbox.cc
+  serving/token_check.cc)
 target_link_libraries(gradwire_proto PUBLIC gradwire_common gradwire_schema PRIVATE OpenSSL::Crypto)
 
 gradwire_library(gradwire_program program.cc)

@@ -44,6 +44,58 @@ Compressor CompressorFromProto(const v1::Compressor& proto) {
 
 }  // namespace
 
+v1::DType ToProto(DType dtype) { return EnumToProto<v1::DType>(dtype); }
+
+absl::StatusOr<DType> FromProto(v1::DType proto) {
+  const auto dtype = EnumFromProto<DType>(proto);
+  if (dtype > kLastDType) return Invalid("dtype ", proto, " is unknown");
+  return dtype;
+}
+
+v1::Share ToProto(const sinkhorn::Share& share) {
+  const sinkhorn::Terms& terms = share.terms;
+  v1::Share proto;
+  proto.mutable_values()->Assign(share.values.begin(), share.values.end());
+  proto.set_tokens(share.tokens);
+  proto.set_combination(static_cast<v1::Combination>(terms.combination));
+  proto.set_step(terms.step);
+  proto.set_experts(terms.experts);
+  proto.set_problems(terms.problems);
+  proto.set_k(terms.k);
+  proto.set_capacity_factor(terms.capacity_factor);
+  proto.set_tolerance(terms.tolerance);
+  proto.set_max_sweeps(terms.max_sweeps);
+  proto.set_start_checksum(terms.start_checksum);
+  return proto;
+}
+
+absl::StatusOr<sinkhorn::Share> FromProto(const v1::Share& proto) {
+  if (proto.combination() < 1 || proto.combination() > v1::Combination_MAX) {
+    return Invalid("a share has no known combination");
+  }
+  if (static_cast<size_t>(proto.values_size()) > sinkhorn::kMaxShareValues) {
+    return Invalid("a share takes up to ", sinkhorn::kMaxShareValues, " numbers");
+  }
+  return sinkhorn::Share{{static_cast<sinkhorn::Combination>(proto.combination()), proto.step(),
+                          proto.experts(), proto.problems(), proto.k(), proto.capacity_factor(),
+                          proto.tolerance(), proto.max_sweeps(), proto.start_checksum()},
+                         proto.tokens(),
+                         {proto.values().begin(), proto.values().end()}};
+}
+
+v1::Failure ToProto(const absl::Status& error) {
+  v1::Failure proto;
+  proto.set_code(static_cast<int>(error.code()));
+  proto.set_message(PlainLine(error.message()));
+  return proto;
+}
+
+absl::Status FromProto(const v1::Failure& proto) {
+  const bool known = proto.code() > 0 && proto.code() <= 16;
+  return {known ? static_cast<absl::StatusCode>(proto.code()) : absl::StatusCode::kInternal,
+          PlainLine(proto.message())};
+}
+
 LayoutProto ToProto(const Layout& layout) {
   LayoutProto proto;
   for (const TensorSpec& tensor : layout) {

@@ -9,9 +9,11 @@
 namespace gradwire {
 
 inline constexpr size_t kMaxSkipReasonBytes = 1024;
+// Of a replay table, so that their ids and priorities fit in one message.
+inline constexpr size_t kMaxItemsInCall = size_t{1} << 17;
 
-// Names of jobs and exchanges appear in logs, labels and pages, so they are plain: 1 to 128
-// letters, digits and the marks "._-". `what` is "job" or "exchange".
+// Names of jobs, exchanges and tables appear in logs, labels and pages, so they are plain: 1 to 128
+// letters, digits and the marks "._-". `what` is one of those words.
 absl::Status ValidateName(std::string_view what, std::string_view name);
 
 // Checks the name, the policy and the rank.

@@ -8,7 +8,16 @@
 namespace gradwire {
 
 enum class Direction : uint8_t { kUp, kDown };
-enum class TrafficKind : uint8_t { kRound, kSnapshot, kControl };
+enum class TrafficKind : uint8_t {
+  kRound,
+  kSnapshot,
+  kControl,
+  kReplay,
+  kRouting,
+  kNeighbor,  // From worker to worker.
+  kRelay,     // The same through the server.
+};
+inline constexpr size_t kTrafficKinds = 7;
 
 inline TrafficKind KindOf(const v1::RunRequest& head) {
   if (head.has_push()) return TrafficKind::kRound;

@@ -1,9 +1,10 @@
 """Makes an installed tree carry the conda libraries that it needs, or only their licences.
 
     bundle.py wheel PREFIX FOLDER      copies the libraries into FOLDER/lib, and their licences
+    bundle.py programs PREFIX FOLDER   the same for the programs in FOLDER/bin alone
     bundle.py licences PREFIX FOLDER   copies the licences of what is compiled into our own files
 
-The copies get names and symbols of their own. A Python process may hold other versions of the C++
+A wheel's copies get names and symbols of their own. A Python process may hold other versions of the C++
 library, Abseil, Protobuf, gRPC and OpenSSL, and neither side must ever bind to the other's.
 """
 
@@ -80,6 +81,28 @@ def bundle_libraries(prefix: Path, folder: Path) -> set[Path]:
     return set(libraries.values())
 
 
+def bundle_programs(prefix: Path, folder: Path) -> set[Path]:
+    """conda's libraries look for each other in their own folder, so plain copies will do."""
+    programs = list(folder.glob("bin/*"))
+    libraries = libraries_of(programs, prefix)
+    # MKL loads its parts, and the kernels for the processor, by name.
+    if any(soname.startswith("libmkl") for soname in libraries):
+        kernels = re.compile(
+            r"libmkl_(vml_)?(core|intel_lp64|intel_thread|def|cmpt|mc3|avx\d+)\.so\.\d+"
+        )
+        libraries |= {p.name: p for p in prefix.glob("lib/libmkl*") if kernels.fullmatch(p.name)}
+    (folder / "lib").mkdir()
+    for path in set(libraries.values()):
+        shutil.copy(path, folder / "lib")
+    for soname, path in libraries.items():
+        if soname != path.name:
+            (folder / "lib" / soname).symlink_to(path.name)
+    for program in programs:
+        output_of("strip", program)
+        output_of("patchelf", "--force-rpath", "--set-rpath", "$ORIGIN/../lib", program)
+    return set(libraries.values())
+
+
 def copy_licences(prefix: Path, libraries: set[Path], folder: Path) -> None:
     files = {str(path.relative_to(prefix.resolve())) for path in libraries}
     for record in prefix.glob("conda-meta/*.json"):
@@ -103,4 +126,5 @@ def copy_licences(prefix: Path, libraries: set[Path], folder: Path) -> None:
 
 if __name__ == "__main__":
     mode, prefix, folder = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
-    copy_licences(prefix, bundle_libraries(prefix, folder) if mode == "wheel" else set(), folder)
+    bundle = {"wheel": bundle_libraries, "programs": bundle_programs}.get(mode)
+    copy_licences(prefix, bundle(prefix, folder) if bundle else set(), folder)

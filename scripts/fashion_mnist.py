@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+import debian_package
+
 # Of the unpacked bytes, because Debian recompressed the files.
 SHA256 = {
     "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
@@ -39,13 +41,7 @@ def installed_package(scratch: Path) -> Path:
 
 
 def downloaded_package(scratch: Path) -> Path:
-    """Fetches Debian's package with package lists of its own, which needs no root."""
-    (scratch / "lists" / "partial").mkdir(parents=True)
-    apt = ["apt-get", "-o", f"Dir::State::Lists={scratch}/lists", "-o", f"Dir::Cache={scratch}"]
-    for command in ([*apt, "update"], [*apt, "download", "dataset-fashion-mnist"]):
-        subprocess.run(command, cwd=scratch, check=True, capture_output=True, timeout=600)
-    (package,) = scratch.glob("*.deb")
-    subprocess.run(["dpkg-deb", "--extract", package, scratch], check=True, capture_output=True)
+    debian_package.unpack("dataset-fashion-mnist", scratch)
     return scratch / DEBIAN_FOLDER
 
 

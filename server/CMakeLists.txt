@@ -1,28 +1,46 @@
 # The server. It never links LibTorch or anything of worker/.
 find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 
-gradwire_library(gradwire_server_core
+# State machines, which are compiled as one unit, and the gRPC adapters, as another.
+set(machines
   exchange/coordinator.cc
-  exchange/exchange_host.cc
   exchange/ledger.cc
+  metrics/metric_set.cc
   metrics/metrics.cc
+  metrics/worker_reports.cc
+  replay/table.cc
+  replay/table_log.cc
+  replay/table_state.cc
+  routing/group_sweeps.cc
   runtime/executor.cc
   runtime/job.cc
   runtime/job_table.cc
-  runtime/listen.cc
   runtime/membership.cc
   runtime/quorum.cc
+  runtime/rendezvous.cc
   storage/database.cc
   storage/store.cc
-  web/pages.cc
+  storage/table_store.cc
+  web/plot.cc
+  web/status_page.cc)
+set(adapters
+  exchange/exchange_host.cc
   exchange/exchange_service.cc
   jobs/job_service.cc
-  runtime/token_check.cc
+  meetings/meeting_service.cc
+  neighbors/relay_service.cc
+  neighbors/topology_keeper.cc
+  replay/replay_service.cc
+  replay/table_host.cc
+  routing/routing_service.cc
   server.cc
-  web/http_server.cc)
-set_source_files_properties(web/http_server.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-# The files that include gRPC are listed last, so that they compile as one unit.
-set_target_properties(gradwire_server_core PROPERTIES UNITY_BUILD_BATCH_SIZE 13)
+  web/pages.cc)
+gradwire_library(gradwire_server_core ${machines} ${adapters} web/http_server.cc)
+set_target_properties(gradwire_server_core PROPERTIES UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${machines} PROPERTIES UNITY_GROUP machines)
+set_source_files_properties(${adapters} PROPERTIES UNITY_GROUP adapters)
+# It handles a request every few seconds, and its library is slow to optimise.
+set_source_files_properties(web/http_server.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_include_directories(gradwire_server_core SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 target_link_libraries(gradwire_server_core
   PUBLIC gradwire_proto absl::log prometheus-cpp::core

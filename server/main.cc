@@ -71,6 +71,15 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-buffered-bytes", limits.max_buffered_bytes,
                  "Memory for all exchanges and the pushes in hand")
       ->transform(CLI::AsSizeValue(true).description("SIZE"));
+  app.add_option("--max-tables", limits.max_tables, "Replay tables in a job")->check(count);
+  app.add_option("--max-replay-bytes", limits.max_replay_bytes, "Memory for all replay tables")
+      ->transform(CLI::AsSizeValue(true).description("SIZE"));
+  app.add_option("--max-item-bytes", limits.max_item_bytes, "One item of a replay table")
+      ->transform(CLI::AsSizeValue(true).description("SIZE"));
+  app.add_option("--max-batch-bytes", limits.max_batch_bytes, "The items of one append or sample")
+      ->transform(CLI::AsSizeValue(true).description("SIZE"));
+  app.add_option("--max-logits", limits.max_logits, "Logits in a matrix that the server balances")
+      ->check(count);
   app.add_option("--max-ring-bytes", limits.max_ring_bytes,
                  "Recent results that an exchange keeps for catching up")
       ->transform(CLI::AsSizeValue(true).description("SIZE"));
@@ -87,6 +96,7 @@ int Main(int argc, char** argv) {
   ServerOptions options;
   options.threads = std::clamp(std::thread::hardware_concurrency(), 2U, 16U);
   options.limits.max_buffered_bytes = UsableMemoryBytes() / 4 * 3;
+  options.limits.max_replay_bytes = UsableMemoryBytes() / 2;
   if (const char* token = std::getenv("GRADWIRE_TOKEN")) options.token = token;
   CLI::App app("The gradwire parameter server", "gradwire-server");
   AddFlags(app, options);

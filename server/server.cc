@@ -11,15 +11,17 @@
 #include "grpc/health/v1/health.pb.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
-#include "grpcpp/security/server_credentials.h"
-#include "grpcpp/server.h"
-#include "grpcpp/server_builder.h"
-#include "proto/channel.h"
-#include "proto/credentials.h"
+#include "proto/serving/grpc_server.h"
+#include "proto/serving/listen.h"
 #include "server/exchange/exchange_host.h"
 #include "server/exchange/exchange_service.h"
 #include "server/jobs/job_service.h"
-#include "server/runtime/listen.h"
+#include "server/meetings/meeting_service.h"
+#include "server/neighbors/relay_service.h"
+#include "server/neighbors/topology_keeper.h"
+#include "server/replay/replay_service.h"
+#include "server/replay/table_host.h"
+#include "server/routing/routing_service.h"
 #include "server/web/pages.h"
 
 namespace gradwire::server {
@@ -51,19 +53,6 @@ absl::Status CheckOptions(const ServerOptions& options, const Address& address) 
                  "with --token-file or --tls-client-ca; on a network you trust, give --insecure");
 }
 
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> MakeCredentials(
-    const ServerOptions& options) {
-  if (options.tls_cert.empty()) return grpc::InsecureServerCredentials();
-  ABSL_ASSIGN_OR_RETURN(const KeyPair pair, ReadKeyPair(options.tls_cert, options.tls_key));
-  grpc::SslServerCredentialsOptions tls;
-  tls.pem_key_cert_pairs.push_back({pair.key, pair.certificates});
-  if (!options.tls_client_ca.empty()) {
-    ABSL_ASSIGN_OR_RETURN(tls.pem_root_certs, ReadCertificates(options.tls_client_ca));
-    tls.client_certificate_request = GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
-  }
-  return grpc::SslServerCredentials(tls);
-}
-
 absl::StatusOr<std::string> FindToken(const ServerOptions& options) {
   if (!options.token_file.empty()) return ReadToken(options.token_file);
   return options.token.empty() ? options.token : CleanToken(options.token);
@@ -78,11 +67,14 @@ absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServerOptions& options) {
 class RunningServer : public Server {
  public:
   RunningServer(const ServerOptions& options, std::string_view token, std::unique_ptr<Store> store)
-      : runtime_(options.limits, absl::Seconds(options.lease_seconds), options.threads, token,
-                 std::move(store)),
+      : runtime_(options, token, std::move(store)),
         idle_after_(absl::Seconds(options.idle_seconds)),
         job_service_(runtime_),
-        exchange_service_(runtime_) {}
+        exchange_service_(runtime_),
+        replay_service_(runtime_),
+        routing_service_(runtime_),
+        meeting_service_(runtime_),
+        relay_service_(runtime_) {}
 
   ~RunningServer() override {
     const absl::Status stopping = absl::UnavailableError("the server is shutting down");
@@ -97,31 +89,29 @@ class RunningServer : public Server {
       for (const auto& job : runtime_.jobs.All()) job->Close(stopping);
     });
     runtime_.executor.Stop();
+    runtime_.replay_executor.Stop();
+    runtime_.solver_executor.Stop();
   }
 
   absl::Status Recover() {
     ABSL_RETURN_IF_ERROR(runtime_.jobs.Recover());
-    return ExchangeHost::Recover(runtime_);
+    ABSL_RETURN_IF_ERROR(ExchangeHost::Recover(runtime_));
+    ABSL_RETURN_IF_ERROR(RecoverTopologies(runtime_));
+    return TableHost::Recover(runtime_);
   }
 
   absl::Status Listen(Address grpc, Address http,
                       const std::shared_ptr<grpc::ServerCredentials>& credentials) {
     ABSL_ASSIGN_OR_RETURN(http_, HttpServer::Start(http, MakePages(runtime_)));
     http.port = http_->port();
-    ABSL_RETURN_IF_ERROR(CheckCanListen(grpc));
     grpc::EnableDefaultHealthCheckService(true);
     google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    ConfigureServerChannels(runtime_.lease, builder);
-    const std::string asked = grpc.ToString();
-    builder.AddListeningPort(asked, credentials, &grpc.port);
-    builder.RegisterService(&job_service_).RegisterService(&exchange_service_);
-    std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
-    guards.push_back(runtime_.token.MakeGuard(runtime_.metrics));
-    builder.experimental().SetInterceptorCreators(std::move(guards));
-    grpc_ = builder.BuildAndStart();
-    if (!grpc_) return Refused("cannot listen on ", asked, "; GRPC_VERBOSITY=error shows why");
+    const std::vector<grpc::Service*> services = {&job_service_,     &exchange_service_,
+                                                  &replay_service_,  &routing_service_,
+                                                  &meeting_service_, &relay_service_};
+    ABSL_ASSIGN_OR_RETURN(grpc_,
+                          StartGrpcServer(grpc, credentials, runtime_, runtime_.lease, services));
     grpc_address_ = grpc.ToString();
     http_address_ = http.ToString();
     ticker_ = std::thread([this] {
@@ -140,6 +130,10 @@ class RunningServer : public Server {
   const absl::Duration idle_after_;
   JobService job_service_;
   ExchangeService exchange_service_;
+  ReplayService replay_service_;
+  RoutingService routing_service_;
+  MeetingService meeting_service_;
+  RelayService relay_service_;
   std::unique_ptr<grpc::Server> grpc_;
   std::unique_ptr<HttpServer> http_;
   std::string grpc_address_;
@@ -155,7 +149,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   ABSL_ASSIGN_OR_RETURN(const Address http, InContext("--http", ParseAddress(options.http)));
   ABSL_RETURN_IF_ERROR(CheckOptions(options, grpc));
   ABSL_ASSIGN_OR_RETURN(const std::string token, FindToken(options));
-  ABSL_ASSIGN_OR_RETURN(const auto credentials, MakeCredentials(options));
+  ABSL_ASSIGN_OR_RETURN(
+      const auto credentials,
+      ReadServerCredentials(options.tls_cert, options.tls_key, options.tls_client_ca));
   const std::string folder = "state folder " + Quote(options.state_dir);
   ABSL_ASSIGN_OR_RETURN(auto store, InContext(folder, OpenStore(options)));
   // A taken port is worth knowing about before a long recovery.

@@ -18,20 +18,30 @@ function(gradwire_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
-gradwire_test(common_test common/link_test.cc common/payload_test.cc common/selection_test.cc
+gradwire_test(common_test
+  common/diffusion_test.cc
+  common/experience_test.cc
+  common/link_test.cc
+  common/payload_test.cc
+  common/selection_test.cc
+  common/sinkhorn_test.cc
+  common/timesteps_test.cc
   LINK hwy::hwy nlohmann_json::nlohmann_json ${RAPIDCHECK_LIBRARY})
 gradwire_test(service_test
   proto/chunks_test.cc
   server/bad_requests_test.cc
   server/ledger_test.cc
   server/membership_test.cc
+  server/rendezvous_test.cc
   server/simulation_test.cc
   worker/client_test.cc
+  worker/services_test.cc
   worker/shard_test.cc
   LINK gradwire_app_files gradwire_client gradwire_server_core)
 
 if(GRADWIRE_TORCH)
-  gradwire_test(torch_test worker/torch_test.cc LINK gradwire_server_core gradwire_torch)
+  gradwire_test(torch_test worker/torch_services_test.cc worker/torch_test.cc
+    LINK gradwire_server_core gradwire_torch)
   find_package(benchmark CONFIG REQUIRED)
   gradwire_program(codec_bench bench/codec_bench.cc)
   set_target_properties(codec_bench PROPERTIES EXCLUDE_FROM_ALL ON)
@@ -44,7 +54,7 @@ target_link_libraries(load_bench PRIVATE
   gradwire_client gradwire_proto nlohmann_json::nlohmann_json)
 
 # Declared even without libFuzzer, so that the linter knows how to compile them.
-foreach(parser array payload stored)
+foreach(parser array item payload stored)
   add_library(${parser}_fuzzer_code OBJECT fuzz/${parser}_fuzzer.cc)
   gradwire_target(${parser}_fuzzer_code)
   set_target_properties(${parser}_fuzzer_code PROPERTIES EXCLUDE_FROM_ALL ON)
@@ -64,6 +74,7 @@ endfunction()
 
 if(GRADWIRE_FUZZERS)
   gradwire_fuzz(payload payload payload-1)
+  gradwire_fuzz(item item seeds/item)
   gradwire_fuzz(idx array seeds/idx)
   gradwire_fuzz(npy array seeds/npy)
   gradwire_fuzz(checkpoint stored seeds/stored)

@@ -5,11 +5,20 @@ gradwire_library(gradwire_client
   client/exchange.cc
   client/group.cc
   client/jobs_client.cc
+  client/meeting.cc
+  client/meter.cc
+  client/neighbor_mixer.cc
+  client/neighbors/carriers.cc
+  client/neighbors/neighborhood.cc
+  client/neighbors/peer_port.cc
+  client/neighbors/post_office.cc
   client/options.cc
   client/participant.cc
   client/participant_state.cc
+  client/replay_buffer.cc
   client/replica.cc
-  client/session.cc)
+  client/session.cc
+  client/table_lines.cc)
 target_link_libraries(gradwire_client PUBLIC gradwire_common PRIVATE gradwire_proto)
 
 gradwire_program(gradwire-jobs app/jobs_main.cc)
@@ -30,21 +39,34 @@ target_link_libraries(gradwire_app_files
 if(GRADWIRE_TORCH)
   find_package(indicators CONFIG REQUIRED)
 
-  gradwire_library(gradwire_torch torch/gradwire.cc)
+  gradwire_library(gradwire_torch
+    torch/gradwire.cc torch/neighbors.cc torch/replay.cc torch/routing.cc)
+  # It only presents tensors, and LibTorch's headers are slow to optimise.
+  gradwire_unoptimised(gradwire_torch)
   target_link_libraries(gradwire_torch PUBLIC gradwire_client torch)
 
-  gradwire_program(gradwire-worker
+  # LibTorch's headers are compiled once, apart from the rest.
+  set(with_torch
+    app/tasks/denoise.cc
+    app/tasks/experts.cc
+    app/tasks/gossip.cc
+    app/tasks/rlhf.cc
     app/train/models.cc
-    app/train/train.cc
+    app/train/train.cc)
+  set(plain
+    app/tasks/regress.cc
+    app/tasks/task_flags.cc
+    app/tasks/task_support.cc
     app/train/flags.cc
     app/train/progress.cc
     app/train/summary.cc
     app/worker_main.cc)
-  # LibTorch's headers are compiled once, apart from the rest.
+  gradwire_program(gradwire-worker ${with_torch} ${plain})
+  # The arithmetic is in LibTorch and in common/.
+  gradwire_unoptimised(gradwire-worker)
   set_target_properties(gradwire-worker PROPERTIES UNITY_BUILD_MODE GROUP)
-  set_source_files_properties(app/train/models.cc app/train/train.cc PROPERTIES UNITY_GROUP torch)
-  set_source_files_properties(app/train/flags.cc app/train/progress.cc app/train/summary.cc
-    app/worker_main.cc PROPERTIES UNITY_GROUP plain)
+  set_source_files_properties(${with_torch} PROPERTIES UNITY_GROUP torch)
+  set_source_files_properties(${plain} PROPERTIES UNITY_GROUP plain)
   target_link_libraries(gradwire-worker PRIVATE
     gradwire_app_files gradwire_program gradwire_proto gradwire_torch indicators::indicators
     nlohmann_json::nlohmann_json)

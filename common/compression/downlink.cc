@@ -53,12 +53,15 @@ CompressedTensor Downlink::OuterStep(size_t tensor, const CompressedTensor& aggr
   return OwningDense(std::move(step));
 }
 
-std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, uint64_t round) {
+std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, uint64_t round,
+                             int threads) {
   std::vector<CompressedTensor> published;
   SeededRandom seeds(round);
   for (size_t i = 0; i < aggregate.size(); ++i) {
-    const RoundSettings settings = {DensityInRound(recipe_.downlink, round), seeds.Next(),
-                                    LargestFinite(layout_[i].dtype)};
+    const RoundSettings settings = {.density = DensityInRound(recipe_.downlink, round),
+                                    .seed = seeds.Next(),
+                                    .max_magnitude = LargestFinite(layout_[i].dtype),
+                                    .threads = threads};
     if (PassesThrough(i, aggregate[i])) {
       published.push_back(aggregate[i]);
     } else if (!sparse_) {

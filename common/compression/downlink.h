@@ -32,7 +32,7 @@ class Downlink {
   Downlink(Layout layout, const Recipe& recipe);
 
   // The payload to publish for round `round`. A tensor that no worker sent stays absent.
-  std::string Encode(std::span<const CompressedTensor> aggregate, uint64_t round);
+  std::string Encode(std::span<const CompressedTensor> aggregate, uint64_t round, int threads = 1);
 
   // Changes the state as Encode did when it turned `aggregate` into `published`. It selects
   // nothing, so a stored round replays the same under any later release.

@@ -21,6 +21,7 @@ struct RoundSettings {
   // A sparse method sends no larger magnitude, and the excess stays in the residual.
   float max_magnitude = FLT_MAX;
   float rate = 1;  // The magnitude that signsgd gives its signs.
+  int threads = 1;
 };
 
 struct MethodInfo {

@@ -6,6 +6,7 @@
 
 #include "common/io/random.h"
 #include "common/tensor/kernels.h"
+#include "common/tensor/parallel.h"
 
 namespace gradwire {
 namespace {
@@ -34,9 +35,10 @@ uint32_t KeepLargest(size_t k, SparseForm& entries) {
   return cut;
 }
 
-// One pass over the signal: the k largest of the entries that reach `threshold`. Whenever too many
+// One pass over part of the signal: the entries that reach `threshold`, or at least
+// the k largest of them. Whenever too many
 // candidates pile up the threshold rises, so memory follows k even if all entries are equal.
-SparseForm Scan(const Signal& signal, size_t k, uint32_t threshold) {
+SparseForm ScanPart(const Signal& signal, size_t first, size_t end, size_t k, uint32_t threshold) {
   const size_t capacity = 3 * k + kBlockSize;
   SparseForm found;
   if (threshold != kAnyNonzero) {
@@ -45,8 +47,8 @@ SparseForm Scan(const Signal& signal, size_t k, uint32_t threshold) {
   }
   std::array<float, kBlockSize> scratch;
   std::array<uint32_t, kBlockSize + kernels::kCollectSlack> hits;
-  for (size_t begin = 0; begin < signal.size; begin += kBlockSize) {
-    const size_t count = std::min(kBlockSize, signal.size - begin);
+  for (size_t begin = first; begin < end; begin += kBlockSize) {
+    const size_t count = std::min(kBlockSize, end - begin);
     std::span<const float> block;
     if (signal.update != nullptr) block = signal.update->Read(begin, {scratch.data(), count});
     size_t hit_count = 0;
@@ -64,6 +66,19 @@ SparseForm Scan(const Signal& signal, size_t k, uint32_t threshold) {
     }
     // Later entries lose ties, so they have to beat the cut.
     if (found.indices.size() > capacity) threshold = KeepLargest(k, found) + 1;
+  }
+  return found;
+}
+
+SparseForm Scan(const Signal& signal, size_t k, uint32_t threshold) {
+  std::vector<SparseForm> parts(PartsFor(signal.size, signal.threads));
+  ForEachPart(signal.size, parts.size(), [&](size_t part, size_t begin, size_t end) {
+    parts[part] = ScanPart(signal, begin, end, k, threshold);
+  });
+  SparseForm found = std::move(parts[0]);
+  for (const SparseForm& part : std::span(parts).subspan(1)) {
+    found.indices.insert(found.indices.end(), part.indices.begin(), part.indices.end());
+    found.values.insert(found.values.end(), part.values.begin(), part.values.end());
   }
   if (found.indices.size() > k) KeepLargest(k, found);
   return found;
@@ -129,7 +144,7 @@ SparseForm SelectLargest(const Signal& signal, double density, double sample_fra
   if (!exact && kernels::PeakBits(found.values) != threshold) return found;
   // The threshold was too high. A residual already includes the update.
   const Signal again = {signal.size, signal.residual.empty() ? signal.update : nullptr,
-                        signal.residual};
+                        signal.residual, signal.threads};
   return Scan(again, k, kAnyNonzero);
 }
 

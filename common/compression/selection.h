@@ -14,6 +14,9 @@ struct Signal {
   size_t size = 0;
   const Update* update = nullptr;
   std::span<float> residual = {};
+  int threads = 1;  // No result depends on it.
+  // If set, signsgd leaves here the kernels::PeakBits of the update.
+  uint32_t* peak_bits = nullptr;
 };
 
 // ceil(size * density), where a product within rounding of an integer counts as that integer.

@@ -7,6 +7,7 @@
 
 #include "common/io/errors.h"
 #include "common/tensor/kernels.h"
+#include "common/tensor/parallel.h"
 
 namespace gradwire {
 namespace {
@@ -104,12 +105,17 @@ double Update::SquaredNorm() const {
   return total;
 }
 
-absl::Status Update::Check(double limit) const {
-  double peak = 0;
-  ForEachBlock(*this, HeldAs(values.dtype), [&](size_t /*begin*/, auto block) {
-    const double block_peak = Peak(View(block));
-    peak = std::isnan(block_peak) ? INFINITY : std::max(peak, block_peak);
+absl::Status Update::Check(double limit, int threads) const {
+  std::vector<double> peaks(PartsFor(size(), threads));
+  ForEachPart(size(), peaks.size(), [&](size_t part, size_t begin, size_t end) {
+    double peak = 0;
+    ForEachBlock(Slice(begin, end - begin), HeldAs(values.dtype), [&](size_t, auto block) {
+      const double block_peak = Peak(View(block));
+      peak = std::isnan(block_peak) ? INFINITY : std::max(peak, block_peak);
+    });
+    peaks[part] = peak;
   });
+  const double peak = std::ranges::max(peaks);
   if (!std::isfinite(peak)) return Invalid("a value is not finite");
   if (peak > limit) return Invalid("a value of magnitude ", peak, " is over the limit of ", limit);
   return absl::OkStatus();

@@ -23,6 +23,11 @@ struct Update {
 
   size_t size() const { return values.size; }
 
+  Update Slice(size_t begin, size_t count) const {
+    return {values.Slice(begin, count), base ? std::optional(base->Slice(begin, count)) : base,
+            scale};
+  }
+
   // The entries from `begin`, as many as `scratch` holds and at most kBlockSize. They are either
   // written to `scratch` or, when no conversion is needed, read where they are.
   std::span<const float> Read(size_t begin, std::span<float> scratch) const;
@@ -36,7 +41,7 @@ struct Update {
   double SquaredNorm() const;
 
   // Refuses an entry that is not finite or whose magnitude is over `limit`.
-  absl::Status Check(double limit) const;
+  absl::Status Check(double limit, int threads = 1) const;
 };
 
 }  // namespace gradwire

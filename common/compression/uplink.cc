@@ -30,7 +30,12 @@ Uplink::Uplink(Layout layout, const Compressor& compressor, int world_size, doub
       max_magnitude_(max_magnitude),
       state_(layout_, compressor) {}
 
-absl::Status Uplink::Check(std::span<const TensorUpdate> updates) const {
+bool Uplink::ChecksItself(size_t tensor) const {
+  return compressor_.method == Method::kSignSgd && compressor_.momentum == 0 &&
+         max_magnitude_ == kMaxUpdateMagnitude && layout_[tensor].role == Role::kParameter;
+}
+
+absl::Status Uplink::Check(std::span<const TensorUpdate> updates, int threads) const {
   if (updates.size() != layout_.size()) {
     return Invalid("there are ", updates.size(), " updates for ", layout_.size(), " tensors");
   }
@@ -41,7 +46,7 @@ absl::Status Uplink::Check(std::span<const TensorUpdate> updates) const {
     ABSL_RETURN_IF_ERROR(CheckFits(spec, update->values));
     const absl::Status status =
         rate >= 0 && rate <= kMaxUpdateMagnitude
-            ? update->Check(max_magnitude_)
+            ? (ChecksItself(i) ? absl::OkStatus() : update->Check(max_magnitude_, threads))
             : Invalid("the rate must be finite and not negative, not ", rate);
     if (!status.ok()) return InContext(absl::StrCat("tensor ", Quote(spec.name)), status);
   }
@@ -83,8 +88,8 @@ CompressedTensor Uplink::CompressParameter(size_t tensor, Update update,
 }
 
 absl::StatusOr<std::string> Uplink::Encode(std::span<const TensorUpdate> updates, uint64_t round,
-                                           uint64_t seed) {
-  ABSL_RETURN_IF_ERROR(Check(updates));
+                                           uint64_t seed, int threads) {
+  ABSL_RETURN_IF_ERROR(Check(updates, threads));
   const double clip_factor = ClipFactor(updates);
   SeededRandom seeds(seed, round);
   std::string payload = StartPayload();
@@ -92,12 +97,16 @@ absl::StatusOr<std::string> Uplink::Encode(std::span<const TensorUpdate> updates
   for (size_t i = 0; i < updates.size(); ++i) {
     const RoundSettings settings = {DensityInRound(compressor_, round), seeds.Next(),
                                     LargestFinite(layout_[i].dtype),
-                                    static_cast<float>(updates[i].rate)};
+                                    static_cast<float>(updates[i].rate), threads};
     std::optional<Update> update = updates[i].update;
     if (!update) {
       AppendRecord({layout_[i].size(), AbsentForm{}}, payload);
     } else if (layout_[i].role == Role::kBuffer) {
       AppendRecord(CompressBuffer(*update), payload);
+    } else if (ChecksItself(i)) {
+      const auto signs = state_.feedback[i].Compress(*update, settings);
+      if (!signs.ok()) return InContext("tensor " + Quote(layout_[i].name), signs.status());
+      AppendRecord(*signs, payload);
     } else {
       update->scale *= clip_factor;
       AppendRecord(CompressParameter(i, *update, settings), payload);

@@ -26,7 +26,7 @@ class Uplink {
 
   // Compresses one update a tensor for round `round`. An error changes nothing.
   absl::StatusOr<std::string> Encode(std::span<const TensorUpdate> updates, uint64_t round,
-                                     uint64_t seed);
+                                     uint64_t seed, int threads = 1);
 
   // Returns to the residuals what a payload held, when its round went on without it.
   void TakeBack(std::span<const CompressedTensor> sent);
@@ -35,7 +35,9 @@ class Uplink {
   const LinkState& state() const { return state_; }
 
  private:
-  absl::Status Check(std::span<const TensorUpdate> updates) const;
+  absl::Status Check(std::span<const TensorUpdate> updates, int threads) const;
+  // Whether the tensor is checked as it is compressed, which changes no state.
+  bool ChecksItself(size_t tensor) const;
   double ClipFactor(std::span<const TensorUpdate> updates) const;
   CompressedTensor CompressParameter(size_t tensor, Update update, const RoundSettings& round);
 

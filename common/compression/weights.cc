@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "common/codec/payload.h"
 #include "common/io/errors.h"
+#include "common/tensor/kernels.h"
 
 namespace gradwire {
 
@@ -62,9 +62,9 @@ std::string Weights::Encode() const {
 }
 
 uint32_t Weights::Checksum() const {
-  absl::crc32c_t crc{0};
-  for (const Tensor& tensor : tensors_) crc = absl::ExtendCrc32c(crc, tensor.view().bytes());
-  return static_cast<uint32_t>(crc);
+  uint32_t crc = 0;
+  for (const Tensor& tensor : tensors_) crc = kernels::ExtendCrc32c(crc, tensor.view().bytes());
+  return crc;
 }
 
 }  // namespace gradwire

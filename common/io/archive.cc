@@ -1,20 +1,18 @@
 #include "common/io/archive.h"
 
-#include "absl/crc/crc32c.h"
 #include "common/io/bytes.h"
 #include "common/io/errors.h"
+#include "common/tensor/kernels.h"
 
 namespace gradwire {
 
-uint32_t Crc32c(std::string_view bytes) {
-  return static_cast<uint32_t>(absl::ComputeCrc32c(bytes));
-}
+uint32_t Crc32c(std::string_view bytes) { return kernels::ExtendCrc32c(0, bytes); }
 
 void StreamArchive(const ArchiveFormat& format, std::span<const std::string_view> parts,
                    absl::FunctionRef<void(std::string_view)> sink) {
-  absl::crc32c_t crc{0};
+  uint32_t crc = 0;
   const auto emit = [&](std::string_view bytes) {
-    crc = absl::ExtendCrc32c(crc, bytes);
+    crc = kernels::ExtendCrc32c(crc, bytes);
     sink(bytes);
   };
   std::string field(format.magic);
@@ -27,7 +25,7 @@ void StreamArchive(const ArchiveFormat& format, std::span<const std::string_view
     emit(part);
   }
   field.clear();
-  AppendFixed(static_cast<uint32_t>(crc), field);
+  AppendFixed(crc, field);
   sink(field);
 }
 

@@ -46,6 +46,13 @@ absl::StatusOr<T> InContext(std::string_view context, absl::StatusOr<T> result) 
   return InContext(context, result.status());
 }
 
+// A message for another process's user: up to 1,024 printable ASCII characters.
+inline std::string PlainLine(std::string_view text) {
+  std::string line(text.substr(0, 1024));
+  for (char& c : line) c = c < ' ' || c > '~' ? '?' : c;
+  return line;
+}
+
 // Users' text, made safe for a one-line message: quoted, escaped and cut to a readable length.
 inline std::string Quote(std::string_view text) {
   constexpr size_t kLongest = 300;

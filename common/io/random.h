@@ -36,6 +36,9 @@ class SeededRandom {
     return static_cast<uint64_t>((static_cast<__uint128_t>(Next()) * bound) >> 64);
   }
 
+  // A number in [0, 1).
+  double Uniform() { return static_cast<double>(Next() >> 11) * 0x1p-53; }
+
   template <typename T>
   void Shuffle(std::span<T> items) {
     for (size_t i = items.size(); i > 1; --i) std::swap(items[i - 1], items[Below(i)]);

@@ -1,6 +1,9 @@
 #include "common/tensor/kernels.h"
 
 #include <algorithm>
+#include <numeric>
+
+#include "absl/crc/crc32c.h"
 
 // Highway compiles the rest of this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -57,6 +60,19 @@ uint32_t PeakBitsImpl(const float* x, size_t n) {
   }
   if (i < n) peak = hn::Max(peak, Magnitudes(hn::LoadN(d, x + i, n - i)));
   return static_cast<uint32_t>(hn::ReduceMax(Ints(), peak));
+}
+
+double SumOfSquaresImpl(const float* x, size_t n) {
+  const hn::ScalableTag<double> d;
+  double total = 0;
+  size_t i = 0;
+  auto sum = hn::Zero(d);
+  for (; i + hn::Lanes(d) <= n; i += hn::Lanes(d)) {
+    const auto wide = hn::PromoteTo(d, hn::LoadU(hn::Rebind<float, decltype(d)>(), x + i));
+    sum = hn::MulAdd(wide, wide, sum);
+  }
+  for (; i < n; ++i) total += static_cast<double>(x[i]) * x[i];
+  return total + hn::ReduceSum(d, sum);
 }
 
 // `next(i, count)` gives entries i to i + count, and zeros in any further lanes.
@@ -125,23 +141,29 @@ void DecayAndAddImpl(float* sum, float decay, const float* x, size_t n) {
   for (; i < n; ++i) sum[i] = decay * sum[i] + x[i];
 }
 
-void PackSignsImpl(const float* x, size_t n, uint64_t* nonzero, uint64_t* negative) {
+uint32_t PackSignsImpl(const float* x, size_t n, uint64_t* nonzero, uint64_t* negative) {
   const Floats d;
   const Ints di;
-  for (size_t begin = 0; begin < n; begin += 64) {
-    const size_t count = std::min<size_t>(64, n - begin);
+  auto peak = hn::Zero(di);
+  const auto pack_word = [&](size_t begin, size_t count) HWY_ATTR {
     uint64_t any = 0;
     uint64_t sign = 0;
+    HWY_UNROLL(4)
     for (size_t i = 0; i < count; i += hn::Lanes(d)) {
       PrefetchAhead(x + begin + i);
       const auto v =
           count == 64 ? hn::LoadU(d, x + begin + i) : hn::LoadN(d, x + begin + i, count - i);
+      peak = hn::Max(peak, Magnitudes(v));
       any |= MaskToBits(hn::Gt(Magnitudes(v), hn::Zero(di))) << i;
       sign |= MaskToBits(hn::Lt(hn::BitCast(di, v), hn::Zero(di))) << i;
     }
     nonzero[begin / 64] = any;
     negative[begin / 64] = sign & any;
-  }
+  };
+  size_t begin = 0;
+  for (; begin + 64 <= n; begin += 64) pack_word(begin, 64);
+  if (begin < n) pack_word(begin, n - begin);
+  return static_cast<uint32_t>(hn::ReduceMax(di, peak));
 }
 
 void AddSignsImpl(float* sum, size_t n, float scale, const uint64_t* nonzero,
@@ -193,6 +215,18 @@ HWY_INLINE uint64_t SpreadWord(uint64_t word, uint64_t mask) {
 }
 #endif
 
+uint32_t ExtendCrc32cImpl(uint32_t crc, std::string_view bytes) {
+#if HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX2
+  uint64_t state = ~crc;
+  for (uint64_t word = 0; bytes.size() >= sizeof(word); bytes.remove_prefix(sizeof(word))) {
+    hwy::CopyBytes<sizeof(word)>(bytes.data(), &word);
+    state = _mm_crc32_u64(state, word);
+  }
+  crc = ~static_cast<uint32_t>(state);
+#endif
+  return static_cast<uint32_t>(absl::ExtendCrc32c(absl::crc32c_t{crc}, bytes));
+}
+
 void CompactBitsImpl(uint64_t* words, size_t n, const uint64_t* masks) {
   for (size_t i = 0; i < n; ++i) words[i] = CompactWord(words[i], masks[i]);
 }
@@ -210,6 +244,7 @@ namespace gradwire::kernels {
 
 HWY_EXPORT(ActiveTargetImpl);
 HWY_EXPORT(PeakBitsImpl);
+HWY_EXPORT(SumOfSquaresImpl);
 HWY_EXPORT(CollectImpl);
 HWY_EXPORT(AddAndCollectImpl);
 HWY_EXPORT(SubtractImpl);
@@ -217,6 +252,7 @@ HWY_EXPORT(DecayAndAddImpl);
 HWY_EXPORT(PackSignsImpl);
 HWY_EXPORT(AddSignsImpl);
 HWY_EXPORT(CountBitsImpl);
+HWY_EXPORT(ExtendCrc32cImpl);
 HWY_EXPORT(CompactBitsImpl);
 HWY_EXPORT(SpreadBitsImpl);
 
@@ -224,6 +260,14 @@ int64_t ActiveTarget() { return HWY_DYNAMIC_DISPATCH(ActiveTargetImpl)(); }
 
 uint32_t PeakBits(std::span<const float> x) {
   return HWY_DYNAMIC_DISPATCH(PeakBitsImpl)(x.data(), x.size());
+}
+
+double SumOfSquares(std::span<const float> x) {
+  return HWY_DYNAMIC_DISPATCH(SumOfSquaresImpl)(x.data(), x.size());
+}
+
+double SumOfSquares(std::span<const double> x) {
+  return std::transform_reduce(x.begin(), x.end(), x.begin(), 0.0);
 }
 
 size_t Collect(std::span<const float> x, uint32_t threshold, uint32_t* indices) {
@@ -242,8 +286,8 @@ void DecayAndAdd(std::span<float> sum, float decay, const float* x) {
   HWY_DYNAMIC_DISPATCH(DecayAndAddImpl)(sum.data(), decay, x, sum.size());
 }
 
-void PackSigns(std::span<const float> x, uint64_t* nonzero, uint64_t* negative) {
-  HWY_DYNAMIC_DISPATCH(PackSignsImpl)(x.data(), x.size(), nonzero, negative);
+uint32_t PackSigns(std::span<const float> x, uint64_t* nonzero, uint64_t* negative) {
+  return HWY_DYNAMIC_DISPATCH(PackSignsImpl)(x.data(), x.size(), nonzero, negative);
 }
 
 void AddSigns(std::span<float> sum, float scale, const uint64_t* nonzero,
@@ -261,6 +305,10 @@ void CompactBits(std::span<uint64_t> words, const uint64_t* masks) {
 
 void SpreadBits(std::span<uint64_t> words, const uint64_t* masks) {
   HWY_DYNAMIC_DISPATCH(SpreadBitsImpl)(words.data(), words.size(), masks);
+}
+
+uint32_t ExtendCrc32c(uint32_t crc, std::string_view bytes) {
+  return HWY_DYNAMIC_DISPATCH(ExtendCrc32cImpl)(crc, bytes);
 }
 
 uint32_t KthLargest(std::span<uint32_t> keys, size_t k) {

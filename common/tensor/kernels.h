@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 namespace gradwire::kernels {
 
@@ -21,6 +22,10 @@ inline uint32_t MagnitudeBits(float x) { return std::bit_cast<uint32_t>(x) & 0x7
 int64_t ActiveTarget();
 
 uint32_t PeakBits(std::span<const float> x);
+
+// For reports only: unlike the others' results, its rounding depends on the instruction set.
+double SumOfSquares(std::span<const float> x);
+double SumOfSquares(std::span<const double> x);
 
 // Writes the ascending indices of entries whose magnitude is at least `threshold` (1 or more) and
 // returns how many there are.
@@ -35,8 +40,8 @@ void Subtract(const float* a, const float* b, std::span<float> out);
 // sum = decay * sum + x.
 void DecayAndAdd(std::span<float> sum, float decay, const float* x);
 
-// Fills two bitmaps: which entries are not zero, and which are below zero.
-void PackSigns(std::span<const float> x, uint64_t* nonzero, uint64_t* negative);
+// Fills two bitmaps: which entries are not zero, and which are below zero. Returns PeakBits.
+uint32_t PackSigns(std::span<const float> x, uint64_t* nonzero, uint64_t* negative);
 
 // sum += ±scale at the entries set in `nonzero`. Other entries keep their bits.
 void AddSigns(std::span<float> sum, float scale, const uint64_t* nonzero, const uint64_t* negative);
@@ -46,6 +51,9 @@ size_t CountBits(std::span<const uint64_t> words);
 // Moves, in each word, the bits that its mask selects down to the low end; and back.
 void CompactBits(std::span<uint64_t> words, const uint64_t* masks);
 void SpreadBits(std::span<uint64_t> words, const uint64_t* masks);
+
+// Continues a CRC32C. conda-forge's Abseil is built without the processor's instruction for it.
+uint32_t ExtendCrc32c(uint32_t crc, std::string_view bytes);
 
 // The k-th largest of `keys` (k from 1), which it reorders.
 uint32_t KthLargest(std::span<uint32_t> keys, size_t k);

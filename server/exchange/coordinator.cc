@@ -106,6 +106,7 @@ absl::Status Coordinator::Handle(const Peer* peer, Request request, absl::Time n
   absl::Status status = Dispatch(found->second, std::move(request), now);
   if (absl::IsInternal(status)) return status;
   if (!status.ok()) {
+    if (is_push) context_.metrics.CountRefusedPush();
     found->second.peer->Fail(status);
     Detach(peer);
   }
@@ -173,7 +174,8 @@ absl::Status Coordinator::OnPush(Link& link, Request request, absl::Time now) {
   link.push = std::move(push);
   // A worker may have been sampled by a server that has since restarted.
   ranks_[*link.rank].pushed = ranks_[*link.rank].sampled = true;
-  if (++pushes_ == 1) first_push_time_ = now;
+  if (++pushes_ == 1) first_push_time_ = last_push_.time = now;
+  last_push_ = {*link.rank, now, now - last_push_.time};
   if (pushes_ == quorum_) {
     straggler_deadline_ = now + absl::Seconds(context_.policy.straggler_seconds());
   }
@@ -217,6 +219,7 @@ absl::Status Coordinator::Poll(absl::Time now) {
   }
   const RoundDecision decision = DecideRound(ranks_, quorum_, straggler_deadline_, now);
   if (decision.closes()) {
+    CountStragglers(decision, now);
     ABSL_RETURN_IF_ERROR(CloseRound(decision.reason, now));
     Refresh(now);
   }
@@ -266,6 +269,15 @@ std::optional<std::string> Coordinator::SkipReason() const {
     }
   }
   return std::nullopt;
+}
+
+void Coordinator::CountStragglers(const RoundDecision& decision, absl::Time now) {
+  context_.metrics.CountStraggler(last_push_.rank, last_push_.gap);
+  for (uint32_t rank : decision.missing) {
+    if (WorthAwaiting(ranks_[rank].presence)) {
+      context_.metrics.CountStraggler(rank, now - last_push_.time);
+    }
+  }
 }
 
 absl::Status Coordinator::CloseRound(RoundReason reason, absl::Time now) {
@@ -361,6 +373,7 @@ void Coordinator::Describe(absl::Time now, v1::ExchangeInfo& info) const {
     awaited = DecideRound(ranks_, quorum_, straggler_deadline_, now).missing;
   }
   info.mutable_awaited_ranks()->Assign(awaited.begin(), awaited.end());
+  info.set_waiting(pushes_ > 0 || (ledger_->needs_weights() && has_peers()));
   info.set_awaited(what + DescribeRanks(awaited, ranks_));
 }
 

@@ -93,6 +93,7 @@ class Coordinator {
   void Refresh(absl::Time now);
   void FindWeightsSource();
   void AskForWeights(const Link& link);
+  void CountStragglers(const RoundDecision& decision, absl::Time now);
   absl::Status CloseRound(RoundReason reason, absl::Time now);
   std::optional<std::string> SkipReason() const;
   void StartRound();
@@ -110,6 +111,11 @@ class Coordinator {
   std::vector<RankState> ranks_;
   size_t pushes_ = 0;
   absl::Time first_push_time_;
+  struct {
+    uint32_t rank = 0;
+    absl::Time time;
+    absl::Duration gap;  // Since the push before it.
+  } last_push_;
   absl::Time straggler_deadline_;
   MemoryBudget::Reservation working_memory_;  // Only if the exchange has no layout.
 };

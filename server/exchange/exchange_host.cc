@@ -24,22 +24,22 @@ absl::StatusOr<std::shared_ptr<ExchangeHost>> ExchangeHost::Find(Runtime& runtim
                                                                  const std::string& name,
                                                                  IfMissing if_missing) {
   ABSL_RETURN_IF_ERROR(ValidateName("exchange", name));
-  const auto make = [&](size_t parts) -> absl::StatusOr<std::shared_ptr<JobPart>> {
+  const auto make = [&](size_t exchanges) -> absl::StatusOr<std::shared_ptr<ExchangeHost>> {
     if (if_missing == IfMissing::kRefuse) return NoSuchExchange(*job, name);
-    if (parts >= runtime.limits.max_exchanges) {
+    if (exchanges >= runtime.limits.max_exchanges) {
       return OverLimit("job ", Quote(job->name()), " is at the server's --max-exchanges of ",
                        runtime.limits.max_exchanges);
     }
     return std::make_shared<ExchangeHost>(runtime, job, name);
   };
-  ABSL_ASSIGN_OR_RETURN(const auto part, job->FindOrAddPart("exchange/" + name, make));
-  return std::static_pointer_cast<ExchangeHost>(part);
+  return job->FindOrAdd<ExchangeHost>("exchange", name, make);
 }
 
 absl::Status ExchangeHost::Recover(Runtime& runtime) {
   for (const std::shared_ptr<Job>& job : runtime.jobs.All()) {
     ABSL_ASSIGN_OR_RETURN(const auto names, runtime.store->ReadExchangeNames(job->generation()));
     for (const std::string& name : names) {
+      if (name.starts_with('#')) continue;  // Another service's entry.
       ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name, IfMissing::kAdd));
       ABSL_RETURN_IF_ERROR(host->Load(std::nullopt));
       host->Unload();
@@ -60,7 +60,8 @@ absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
                                  *runtime_.store,
                                  runtime_.memory,
                                  job_->metrics(),
-                                 runtime_.limits.max_ring_bytes};
+                                 runtime_.limits.max_ring_bytes,
+                                 static_cast<int>(runtime_.executor.threads())};
   const std::string where = absl::StrCat("job ", Quote(job_->name()), ", exchange ", Quote(name_));
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Ledger> ledger, InContext(where, Ledger::Load(context)));
   if (!ledger) {
@@ -162,6 +163,7 @@ void ExchangeHost::Unload() {
 #endif
   const absl::MutexLock lock(mutex_);
   info_.set_in_memory(false);
+  info_.clear_waiting();
   info_.clear_awaited();
   info_.clear_awaited_ranks();
 }

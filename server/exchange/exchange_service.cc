@@ -7,15 +7,15 @@
 #include "absl/status/status_macros.h"
 #include "proto/convert.h"
 #include "server/exchange/exchange_host.h"
-#include "server/runtime/stream_reactor.h"
+#include "server/runtime/server_stream.h"
 
 namespace gradwire::server {
 namespace {
 
 // Joins chunks into requests, cuts replies into chunks, and counts both.
-class RunStream : public StreamReactor<v1::RunRequest, v1::RunResponse>, public Peer {
+class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public Peer {
  public:
-  using StreamReactor::StreamReactor;
+  using ServerStream::ServerStream;
 
   void Send(Reply reply) override {
     job_->metrics().CountPayload(Direction::kDown, reply.counts);
@@ -82,7 +82,11 @@ class RunStream : public StreamReactor<v1::RunRequest, v1::RunResponse>, public 
     const bool first = !assembler_.in_progress();
     job_->metrics().CountWire(Direction::kUp, KindOf(first ? chunk : assembler_.head()),
                               chunk.ByteSizeLong());
-    if (first) ABSL_RETURN_IF_ERROR(ReservePayload(chunk));
+    if (const absl::Status reserved = first ? ReservePayload(chunk) : absl::OkStatus();
+        !reserved.ok()) {
+      if (chunk.has_push()) job_->metrics().CountRefusedPush();
+      return reserved;
+    }
     ABSL_ASSIGN_OR_RETURN(auto whole, assembler_.Add(std::move(chunk)));
     if (whole) {
       host_->Handle(this, {*std::move(whole), std::move(payload_memory_)}, ThenReadNext());

@@ -130,7 +130,7 @@ absl::Status Ledger::Publish(std::span<const CountedPush> pushes, const Layout& 
   result.set_contributors(static_cast<uint32_t>(pushes.size()));
   const SharedBytes payload =
       Share(spec_.layout.empty() ? EncodePayload(aggregate)
-                                 : downlink_.Encode(aggregate, result.round()));
+                                 : downlink_.Encode(aggregate, result.round(), context_.threads));
   // The weights move by what the workers will decode, and by nothing else.
   const auto published = DecodePayload(payload, layout);
   if (!published.ok()) {

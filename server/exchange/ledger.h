@@ -26,6 +26,7 @@ struct LedgerContext {
   MemoryBudget& memory;
   JobMetrics& metrics;
   uint64_t max_ring_bytes;
+  int threads = 1;  // For selecting from a large tensor.
 };
 
 struct CountedPush {

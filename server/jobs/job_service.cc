@@ -6,21 +6,21 @@
 
 #include "absl/status/status_macros.h"
 #include "common/io/clock.h"
-#include "server/runtime/stream_reactor.h"
+#include "server/runtime/server_stream.h"
 
 namespace gradwire::server {
 namespace {
 
 // One worker's hold on its rank. Heartbeats are answered at once, however busy the executor is.
-class AttendStream : public StreamReactor<v1::AttendRequest, v1::AttendResponse> {
+class AttendStream : public ServerStream<v1::AttendRequest, v1::AttendResponse> {
  public:
-  using StreamReactor::StreamReactor;
+  using ServerStream::ServerStream;
 
  private:
   void OnRequest(v1::AttendRequest request) override {
-    if (job_) return Answer(request, Renew());
+    if (job_) return Reply(request, Renew(request.report()));
     runtime().job_strand->Post([self = Shared<AttendStream>(), request = std::move(request)] {
-      self->Answer(request, self->Join(request.join()));
+      self->Reply(request, self->Join(request.join()));
     });
   }
 
@@ -42,23 +42,25 @@ class AttendStream : public StreamReactor<v1::AttendRequest, v1::AttendResponse>
     response.mutable_welcome()->set_rank(ticket_.rank);
     response.mutable_welcome()->set_generation(job_->generation());
     response.mutable_welcome()->set_lease_seconds(absl::ToDoubleSeconds(runtime().lease));
+    response.mutable_welcome()->set_needs_token(runtime().token.required());
+    response.mutable_welcome()->set_needs_client_certificate(runtime().needs_client_certificate);
+    response.mutable_welcome()->set_insecure(runtime().insecure);
     return response;
   }
 
-  absl::StatusOr<v1::AttendResponse> Renew() {
+  absl::StatusOr<v1::AttendResponse> Renew(const v1::Report& report) {
     ABSL_RETURN_IF_ERROR(job_->closed());
     ABSL_RETURN_IF_ERROR(job_->membership().Renew(ticket_, SteadyNow()));
+    ABSL_RETURN_IF_ERROR(job_->reports().Add(ticket_.rank, report));
+    if (report.leaving()) job_->membership().Leave(ticket_, Membership::Departure::kAnnounced);
     return v1::AttendResponse();
   }
 
-  void Answer(const v1::AttendRequest& request, absl::StatusOr<v1::AttendResponse> response) {
+  void Reply(const v1::AttendRequest& request, absl::StatusOr<v1::AttendResponse> response) {
     if (!response.ok()) return Refuse(response.status());
     job_->metrics().CountWire(Direction::kUp, TrafficKind::kControl, request.ByteSizeLong());
     job_->metrics().CountWire(Direction::kDown, TrafficKind::kControl, response->ByteSizeLong());
-    Write([next = std::optional(*std::move(response))]() mutable {
-      return std::exchange(next, std::nullopt);
-    });
-    ReadNext();
+    Answer(*std::move(response));
   }
 
   std::shared_ptr<Job> job_;

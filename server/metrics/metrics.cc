@@ -28,70 +28,77 @@ prometheus::Gauge* AddGauge(prometheus::Registry& registry, const char* name, co
 
 }  // namespace
 
-JobMetrics::JobMetrics(std::string job) : job_(std::move(job)) {
-  constexpr std::array kDirections = {"up", "down"};
-  constexpr std::array kKinds = {"round", "snapshot", "control"};
-  constexpr std::array kStages = {"decode", "aggregate", "encode"};
-  auto& wire = CounterFamily("gradwire_wire_bits_total",
-                             "Serialized messages between workers and server, retries included.");
-  auto& payload =
-      CounterFamily("gradwire_payload_bits_total", "The encoded tensors within round messages.");
-  auto& dense = CounterFamily("gradwire_dense_bits_total", "The same rounds sent as float32.");
-  auto& nominal = CounterFamily("gradwire_nominal_bits_total",
-                                "The same rounds as the literature counts them.");
-  auto& entropy = CounterFamily("gradwire_entropy_bits_total",
-                                "The entropy of the positions sent, plus their signs or values.");
-  for (size_t d = 0; d < kDirections.size(); ++d) {
-    const prometheus::Labels labels = {{"direction", kDirections[d]}};
-    directions_[d] = {
-        {}, &payload.Add(labels), &dense.Add(labels), &nominal.Add(labels), &entropy.Add(labels)};
-    for (size_t k = 0; k < kKinds.size(); ++k) {
-      directions_[d].wire_bits[k] = &wire.Add({{"direction", kDirections[d]}, {"kind", kKinds[k]}});
+JobMetrics::JobMetrics(std::string job) : MetricSet(std::move(job)) {
+  for (Direction direction : {Direction::kUp, Direction::kDown}) {
+    const prometheus::Labels labels = {{"direction", direction == Direction::kUp ? "up" : "down"}};
+    directions_[static_cast<size_t>(direction)] = {
+        &Counter("gradwire_payload_bits_total", "The encoded tensors within round messages.",
+                 labels),
+        &Counter("gradwire_dense_bits_total", "The same rounds sent as float32.", labels),
+        &Counter("gradwire_nominal_bits_total", "The same rounds as the literature counts them.",
+                 labels),
+        &Counter("gradwire_entropy_bits_total",
+                 "The entropy of the positions sent, plus their signs or values.", labels)};
+    for (TrafficKind kind : {TrafficKind::kRound, TrafficKind::kSnapshot, TrafficKind::kControl}) {
+      CountWire(direction, kind, 0);
     }
   }
-  catch_up_bits_ = &CounterFamily("gradwire_catch_up_bits_total",
-                                  "The part of the wire bits that brought workers up to date.")
-                        .Add({});
-  rounds_ = &CounterFamily("gradwire_rounds_total", "Finished rounds.").Add({});
-  round_closes_ = &CounterFamily("gradwire_round_closes_total", "Rounds, by why they closed.");
-  late_pushes_ =
-      &CounterFamily("gradwire_late_pushes_total", "Pushes that missed their round.").Add({});
-  round_seconds_ = &AddHistogram("gradwire_round_duration_seconds",
-                                 "From a round's first push to its result.", {});
+  catch_up_bits_ = &Counter("gradwire_catch_up_bits_total",
+                            "The part of the wire bits that brought workers up to date.");
+  rounds_ = &Counter("gradwire_rounds_total", "Finished rounds.");
+  late_pushes_ = &Counter("gradwire_late_pushes_total", "Pushes that missed their round.");
+  refused_pushes_ =
+      &Counter("gradwire_refused_pushes_total", "Pushes that were damaged or over a limit.");
+  round_seconds_ =
+      &Durations("gradwire_round_duration_seconds", "From a round's first push to its result.");
+  constexpr std::array kStages = {"decode", "aggregate", "encode"};
   for (size_t s = 0; s < kStages.size(); ++s) {
-    codec_seconds_[s] = &AddHistogram("gradwire_codec_duration_seconds",
-                                      "Decoding a push, or aggregating or encoding a round.",
-                                      {{"stage", kStages[s]}});
+    codec_seconds_[s] =
+        &Durations("gradwire_codec_duration_seconds",
+                   "Decoding a push, or aggregating or encoding a round.", {{"stage", kStages[s]}});
   }
-  store_seconds_ = &AddHistogram("gradwire_store_duration_seconds", "Making a round durable.", {});
-  live_workers_ = AddGauge(registry_, "gradwire_live_workers", "Workers with a valid lease.",
-                           {{"training_job", job_}});
+  store_seconds_ = &Durations("gradwire_store_duration_seconds", "Making a round durable.");
+  ranks_ = &Gauge("gradwire_world_size", "The ranks of the job.");
+  live_workers_ = &Gauge("gradwire_live_workers", "Workers with a valid lease.");
+  lost_workers_ =
+      &Gauge("gradwire_lost_workers", "Workers that are gone or silent without notice.");
 }
 
-prometheus::Family<prometheus::Counter>& JobMetrics::CounterFamily(const char* name,
-                                                                   const char* help) {
-  return prometheus::BuildCounter()
-      .Name(name)
-      .Help(help)
-      .Labels({{"training_job", job_}})
-      .Register(registry_);
+void JobMetrics::CountStraggler(uint32_t rank, absl::Duration delay) {
+  Counter("gradwire_straggler_seconds_total", "How long rounds waited for this rank alone.",
+          {{"rank", std::to_string(rank)}})
+      .Increment(absl::ToDoubleSeconds(delay));
 }
 
-prometheus::Histogram& JobMetrics::AddHistogram(const char* name, const char* help,
-                                                const prometheus::Labels& labels) {
-  prometheus::Histogram::BucketBoundaries seconds = {0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1,
-                                                     0.3,    1,      3,     10,    30,   100};
-  return prometheus::BuildHistogram()
-      .Name(name)
-      .Help(help)
-      .Labels({{"training_job", job_}})
-      .Register(registry_)
-      .Add(labels, std::move(seconds));
+void JobMetrics::CountNeighborDense(uint64_t bytes) {
+  neighbor_dense_bits_ =
+      &Counter("gradwire_neighbor_dense_bits_total", "The letters to neighbours as float32.");
+  neighbor_dense_bits_.load()->Increment(8 * static_cast<double>(bytes));
 }
 
-void JobMetrics::CountWire(Direction direction, TrafficKind kind, size_t bytes) {
-  directions_[static_cast<size_t>(direction)].wire_bits[static_cast<size_t>(kind)]->Increment(
-      8 * static_cast<double>(bytes));
+void JobMetrics::SetWorkers(size_t ranks, size_t live, size_t lost) {
+  ranks_->Set(static_cast<double>(ranks));
+  live_workers_->Set(static_cast<double>(live));
+  lost_workers_->Set(static_cast<double>(lost));
+}
+
+void JobMetrics::SetAwaitedWorkers(size_t count) {
+  Gauge("gradwire_awaited_workers", "Ranks that other workers are waiting for now.")
+      .Set(static_cast<double>(count));
+}
+
+double JobMetrics::UpdateBits() const {
+  double bits = WireBits(Direction::kDown, TrafficKind::kRound);
+  for (TrafficKind kind : {TrafficKind::kRound, TrafficKind::kNeighbor, TrafficKind::kRelay}) {
+    bits += WireBits(Direction::kUp, kind);
+  }
+  return bits;
+}
+
+double JobMetrics::DenseUpdateBits() const {
+  const prometheus::Counter* letters = neighbor_dense_bits_;
+  return directions_[0].dense_bits->Value() + directions_[1].dense_bits->Value() +
+         (letters != nullptr ? letters->Value() : 0);
 }
 
 void JobMetrics::CountPayload(Direction direction, const BitCounts& counts) {
@@ -104,7 +111,9 @@ void JobMetrics::CountPayload(Direction direction, const BitCounts& counts) {
 
 void JobMetrics::CountRound(std::string_view reason, double seconds) {
   rounds_->Increment();
-  round_closes_->Add({{"reason", std::string(reason)}}).Increment();
+  Counter("gradwire_round_closes_total", "Rounds, by why they closed.",
+          {{"reason", std::string(reason)}})
+      .Increment();
   round_seconds_->Observe(seconds);
 }
 
@@ -134,11 +143,12 @@ void ServerMetrics::SetUsage(size_t jobs, uint64_t buffered_bytes) {
   buffered_bytes_->Set(static_cast<double>(buffered_bytes));
 }
 
-std::string ServerMetrics::Render(std::span<const JobMetrics* const> jobs) const {
+std::string ServerMetrics::Render(std::vector<const MetricSet*> jobs) const {
+  jobs.push_back(&without_job_);
   std::vector<prometheus::MetricFamily> families = registry_.Collect();
   // The text format allows each name once.
   std::map<std::string, size_t> places;
-  for (const JobMetrics* job : jobs) {
+  for (const MetricSet* job : jobs) {
     for (prometheus::MetricFamily& family : job->registry().Collect()) {
       const auto [place, is_new] = places.try_emplace(family.name, families.size());
       if (is_new) {

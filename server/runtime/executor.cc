@@ -13,7 +13,7 @@ Task TakeFront(std::deque<Task>& tasks) {
 
 }  // namespace
 
-Executor::Executor(size_t threads) {
+Executor::Executor(size_t threads) : size_(threads) {
   for (size_t i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
 }
 

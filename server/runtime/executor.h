@@ -22,10 +22,12 @@ class Executor {
   void Post(Task task);
   // Runs what is queued, and what that queues, and ends the threads.
   void Stop();
+  size_t threads() const { return size_; }
 
  private:
   void Work();
 
+  const size_t size_;
   absl::Mutex mutex_;
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

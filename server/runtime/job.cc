@@ -10,22 +10,16 @@ Job::Job(stored::v1::Job record, absl::Duration lease, Membership::Origin origin
     : record_(std::move(record)),
       membership_(record_.policy().world_size(), lease, origin),
       metrics_(record_.name()),
-      last_attended_(now) {}
-
-absl::StatusOr<std::shared_ptr<JobPart>> Job::FindOrAddPart(
-    const std::string& key,
-    absl::FunctionRef<absl::StatusOr<std::shared_ptr<JobPart>>(size_t parts)> make) {
-  const absl::MutexLock lock(mutex_);
-  ABSL_RETURN_IF_ERROR(closed_);
-  if (const auto found = parts_.find(key); found != parts_.end()) return found->second;
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<JobPart> part, make(parts_.size()));
-  return parts_[key] = std::move(part);
-}
+      reports_(metrics_),
+      last_attended_(now),
+      last_tick_(now) {}
 
 std::vector<std::shared_ptr<JobPart>> Job::Parts() const {
   const absl::ReaderMutexLock lock(mutex_);
   std::vector<std::shared_ptr<JobPart>> parts;
-  for (const auto& [key, part] : parts_) parts.push_back(part);
+  for (const auto& [kind, of_kind] : parts_) {
+    for (const auto& [name, part] : of_kind) parts.push_back(part);
+  }
   return parts;
 }
 
@@ -38,21 +32,33 @@ std::vector<uint32_t> Job::LiveRanks(absl::Time now) const {
   return live;
 }
 
+History::Point Job::Now() const {
+  return {0, reports_.Mean(v1::MEASURE_LOSS).value_or(NAN), metrics_.UpdateBits(),
+          metrics_.DenseUpdateBits()};
+}
+
 void Job::Tick(absl::Time now, absl::Duration idle_after) {
   const size_t live = LiveRanks(now).size();
-  metrics_.SetLiveWorkers(live);
-  if (live > 0) last_attended_ = now;
+  metrics_.SetWorkers(policy().world_size(), live, membership_.CountLost(now));
+  reports_.Publish();
+  if (live > 0) {
+    last_attended_ = now;
+    history_.Add(now - last_tick_, Now());
+  }
+  last_tick_ = now;
   for (const auto& part : Parts()) part->Tick(now - last_attended_ >= idle_after);
 }
 
 void Job::Close(const absl::Status& status) {
-  std::map<std::string, std::shared_ptr<JobPart>> parts;
+  decltype(parts_) parts;
   {
     const absl::MutexLock lock(mutex_);
     closed_ = status;
     parts.swap(parts_);
   }
-  for (const auto& [key, part] : parts) part->Close(status);
+  for (const auto& [kind, of_kind] : parts) {
+    for (const auto& [name, part] : of_kind) part->Close(status);
+  }
 }
 
 absl::Status Job::closed() const {
@@ -68,6 +74,19 @@ v1::JobInfo Job::Describe(absl::Time now) const {
   for (uint32_t rank : LiveRanks(now)) info.add_live_ranks(rank);
   for (const auto& part : Parts()) part->Describe(info);
   return info;
+}
+
+std::set<uint32_t> AwaitedRanks(const v1::JobInfo& info) {
+  std::set<uint32_t> ranks;
+  for (const v1::ExchangeInfo& exchange : info.exchanges()) {
+    // An exchange that nobody has pushed to is at rest, and waits for no one in particular.
+    if (!exchange.waiting()) continue;
+    ranks.insert(exchange.awaited_ranks().begin(), exchange.awaited_ranks().end());
+  }
+  for (const v1::MeetingInfo& meeting : info.meetings()) {
+    ranks.insert(meeting.awaited_ranks().begin(), meeting.awaited_ranks().end());
+  }
+  return ranks;
 }
 
 }  // namespace gradwire::server

@@ -3,15 +3,17 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/functional/function_ref.h"
+#include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "gradwire/stored/v1/stored.pb.h"
-#include "server/metrics/metrics.h"
+#include "server/metrics/history.h"
+#include "server/metrics/worker_reports.h"
 #include "server/runtime/membership.h"
 
 namespace gradwire::server {
@@ -21,10 +23,11 @@ class JobPart {
  public:
   virtual ~JobPart() = default;
   // Called many times a second. `idle` says that the job has long been without workers.
-  virtual void Tick(bool idle) = 0;
-  // Ends the part's streams with `status`. The part will not be used again.
-  virtual void Close(const absl::Status& status) = 0;
-  virtual void Describe(v1::JobInfo& info) const = 0;
+  virtual void Tick(bool /*idle*/) {}
+  // Ends the part's streams with `status`, which is kAborted if the job is deleted or restarted.
+  // The part will not be used again.
+  virtual void Close(const absl::Status& /*status*/) {}
+  virtual void Describe(v1::JobInfo& /*info*/) const {}
 };
 
 // Thread-safe.
@@ -37,12 +40,27 @@ class Job {
   const v1::JobPolicy& policy() const { return record_.policy(); }
   Membership& membership() { return membership_; }
   JobMetrics& metrics() { return metrics_; }
+  WorkerReports& reports() { return reports_; }
+  const WorkerReports& reports() const { return reports_; }
+  const History& history() const { return history_; }
+  // What the history would record now.
+  History::Point Now() const;
 
-  // The part called `key`. If there is none, `make` gets the number of parts and makes or refuses
-  // it.
-  absl::StatusOr<std::shared_ptr<JobPart>> FindOrAddPart(
-      const std::string& key,
-      absl::FunctionRef<absl::StatusOr<std::shared_ptr<JobPart>>(size_t parts)> make);
+  // The part of that kind and name. If there is none, `make` gets the number of parts of the kind,
+  // and makes or refuses it. A kind has one type.
+  template <typename Part, typename Make>
+  absl::StatusOr<std::shared_ptr<Part>> FindOrAdd(const std::string& kind, const std::string& name,
+                                                  Make make) {
+    const absl::MutexLock lock(mutex_);
+    ABSL_RETURN_IF_ERROR(closed_);
+    auto& of_kind = parts_[kind];
+    if (const auto found = of_kind.find(name); found != of_kind.end()) {
+      return std::static_pointer_cast<Part>(found->second);
+    }
+    absl::StatusOr<std::shared_ptr<Part>> part = make(of_kind.size());
+    if (part.ok()) of_kind[name] = *part;
+    return part;
+  }
 
   void Tick(absl::Time now, absl::Duration idle_after);
   // Dismisses the workers with `status`. Parts refer to their job, so this is also what frees both.
@@ -59,11 +77,19 @@ class Job {
   const stored::v1::Job record_;
   Membership membership_;
   JobMetrics metrics_;
-  absl::Time last_attended_;  // Used by Tick alone.
+  WorkerReports reports_;
+  History history_;
+  // Used by Tick alone.
+  absl::Time last_attended_;
+  absl::Time last_tick_;
 
   mutable absl::Mutex mutex_;
-  std::map<std::string, std::shared_ptr<JobPart>> parts_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::map<std::string, std::shared_ptr<JobPart>>> parts_
+      ABSL_GUARDED_BY(mutex_);
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);
 };
+
+// The ranks that any of the job's exchanges or meetings waits for.
+std::set<uint32_t> AwaitedRanks(const v1::JobInfo& info);
 
 }  // namespace gradwire::server

@@ -19,6 +19,11 @@ struct Limits {
   uint64_t max_buffered_bytes = uint64_t{1} << 34;  // Exchanges' state and the pushes in hand.
   uint64_t max_ring_bytes = 16 << 20;               // Recent results, in an exchange.
   size_t max_streams = 65536;
+  size_t max_tables = 256;                        // In a job.
+  uint64_t max_replay_bytes = uint64_t{1} << 33;  // The items of all tables.
+  uint64_t max_item_bytes = uint64_t{1} << 28;
+  uint64_t max_batch_bytes = uint64_t{1} << 31;  // Appended or sampled in one call.
+  uint64_t max_logits = uint64_t{1} << 26;       // In one call to RoutingService.
 
   absl::Status Check(const Layout& layout) const {
     if (layout.size() > max_tensors) {

@@ -71,9 +71,23 @@ absl::Status Membership::Renew(Ticket ticket, absl::Time now) {
   return absl::OkStatus();
 }
 
-void Membership::Leave(Ticket ticket) {
+void Membership::Leave(Ticket ticket, Departure departure) {
   const absl::MutexLock lock(mutex_);
-  if (seats_[ticket.rank].serial == ticket.serial) seats_[ticket.rank].connected = false;
+  Seat& seat = seats_[ticket.rank];
+  if (seat.serial != ticket.serial) return;
+  seat.connected = false;
+  seat.announced_departure |= departure == Departure::kAnnounced;
+}
+
+size_t Membership::CountLost(absl::Time now) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  size_t lost = 0;
+  for (const Seat& seat : seats_) {
+    const Presence presence = PresenceOf(seat, now);
+    const bool gone = presence == Presence::kSilent || presence == Presence::kLeft;
+    lost += gone && !seat.announced_departure ? 1 : 0;
+  }
+  return lost;
 }
 
 absl::Status Membership::CheckHolder(uint32_t rank, uint64_t incarnation) const {

@@ -36,19 +36,23 @@ class Membership {
 
   enum class Origin : uint8_t { kNew, kRecovered };
 
+  enum class Departure : uint8_t { kUnannounced, kAnnounced };
+
   Membership(size_t world_size, absl::Duration lease, Origin origin);
 
   // Gives `rank`, or the lowest free one. While another worker's lease on it lasts, the answer is
   // kUnavailable, as that worker may have crashed; once it has renewed the lease, kAlreadyExists.
   absl::StatusOr<Ticket> Join(std::optional<uint32_t> rank, uint64_t incarnation, absl::Time now);
   absl::Status Renew(Ticket ticket, absl::Time now);
-  void Leave(Ticket ticket);
+  void Leave(Ticket ticket, Departure departure = Departure::kUnannounced);
 
   // Refuses a worker whose rank has since gone to another.
   absl::Status CheckHolder(uint32_t rank, uint64_t incarnation) const;
 
   // By rank.
   std::vector<Presence> Presences(absl::Time now) const;
+  // The ranks whose holders have fallen silent, or are gone without a word.
+  size_t CountLost(absl::Time now) const;
 
  private:
   struct Seat {
@@ -59,6 +63,7 @@ class Membership {
     // Who last asked for this seat while it was held, and whether the holder has renewed since.
     uint64_t claimant = 0;
     bool defended = false;
+    bool announced_departure = false;
   };
 
   Presence PresenceOf(const Seat& seat, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);

@@ -21,14 +21,15 @@ class MemoryBudget {
   // Gives its bytes back when destroyed.
   using Reservation = std::unique_ptr<MemoryBudget, Release>;
 
-  explicit MemoryBudget(uint64_t limit_bytes) : limit_bytes_(limit_bytes) {}
+  explicit MemoryBudget(uint64_t limit_bytes, const char* flag = "--max-buffered-bytes")
+      : limit_bytes_(limit_bytes), flag_(flag) {}
 
   absl::StatusOr<Reservation> Reserve(uint64_t bytes) {
     uint64_t used = used_bytes_;
     do {
       if (bytes > limit_bytes_ - used) {
         return OverLimit("the server needs ", bytes, " bytes for this and already holds ", used,
-                         "; its --max-buffered-bytes is ", limit_bytes_);
+                         "; its ", flag_, " is ", limit_bytes_);
       }
     } while (!used_bytes_.compare_exchange_weak(used, used + bytes));
     return Reservation(this, {bytes});
@@ -38,6 +39,7 @@ class MemoryBudget {
 
  private:
   const uint64_t limit_bytes_;
+  const char* const flag_;
   std::atomic<uint64_t> used_bytes_ = 0;
 };
 

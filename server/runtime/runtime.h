@@ -5,46 +5,58 @@
 
 #include "absl/log/log.h"
 #include "absl/time/time.h"
+#include "proto/serving/stream_host.h"
 #include "server/metrics/metrics.h"
+#include "server/options.h"
 #include "server/runtime/executor.h"
 #include "server/runtime/job_table.h"
 #include "server/runtime/limits.h"
 #include "server/runtime/memory_budget.h"
-#include "server/runtime/open_streams.h"
-#include "server/runtime/token_check.h"
 #include "server/storage/store.h"
+#include "server/storage/table_store.h"
 
 namespace gradwire::server {
 
-struct Runtime {
-  Runtime(const Limits& limits_in, absl::Duration lease_in, size_t threads,
-          std::string_view token_in, std::unique_ptr<Store> store_in)
-      : limits(limits_in),
-        lease(lease_in),
-        token(token_in),
+struct Runtime : StreamHost {
+  Runtime(const ServerOptions& options, std::string_view token_in, std::unique_ptr<Store> store_in)
+      : StreamHost(token_in, options.limits.max_streams),
+        limits(options.limits),
+        lease(absl::Seconds(options.lease_seconds)),
+        needs_client_certificate(!options.tls_client_ca.empty()),
+        insecure(options.insecure),
         store(std::move(store_in)),
+        table_store(options.state_dir, store->durability()),
         memory(limits.max_buffered_bytes),
-        streams(limits.max_streams),
+        replay_memory(limits.max_replay_bytes, "--max-replay-bytes"),
         jobs(*store, limits, lease),
-        executor(threads),
+        executor(options.threads),
+        replay_executor(options.threads),
+        solver_executor((options.threads + 1) / 2),
         job_strand(std::make_shared<Strand>(executor)) {}
 
   // Counts and logs a refusal or failure.
-  void Report(const absl::Status& status) {
-    if (status.ok() || absl::IsUnavailable(status)) return;
+  void Report(const absl::Status& status) override {
+    if (status.ok() || absl::IsUnavailable(status) || absl::IsCancelled(status) ||
+        absl::IsOutOfRange(status))
+      return;
     metrics.CountError(status);
     LOG_EVERY_N_SEC(WARNING, 0.1) << "error: " << status.message();
   }
 
   const Limits limits;
   const absl::Duration lease;
-  const TokenCheck token;
+  const bool needs_client_certificate;
+  const bool insecure;
   const std::unique_ptr<Store> store;
+  TableStore table_store;
   MemoryBudget memory;
+  MemoryBudget replay_memory;
   ServerMetrics metrics;
-  OpenStreams streams;
   JobTable jobs;
+  // Tables and whole matrices have threads of their own, so that they cannot starve a round.
   Executor executor;
+  Executor replay_executor;
+  Executor solver_executor;
   // Runs the calls on `jobs` that use the store.
   const std::shared_ptr<Strand> job_strand;
 };

@@ -93,6 +93,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::string& folder,
 
 absl::Status Store::OpenFile(const std::string& folder, Durability durability) {
   const absl::MutexLock lock(mutex_);
+  durability_ = durability;
   std::error_code error;
   // An absolute path, because SQLite gives some relative ones a special meaning.
   const std::string path = (fs::absolute(folder, error) / "state.db").string();
@@ -221,6 +222,20 @@ absl::Status Store::AppendRound(const ExchangeKey& key, uint64_t round, Parts pa
   const absl::MutexLock lock(mutex_);
   return database_->Transact(
       [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return Insert(key, round, parts); });
+}
+
+absl::Status Store::Compact(const ExchangeKey& key, Parts parts, std::span<const uint64_t> spent) {
+  const absl::MutexLock lock(mutex_);
+  Database& database = *database_;
+  const auto remove = [&](uint64_t round) {
+    return database.Run("DELETE FROM pieces WHERE generation = ? AND exchange = ? AND round = ?",
+                        {Signed(key.generation), key.name, Signed(round)});
+  };
+  return database.Transact([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> absl::Status {
+    for (uint64_t round : spent) ABSL_RETURN_IF_ERROR(remove(round));
+    ABSL_RETURN_IF_ERROR(remove(0));
+    return Insert(key, 0, parts);
+  });
 }
 
 absl::Status Store::ReadEntries(const ExchangeKey& key,

@@ -1,4 +1,5 @@
-// The server's state on disk: jobs, and for each exchange a checkpoint and the rounds since.
+// The server's state on disk: jobs, and for each exchange a checkpoint and the rounds since. A
+// replay table is kept in the same way, as a snapshot and its changes.
 #pragma once
 
 #include <cstdint>
@@ -42,6 +43,7 @@ class Store {
   ~Store();
 
   bool persistent() const { return lock_fd_ >= 0; }
+  Durability durability() const { return durability_; }
 
   absl::StatusOr<std::vector<stored::v1::Job>> ReadJobs();
   // Replaces any job of the same name, with all that it stored.
@@ -52,6 +54,8 @@ class Store {
   // Replaces all the exchange's entries.
   absl::Status WriteCheckpoint(const ExchangeKey& key, Parts parts);
   absl::Status AppendRound(const ExchangeKey& key, uint64_t round, Parts parts);
+  // Replaces the checkpoint, and removes only the rounds in `spent`.
+  absl::Status Compact(const ExchangeKey& key, Parts parts, std::span<const uint64_t> spent);
   // Visits the checkpoint, as round 0, and then the rounds in order. `visit` must not use the
   // store.
   absl::Status ReadEntries(const ExchangeKey& key,
@@ -64,6 +68,7 @@ class Store {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   int lock_fd_ = -1;
+  Durability durability_ = Durability::kProcess;
   absl::Mutex mutex_;
   std::unique_ptr<Database> database_ ABSL_GUARDED_BY(mutex_);
 };

@@ -2,33 +2,22 @@
 
 #include <string>
 
-#include "absl/strings/str_cat.h"
 #include "common/io/clock.h"
+#include "server/web/status_page.h"
 
 namespace gradwire::server {
 namespace {
 
 std::string RenderMetrics(Runtime& runtime) {
   const auto jobs = runtime.jobs.All();
-  std::vector<const JobMetrics*> metrics;
+  std::vector<const MetricSet*> metrics;
   metrics.reserve(jobs.size());
-  for (const auto& job : jobs) metrics.push_back(&job->metrics());
+  for (const auto& job : jobs) {
+    job->metrics().SetAwaitedWorkers(AwaitedRanks(job->Describe(SteadyNow())).size());
+    metrics.push_back(&job->metrics());
+  }
   runtime.metrics.SetUsage(jobs.size(), runtime.memory.used_bytes());
   return runtime.metrics.Render(metrics);
-}
-
-std::string RenderStatus(const Runtime& runtime) {
-  std::string text = "gradwire-server\n";
-  for (const auto& job : runtime.jobs.All()) {
-    const v1::JobInfo info = job->Describe(SteadyNow());
-    absl::StrAppend(&text, "\njob ", info.name(), ": ", info.live_ranks_size(), " of ",
-                    info.policy().world_size(), " workers live\n");
-    for (const v1::ExchangeInfo& exchange : info.exchanges()) {
-      absl::StrAppend(&text, "  ", exchange.name(), ": round ", exchange.version(),
-                      exchange.awaited().empty() ? "" : ", awaiting ", exchange.awaited(), "\n");
-    }
-  }
-  return text;
 }
 
 }  // namespace
@@ -38,7 +27,8 @@ std::vector<Page> MakePages(Runtime& runtime) {
       {"/metrics", "text/plain; version=0.0.4; charset=utf-8",
        [&runtime] { return RenderMetrics(runtime); }},
       {"/healthz", "text/plain", [] { return "ok\n"; }},
-      {"/", "text/plain; charset=utf-8", [&runtime] { return RenderStatus(runtime); }},
+      {"/", "text/html; charset=utf-8",
+       [&runtime] { return RenderStatusPage(runtime.jobs.All()); }},
   };
 }
 

@@ -7,7 +7,10 @@ import tempfile
 from tests.bench.report import BUILD, describe_machine
 from tests.support.cluster import Cluster
 
-BENCHMARKS = ("codec", "train", "chaos", "scale", "large", "finetune")
+BENCHMARKS = (
+    *("link", "codec", "tensors", "train", "chaos", "scale", "sizes", "large", "finetune"),
+    *("replay", "sinkhorn", "neighbors", "paper"),
+)
 
 
 def main(names):

@@ -1,23 +1,14 @@
 """examples/finetune.py with its defaults, on two workers. Downloads transformers and the model."""
 
 import json
-import subprocess
-import sys
 
+from tests.bench.peers import python_with
 from tests.bench.report import BUILD, header, row
 from tests.support.cluster import torchrun
 
 
-def python_with_transformers():
-    folder = BUILD / "finetune-venv"
-    subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", folder], check=True)
-    python = folder / "bin" / "python"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "transformers"], check=True)
-    return python
-
-
 def run(cluster):
-    python = python_with_transformers()
+    python = python_with("transformers")
 
     def finetune(method, *flags):
         server = cluster.server(lease_seconds=60)

@@ -1,11 +1,13 @@
 """TLS, client certificates and the token."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Server
+from tests.support.cluster import Server, free_address, wait_until
 
+PROTO = Path(__file__).parents[2] / "proto"
 TOKEN = "correct-horse-battery-staple"
 # A network namespace with no interface up, where listening on all addresses reaches nobody.
 ISOLATED = ["unshare", "--map-root-user", "--net"]
@@ -110,3 +112,34 @@ def test_unusable_credentials_stop_the_server_with_the_reason(cluster, pki, tmp_
     ):
         Server(cluster, **options).launch().fails_with(cause)
     Server(cluster, tls_cert=pki / "server.pem").launch().fails_with("go together", status=2)
+
+
+@pytest.mark.parametrize("guard", ["token_file", "tls_client_ca"])
+def test_workers_accept_neighbours_under_the_servers_rules(cluster, pki, guard):
+    secret = pki / ("token" if guard == "token_file" else "ca.pem")
+    server = cluster.server(**identity(pki, "server"), **{guard: secret})
+    allowed = {"tls_ca": pki / "ca.pem", "token_file": pki / "token"} | identity(pki, "server")
+    address = free_address()
+    options = {"task": "regress", "world_size": 2, "rounds": 10**8} | allowed
+    cluster.worker(server, 0, peer_address=address, **options)
+    cluster.worker(server, 1, **options)
+    for kind in ("neighbor", "relay"):
+        wait_until(lambda k=kind: server.metric("gradwire_wire_bits_total", kind=k) > 10_000)
+
+    def knock(*flags):
+        schema = ["-import-path", PROTO, "-proto", "gradwire/v1/neighbors.proto"]
+        call = ["-d", '{"link": {}}', address, "gradwire.v1.NeighborService/Deliver"]
+        process = cluster.spawn(["grpcurl", "-connect-timeout", "1", *schema, *flags, *call])
+        assert process.wait() != 0
+        return process.stderr
+
+    trusting = ["-cacert", pki / "ca.pem"]
+    credentials = ["-cert", pki / "worker.pem", "-key", pki / "worker.key"]
+    credentials += ["-H", f"authorization: Bearer {TOKEN}"]
+    assert "another job or rank" in knock(*trusting, *credentials)
+    assert "another job or rank" not in knock(*trusting) + knock("-plaintext")
+
+
+def test_a_worker_does_not_listen_beyond_loopback_where_the_server_would_not(cluster, server):
+    worker = cluster.worker(server, task="regress", peer_address="192.0.2.1:7071")
+    worker.fails_with("reachable from other machines", status=2)

@@ -116,6 +116,7 @@ def test_metrics_equal_the_workers_counts_and_a_relay_sees_little_more(cluster, 
         {"model": "cnn"},
         {"model": "lstm", "rounds": 300},
         {"split": "by-class"},
+        {"overlap": True, "hidden": "64,32,32", "lr": 0.1, "rounds": 400},
         {"compressor": "dgc", "value_bits": 16, "clip_norm": 2, "weight_decay": 1e-4},
         {"compressor": "none", "local_steps": 10, "rounds": 15, "aggregation": "weighted-mean"},
         {

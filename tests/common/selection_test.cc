@@ -132,6 +132,31 @@ std::string Transcript() {
   return transcript;
 }
 
+TEST(Selection, SeveralThreadsGiveTheSameBytesAndResidualAndFindTheSameBadValue) {
+  constexpr size_t kSize = (size_t{1} << 22) + 77;
+  const Values pattern = AwkwardTensor(4, 100'003, 0);
+  Values values(kSize);
+  for (size_t i = 0; i < kSize; i += pattern.size()) {
+    std::copy_n(pattern.begin(), std::min(pattern.size(), kSize - i), &values[i]);
+  }
+  for (const Compressor& compressor : {Stc(0.001), SignSgd()}) {
+    const auto encode = [&](int threads) {
+      ErrorFeedback feedback(compressor, kSize);
+      const auto sent =
+          feedback.Compress({View(values)}, {compressor.density, 0, FLT_MAX, 1, threads});
+      return EncodePayload({&sent.value(), 1}) + std::string(View(feedback.residual()).bytes());
+    };
+    EXPECT_TRUE(encode(1) == encode(2));
+  }
+  values.back() = NAN;
+  for (const Compressor& compressor : {Stc(0.001), SignSgd()}) {
+    EXPECT_THAT(ErrorFeedback(compressor, kSize).Compress({View(values)}, {.threads = 2}),
+                FailsWith("not finite"));
+  }
+}
+
+TEST(Kernels, TheChecksumIsCrc32c) { EXPECT_EQ(kernels::ExtendCrc32c(0, "123456789"), 0xe3069283); }
+
 TEST(Kernels, EveryHighwayTargetGivesTheSameBytesAsTheScalarCode) {
   const auto use = [](int64_t target) {
     hwy::SetSupportedTargetsForTest(target);

@@ -16,6 +16,13 @@ def shared_server(tmp_path_factory):
 
 
 @pytest.fixture
+def group(shared_server):
+    """The only rank of a new job."""
+    with gradwire.connect(shared_server.address, f"job-{next(JOB_NUMBERS)}", 0, 1, 30) as alone:
+        yield alone
+
+
+@pytest.fixture
 def on_ranks(shared_server):
     """Runs `work(group)` on a thread for each rank of a job, which needs the GIL to be released."""
 

@@ -16,6 +16,7 @@ import gradwire
 from tests.support.cluster import free_address, torchrun, wait_until
 
 ROOT = Path(__file__).parents[2]
+KINDS_OF_WORK = ("round", "replay", "routing", "neighbor")
 
 
 def run_python(cluster, server, code):
@@ -140,7 +141,8 @@ def test_the_python_examples_in_the_docs_run(server, tmp_path):
                 given = dict(model=model, batches=batches, loss_fn=torch.nn.MSELoss(), torch=torch)
                 exec(code, given)
                 if "group" in given and given["group"] is not None:
-                    assert given["group"].stats()["rounds"] > 0
+                    sent = given["group"].stats()
+                    assert any(sent[f"{{kind}}_bits_up"] for kind in {KINDS_OF_WORK!r})
                     given["group"].close()
             torch.distributed.destroy_process_group()
         """)

@@ -35,6 +35,12 @@ def wait_until(condition, seconds=PATIENCE_SECONDS):
         time.sleep(0.005)
 
 
+def fetch(url, **request):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(urllib.request.Request(url, **request), timeout=30) as response:
+        return response.read().decode()
+
+
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
@@ -116,10 +122,7 @@ class Server:
         self.process.succeeds()
 
     def page(self, path, **request):
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        url = f"http://{self.http}{path}"
-        with direct.open(urllib.request.Request(url, **request), timeout=30) as response:
-            return response.read().decode()
+        return fetch(f"http://{self.http}{path}", **request)
 
     def metric(self, name, **labels):
         """The sum of the series of `name` that have these labels."""
@@ -135,7 +138,7 @@ class Server:
         return self.cluster.spawn(["gradwire-jobs", "--server", self.address, *arguments])
 
     def round(self, job="test"):
-        found = re.search(rf"^job {job}:.*\n  model: round (\d+)", self.page("/"), re.M)
+        found = re.search(rf"<h2>{job}</h2>.*<p>model: round (\d+)", self.page("/"))
         return int(found[1]) if found else 0
 
     def await_round(self, round_number, job="test"):
@@ -143,10 +146,10 @@ class Server:
 
 
 class Worker(Process):
-    def __init__(self, log_stem, options, env):
+    def __init__(self, log_stem, task, options, env):
         self.summary_path = Path(f"{log_stem}.json")
         flags = as_flags({"summary": self.summary_path} | options)
-        super().__init__(["gradwire-worker", "train", *flags], log_stem, env)
+        super().__init__(["gradwire-worker", task, *flags], log_stem, env)
 
     def summary(self, seconds=PATIENCE_SECONDS):
         self.succeeds(seconds)
@@ -187,11 +190,13 @@ class Cluster:
     def server(self, **options):
         return Server(self, **options).start()
 
-    def worker(self, server, rank=0, world_size=1, env=None, **options):
+    def worker(self, server, rank=0, world_size=1, env=None, task="train", **options):
         address = getattr(server, "address", server)
+        if task in ("regress", "rlhf"):
+            options["data"] = None
         place = {"server": address, "rank": rank, "world_size": world_size}
         self.processes.append(
-            Worker(self._next_stem(), self.worker_defaults | place | options, env)
+            Worker(self._next_stem(), task, self.worker_defaults | place | options, env)
         )
         return self.processes[-1]
 

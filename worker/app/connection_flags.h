@@ -1,4 +1,4 @@
-// The flags with which any of our programs reaches a server.
+// The flags with which any of our programs reaches a server and joins a job.
 #pragma once
 
 #include <string>
@@ -9,6 +9,12 @@
 #include "worker/client/options.h"
 
 namespace gradwire::app {
+
+inline void AddPlaceFlags(CLI::App& app, GroupOptions& options) {
+  app.add_option("--job", options.job, "The job's name")->required();
+  app.add_option("--rank", options.rank, "Else RANK, SLURM_PROCID, or a free one from the server");
+  app.add_option("--world-size", options.world_size, "Else WORLD_SIZE or SLURM_NTASKS");
+}
 
 inline void AddConnectionFlags(CLI::App& app, GroupOptions& options, std::string& token_file) {
   const auto add = [&](const char* name, auto& value, const char* help) {

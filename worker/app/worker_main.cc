@@ -2,9 +2,13 @@
 #include <atomic>
 #include <csignal>
 #include <exception>
+#include <fstream>
 
 #include "CLI/CLI.hpp"
+#include "common/io/clock.h"
+#include "common/io/file.h"
 #include "proto/program.h"
+#include "worker/app/tasks/task_flags.h"
 #include "worker/app/train/flags.h"
 #include "worker/app/train/train.h"
 
@@ -22,12 +26,27 @@ void CatchStopSignals() {
   sigaction(SIGTERM, &action, nullptr);
 }
 
-absl::Status RunTrain(const TrainFlags& flags) {
+// Asked in every step and during every wait, so a file that it has not touched shows a hung worker.
+std::function<bool()> MakeInterruptCheck(const std::string& alive_file) {
+  return [alive_file, due = std::make_shared<absl::Time>(absl::InfinitePast())] {
+    if (!alive_file.empty() && SteadyNow() >= *due) {
+      std::ofstream(alive_file) << "alive\n";
+      *due = SteadyNow() + absl::Seconds(1);
+    }
+    return stop_requested.load();
+  };
+}
+
+absl::Status RunTrain(const TrainFlags& flags, const std::function<bool()>& interrupted) {
   absl::StatusOr<TrainSettings> settings = flags.Resolve();
   if (!settings.ok()) return settings.status();
-  settings->group.interrupted = [] { return stop_requested.load(); };
+  settings->group.interrupted = interrupted;
+  return Train(*settings);
+}
+
+absl::Status Catching(const std::function<absl::Status()>& run) {
   try {
-    return Train(*settings);
+    return run();
   } catch (const std::exception& error) {
     // LibTorch's errors go on with a stack trace.
     const std::string_view what = error.what();
@@ -42,9 +61,19 @@ int WorkerMain(int argc, char** argv) {
   CLI::App& train = *app.add_subcommand("train", "Train a classifier with the job's other workers");
   train.fallthrough();
   TrainFlags flags(train);  // NOLINT(misc-const-correctness): parsing writes to it.
+  TaskFlags tasks(app);
+  std::string alive_file;
+  app.add_option("--alive-file", alive_file, "Rewrite this file every second, for a health check")
+      ->envname("GRADWIRE_ALIVE_FILE");
   if (const std::optional<int> code = ParseFlags(app, argc, argv)) return *code;
   StartLogging();
-  return ExitStatus(app.get_name(), RunTrain(flags));
+  const std::function<bool()> interrupted = MakeInterruptCheck(alive_file);
+  absl::Status status = alive_file.empty() ? absl::OkStatus() : CheckWritable(alive_file);
+  if (status.ok()) {
+    status = Catching(
+        [&] { return train.parsed() ? RunTrain(flags, interrupted) : tasks.Run(interrupted); });
+  }
+  return ExitStatus(app.get_name(), status);
 }
 
 }  // namespace

@@ -22,8 +22,24 @@ void Driver::Disconnect() {
   participant_.Disconnect();
 }
 
+void Driver::Start() {
+  std::optional<Whole<v1::RunRequest>> request;
+  if (stream_) request = participant_.NextRequest();
+  if (!request) return;
+  const Meter::Busy busy(session_->meter());
+  const absl::Time start = SteadyNow();
+  Patience patience = session_->NewPatience();
+  if (stream_->Send(*std::move(request), patience).ok()) {
+    stream_->Expect();
+  } else {
+    Disconnect();
+  }
+  session_->meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+}
+
 absl::Status Driver::Run() {
   ABSL_RETURN_IF_ERROR(session_->Check());
+  const Meter::Busy busy(session_->meter());
   const absl::Time start = SteadyNow();
   codec_seconds_ = 0;
   absl::Status status = RunWithRetries();

@@ -22,12 +22,15 @@ class Driver {
   // Blocks until the participant is done. After an error the task remains, and Run can go on with
   // it.
   absl::Status Run();
+  // Sends the participant's request, and leaves the rest, and any error, to Run.
+  void Start();
   // Closes the stream, which withdraws a push from its round.
   void Disconnect();
 
   // Runs `work` and counts its time as the codec's.
   template <typename Work>
   absl::Status Timed(Work work) {
+    const Meter::Busy busy(session_->meter());
     const absl::Time start = SteadyNow();
     absl::Status status = work();
     const double seconds = SecondsSince(start);
@@ -38,6 +41,7 @@ class Driver {
 
   Participant& participant() { return participant_; }
   const Participant& participant() const { return participant_; }
+  const std::string& exchange() const { return exchange_; }
   Session& session() const { return *session_; }
 
  private:

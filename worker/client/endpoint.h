@@ -23,6 +23,8 @@ class Endpoint {
   void Authorize(grpc::ClientContext& context) const;
 
   const std::string& address() const { return address_; }
+  const std::string& token() const { return token_; }
+  bool encrypted() const { return encrypted_; }
 
   // Whether a call that failed with `status` may succeed on a new connection.
   static bool WorthRetrying(const absl::Status& status);

@@ -3,16 +3,22 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "common/compression/recipe.h"
 #include "worker/client/group.h"
 #include "worker/client/round.h"
 
 namespace gradwire {
+
+namespace client {
+class Driver;
+}
 
 // Calls take one slot for each tensor of the layout.
 //
@@ -34,6 +40,11 @@ class Exchange {
   absl::Status Sync(std::span<Slot> slots);
 
   absl::StatusOr<RoundOutcome> Step(std::span<Slot> slots, const StepOptions& options = {});
+  // Step for a weights exchange, without waiting for the round: that runs while the caller computes
+  // its next update, from weights that are then one round old. Gives the outcome of the round
+  // before, if one was running. Sync finishes the last.
+  absl::StatusOr<std::optional<RoundOutcome>> StepAhead(std::span<Slot> slots,
+                                                        const StepOptions& options = {});
   // Takes part in a round by asking all ranks to skip it.
   absl::StatusOr<RoundOutcome> Skip(std::span<Slot> slots, const std::string& reason);
   // With partial participation, waits until this worker is sampled or `until_round` is finished.
@@ -43,6 +54,8 @@ class Exchange {
   // The number of finished rounds that this worker knows of.
   uint64_t round() const;
   bool unfinished() const;
+  // Whether StepAhead has left a round running.
+  bool ahead() const { return ahead_; }
   const ExchangeSpec& spec() const;
   // What has not been sent yet. Empty if nothing ever stayed behind.
   std::span<const float> residual(size_t tensor) const;
@@ -58,8 +71,11 @@ class Exchange {
   explicit Exchange(std::unique_ptr<client::Driver> driver);
   absl::Status CheckSlots(std::span<const Slot> slots) const;
   absl::StatusOr<RoundOutcome> Finish(std::span<Slot> slots);
+  void MeasureResidual();
 
   std::unique_ptr<client::Driver> driver_;
+  bool ahead_ = false;
+  absl::Time next_measure_ = absl::InfinitePast();
 };
 
 }  // namespace gradwire

@@ -3,22 +3,29 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/tensor/view.h"
+#include "common/topology/diffusion.h"
 #include "worker/client/options.h"
 #include "worker/client/stats.h"
 
 namespace gradwire {
 
 namespace client {
-class Driver;
+struct GroupAccess;
+class Neighborhood;
 class Session;
 }  // namespace client
 
-// Thread-safe, except that AllReduce is for one thread at a time. A group cannot be used in a
-// forked child, where its calls fail at once.
+// What a worker can report about its training, for the status page and the metrics.
+enum class Measure : uint8_t { kLoss = 1, kAccuracy = 2, kReward = 3 };
+
+// Thread-safe, except that AllReduce, and routing, are each for one thread at a time. A group
+// cannot be used in a forked child, where its calls fail at once.
 class Group {
  public:
   // Joins the job, creating it if it is new. Waits for the server, but not for the other workers.
@@ -38,15 +45,40 @@ class Group {
   // error that names it, and `values` stay as they were.
   absl::Status AllReduce(MutableTensorView values, std::span<const int64_t> shape);
 
-  // Leaves the job; calls in progress on this group and its exchanges fail. Destroying closes too.
+  // Costs no round trip: the mean of the values since the last heartbeat goes with the next.
+  void Report(Measure measure, double value);
+
+  // Waits for all ranks, which must give the same graph and flag. Averages then use the graph's
+  // weights if `weighted`, and otherwise equal ones. Until this is called, the graph is
+  // Graph::Exponential. An error changes nothing.
+  absl::Status SetTopology(const topology::Graph& graph, bool weighted = false);
+  // This rank's in-neighbours with their weights, and its out-neighbours, both ascending.
+  absl::StatusOr<topology::Mixing> UsualMixing() const;
+
+  // Replaces `values` with their weighted sum over this rank and its sources, by `mixing` or else
+  // the usual one. All ranks must make the same calls in the same order. After a timeout or an
+  // interruption the exchange is unfinished, until the call is made again with the same values.
+  absl::Status NeighborAllReduce(MutableTensorView values, std::span<const int64_t> shape,
+                                 const std::optional<topology::Mixing>& mixing = std::nullopt);
+
+  // topology::Diffuse over this group, always with the graph's weights. If no graph is set, exact
+  // diffusion uses Graph::SymmetricExponential.
+  absl::StatusOr<std::vector<double>> Diffuse(const topology::DiffusionOptions& options,
+                                              const topology::GradientFunction& gradient,
+                                              MutableTensorView weights);
+
+  // Waits until its neighbours have its last values, and leaves the job; calls in progress on this
+  // group and its exchanges fail. Destroying closes too.
   void Close();
 
  private:
-  friend class Exchange;
+  friend client::GroupAccess;
+  struct Parts;
+
   explicit Group(std::shared_ptr<client::Session> session);
 
   std::shared_ptr<client::Session> session_;
-  std::unique_ptr<client::Driver> all_reduce_;
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace gradwire

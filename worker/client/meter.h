@@ -1,8 +1,13 @@
-// The Stats of a group, which its exchanges and its heartbeat thread add to.
+// The Stats of a group, which all its parts add to, and the reports that its heartbeats carry.
 #pragma once
+
+#include <map>
+#include <string>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "gradwire/v1/jobs.pb.h"
 #include "proto/traffic.h"
 #include "worker/client/stats.h"
 
@@ -11,44 +16,48 @@ namespace gradwire::client {
 // Thread-safe.
 class Meter {
  public:
+  // Spans a call into gradwire. The time between such calls is the user's computation.
+  class Busy {
+   public:
+    explicit Busy(Meter& meter);
+    Busy(const Busy&) = delete;
+    Busy& operator=(const Busy&) = delete;
+    ~Busy();
+
+   private:
+    Meter& meter_;
+  };
+
   template <typename Change>
   void Update(Change change) {
     const absl::MutexLock lock(mutex_);
     change(stats_);
   }
 
-  void CountMessage(Direction direction, TrafficKind kind, size_t bytes) {
-    Update([&](Stats& stats) {
-      Traffic& traffic = Side(stats, direction);
-      ++traffic.messages;
-      (kind == TrafficKind::kRound      ? traffic.round_bytes
-       : kind == TrafficKind::kSnapshot ? traffic.snapshot_bytes
-                                        : traffic.control_bytes) += bytes;
-    });
-  }
+  void CountMessage(Direction direction, TrafficKind kind, size_t bytes);
+  void CountPayload(Direction direction, const BitCounts& counts);
+  Stats Read() const;
 
-  void CountPayload(Direction direction, const BitCounts& counts) {
-    Update([&](Stats& stats) {
-      BitCounts& bits = Side(stats, direction).bits;
-      bits.payload_bits += counts.payload_bits;
-      bits.dense_bits += counts.dense_bits;
-      bits.nominal_bits += counts.nominal_bits;
-      bits.entropy_bits += counts.entropy_bits;
-    });
-  }
-
-  Stats Read() const {
-    const absl::ReaderMutexLock lock(mutex_);
-    return stats_;
-  }
+  // A report has the mean of the values since the last one.
+  void Measure(v1::Measure measure, double value);
+  // The measure is the length of all exchanges' residuals together.
+  void MeasureResidual(const std::string& exchange, double squared_norm);
+  // What has happened since the last call. Empty if that is nothing.
+  v1::Report TakeReport();
 
  private:
-  static Traffic& Side(Stats& stats, Direction direction) {
-    return direction == Direction::kUp ? stats.up : stats.down;
-  }
+  struct Mean {
+    double sum = 0;
+    double count = 0;
+  };
 
   mutable absl::Mutex mutex_;
   Stats stats_ ABSL_GUARDED_BY(mutex_);
+  Stats reported_ ABSL_GUARDED_BY(mutex_);
+  std::map<v1::Measure, Mean> measures_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, double> squared_residuals_ ABSL_GUARDED_BY(mutex_);
+  int calls_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time idle_since_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
 };
 
 }  // namespace gradwire::client

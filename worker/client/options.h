@@ -37,6 +37,12 @@ struct GroupOptions {
   // Asked about ten times a second during a wait, on the waiting thread. True ends the wait with
   // kCancelled.
   std::function<bool()> interrupted = nullptr;
+
+  // GRADWIRE_PEER_ADDRESS: the HOST:PORT at which neighbours reach this worker, where port 0 picks
+  // one; or "relay" to receive through the server. By default it is the address from which the
+  // worker reaches the server, and under TLS "relay".
+  std::string peer_address = "";
+  std::string peer_listen = "";  // GRADWIRE_PEER_LISTEN: where to listen, if not at peer_address.
 };
 
 // Fills empty settings from the environment.

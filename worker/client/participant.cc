@@ -51,10 +51,10 @@ absl::Status Participant::CheckReady() const {
   return absl::OkStatus();
 }
 
-absl::Status Participant::Hold(v1::Push head, std::string payload) {
+absl::Status Participant::Hold(v1::Push head, SharedBytes payload) {
   head.set_round(version_ + 1);
-  head.set_digest(Crc32c(payload));
-  PendingPush push = {std::move(head), Share(std::move(payload)), {}};
+  head.set_digest(Crc32c(*payload));
+  PendingPush push = {std::move(head), std::move(payload), {}};
   if (!push.head.has_skip_reason()) {
     ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout()));
     push.counts = CountBits(sent, layout(), spec_.recipe.uplink.method, push.payload->size());
@@ -67,14 +67,21 @@ absl::Status Participant::Hold(v1::Push head, std::string payload) {
 absl::Status Participant::Push(std::span<const Slot> slots, const StepOptions& options,
                                const Layout& layout) {
   ABSL_RETURN_IF_ERROR(CheckReady());
-  v1::Push head;
-  if (spec_.recipe.aggregation == Aggregation::kWeightedMean) head.set_examples(options.examples);
   if (spec_.layout.empty()) {
     ABSL_RETURN_IF_ERROR(ValidateLayout(layout));
     round_layout_ = layout;
     uplink_ = Uplink(layout, Dense(), world_size_, DBL_MAX);
-    *head.mutable_layout() = ToProto(layout);
   }
+  ABSL_ASSIGN_OR_RETURN(Whole<v1::Push> push, Compress(slots, options));
+  if (spec_.layout.empty()) *push.head.mutable_layout() = ToProto(layout);
+  return Submit(std::move(push));
+}
+
+absl::StatusOr<Whole<v1::Push>> Participant::Compress(std::span<const Slot> slots,
+                                                      const StepOptions& options) {
+  if (!pending_) ABSL_RETURN_IF_ERROR(CheckReady());
+  v1::Push head;
+  if (spec_.recipe.aggregation == Aggregation::kWeightedMean) head.set_examples(options.examples);
   std::vector<TensorUpdate> updates(slots.size());
   for (size_t i = 0; i < slots.size(); ++i) {
     if (!slots[i].present) continue;
@@ -86,9 +93,18 @@ absl::Status Participant::Push(std::span<const Slot> slots, const StepOptions& o
   } else {
     undo_.reset();
   }
+  const uint64_t round = earlier_rounds_ + version_ + (pending_ ? 2 : 1);
   ABSL_ASSIGN_OR_RETURN(std::string payload,
-                        uplink_.Encode(updates, earlier_rounds_ + version_ + 1, open_.rank()));
-  return Hold(std::move(head), std::move(payload));
+                        uplink_.Encode(updates, round, open_.rank(), options.threads));
+  return Whole<v1::Push>{std::move(head), Share(std::move(payload))};
+}
+
+absl::Status Participant::Submit(Whole<v1::Push> push) {
+  return Hold(std::move(push.head), std::move(push.payload));
+}
+
+void Participant::TakeBack(const Whole<v1::Push>& push) {
+  uplink_.TakeBack(DecodePayload(push.payload, layout()).value());
 }
 
 absl::Status Participant::Skip(const std::string& reason, const Layout& layout) {
@@ -96,9 +112,8 @@ absl::Status Participant::Skip(const std::string& reason, const Layout& layout) 
   // If the request comes too late, the round's result arrives after all.
   round_layout_ = layout;
   v1::Push head;
-  std::string& text = *head.mutable_skip_reason() = reason.substr(0, kMaxSkipReasonBytes);
-  std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
-  return Hold(std::move(head), "");
+  head.set_skip_reason(PlainLine(reason));
+  return Hold(std::move(head), Share(""));
 }
 
 absl::Status Participant::AwaitTurn(uint64_t until) {

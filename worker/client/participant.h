@@ -33,6 +33,11 @@ class Participant {
   // exchange that has none.
   absl::Status Push(std::span<const Slot> slots, const StepOptions& options,
                     const Layout& layout = {});
+  // Push in two halves, between which the last round can finish. A push that is not submitted must
+  // be taken back.
+  absl::StatusOr<Whole<v1::Push>> Compress(std::span<const Slot> slots, const StepOptions& options);
+  absl::Status Submit(Whole<v1::Push> push);
+  void TakeBack(const Whole<v1::Push>& push);
   absl::Status Skip(const std::string& reason, const Layout& layout = {});
   // Gets up to date once this worker is sampled, or the exchange has finished `until` rounds.
   absl::Status AwaitTurn(uint64_t until);
@@ -87,7 +92,7 @@ class Participant {
 
   bool holds_weights() const { return spec_.kind == ExchangeKind::kWeights; }
   absl::Status CheckReady() const;
-  absl::Status Hold(v1::Push head, std::string payload);
+  absl::Status Hold(v1::Push head, SharedBytes payload);
   absl::Status OnOpened(const v1::Opened& opened);
   absl::Status OnResult(const v1::Result& result, const SharedBytes& payload);
   absl::Status Apply(const v1::Result& result, const SharedBytes& payload);

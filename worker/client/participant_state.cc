@@ -76,7 +76,7 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   fetch_until_.reset();
   Disconnect();
   undo_.reset();
-  if (pending && same_job) return Hold(worker.pending(), std::string(parts[2]));
+  if (pending && same_job) return Hold(worker.pending(), Share(std::string(parts[2])));
   uplink_.TakeBack(unfinished);
   return absl::OkStatus();
 }

@@ -8,6 +8,8 @@
 #include "common/io/errors.h"
 #include "common/tensor/tensor.h"
 #include "gradwire/stored/v1/stored.pb.h"
+#include "worker/client/group_access.h"
+#include "worker/client/session.h"
 
 namespace gradwire {
 namespace {
@@ -47,17 +49,21 @@ absl::StatusOr<std::unique_ptr<Replica>> Replica::Create(Group& group, Layout la
                                                          const TrainingOptions& options,
                                                          OptimizerMomentum momentum) {
   ABSL_ASSIGN_OR_RETURN(const Recipe recipe, ChooseRecipe(options, momentum));
+  if (options.overlap && client::GroupAccess::session(group)->options().participation != 1) {
+    return Invalid("overlap needs a participation of 1");
+  }
   ABSL_ASSIGN_OR_RETURN(
       auto exchange,
       Exchange::Create(group, options.name, {ExchangeKind::kWeights, std::move(layout), recipe}));
-  return std::unique_ptr<Replica>(new Replica(std::move(exchange),
-                                              static_cast<uint64_t>(options.local_steps),
-                                              momentum.present && recipe.uplink.momentum != 0));
+  return std::unique_ptr<Replica>(
+      new Replica(std::move(exchange), options, momentum.present && recipe.uplink.momentum != 0));
 }
 
-Replica::Replica(std::unique_ptr<Exchange> exchange, uint64_t local_steps, bool replaces_momentum)
+Replica::Replica(std::unique_ptr<Exchange> exchange, const TrainingOptions& options,
+                 bool replaces_momentum)
     : exchange_(std::move(exchange)),
-      local_steps_(local_steps),
+      local_steps_(static_cast<uint64_t>(options.local_steps)),
+      overlap_(options.overlap),
       replaces_momentum_(replaces_momentum) {
   ForgetSteps();
 }
@@ -85,7 +91,7 @@ absl::Status Replica::Sync(std::span<Slot> model) {
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> Replica::AfterStep(std::span<Slot> model,
-                                                               uint64_t examples) {
+                                                               uint64_t examples, int threads) {
   if (model.size() != rates_.size()) {
     return Invalid("there are ", model.size(), " tensors, expected ", rates_.size());
   }
@@ -104,9 +110,11 @@ absl::StatusOr<std::optional<RoundOutcome>> Replica::AfterStep(std::span<Slot> m
     model[i].present = rates_[i].has_value();
     model[i].rate = rates_[i].value_or(0);
   }
-  const StepOptions options = {.examples = examples_};
+  const StepOptions options = {.examples = examples_, .threads = threads};
   ForgetSteps();
-  absl::StatusOr<RoundOutcome> outcome = exchange_->Step(model, options);
+  using Outcome = absl::StatusOr<std::optional<RoundOutcome>>;
+  Outcome outcome =
+      overlap_ ? exchange_->StepAhead(model, options) : Outcome(exchange_->Step(model, options));
   if (absl::IsInvalidArgument(outcome.status()) && !exchange_->unfinished()) {
     exchange_->Skip(model, std::string(outcome.status().message())).IgnoreError();
   }

@@ -25,6 +25,8 @@ struct TrainingOptions {
   double outer_rate = 1;
   double outer_momentum = 0;
   std::string name = "model";  // Of the exchange. Each model of a job needs its own.
+  // Lets each round run during the next round's steps; see Exchange::StepAhead.
+  bool overlap = false;
 };
 
 // The momentum of the user's optimizer.
@@ -54,9 +56,10 @@ class Replica {
   absl::Status Sync(std::span<Slot> model);
 
   // Call after each step of the optimizer. Every `local_steps` calls it runs a round and gives its
-  // outcome. A non-finite update is discarded, all ranks skip the round, and this one gets an
-  // error.
-  absl::StatusOr<std::optional<RoundOutcome>> AfterStep(std::span<Slot> model, uint64_t examples);
+  // outcome, or with overlap that of the round before. A non-finite update is discarded, all ranks
+  // skip the round, and this one gets an error.
+  absl::StatusOr<std::optional<RoundOutcome>> AfterStep(std::span<Slot> model, uint64_t examples,
+                                                        int threads = 1);
   // Whether the next AfterStep runs a round.
   bool round_is_due() const { return steps_ + 1 >= local_steps_; }
 
@@ -67,11 +70,13 @@ class Replica {
   absl::Status LoadState(std::string_view state, OtherJob other_job);
 
  private:
-  Replica(std::unique_ptr<Exchange> exchange, uint64_t local_steps, bool replaces_momentum);
+  Replica(std::unique_ptr<Exchange> exchange, const TrainingOptions& options,
+          bool replaces_momentum);
   void ForgetSteps();
 
   std::unique_ptr<Exchange> exchange_;
   uint64_t local_steps_;
+  bool overlap_;
   bool replaces_momentum_;
 
   // Since the last round.

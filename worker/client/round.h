@@ -23,6 +23,7 @@ struct StepOptions {
   // If the round is skipped, leaves residual and momentum exactly as they were, at the cost of a
   // copy of them. Otherwise the update stays in the residual and is sent later.
   bool undo_if_skipped = false;
+  int threads = 1;  // For compressing large tensors. The bytes do not depend on it.
 };
 
 struct RoundOutcome {

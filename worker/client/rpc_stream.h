@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "grpcpp/completion_queue.h"
 #include "grpcpp/generic/generic_stub.h"
+#include "grpcpp/impl/proto_utils.h"
 #include "proto/channel.h"
 #include "worker/client/endpoint.h"
 #include "worker/client/patience.h"
@@ -44,8 +45,13 @@ class RpcStream {
     return Complete(patience);
   }
 
-  absl::StatusOr<In> Read(Patience& patience) {
+  // The next call must be Read.
+  void StartRead() {
     if (!std::exchange(reading_, true)) call_->Read(&incoming_, this);
+  }
+
+  absl::StatusOr<In> Read(Patience& patience) {
+    StartRead();
     ABSL_RETURN_IF_ERROR(Complete(patience));
     reading_ = false;
     return std::exchange(incoming_, {});

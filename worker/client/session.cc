@@ -12,6 +12,9 @@
 namespace gradwire::client {
 namespace {
 
+constexpr absl::Duration kReportInterval = absl::Milliseconds(500);
+constexpr absl::Duration kFarewellPatience = absl::Milliseconds(700);
+
 absl::Status UsedAfterFork() {
   return Refused(
       "gradwire cannot be used in a process forked from one that has connected; use the group in "
@@ -66,24 +69,18 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Connect(const GroupOptions& op
         if (!old->forked()) delete old;
       });
 
-  Patience patience = session->NewPatience();
-  absl::Status last_error = absl::UnavailableError("it did not answer");
-  absl::StatusOr<v1::Welcome> welcome = session->Join(patience);
-  for (; !welcome.ok(); welcome = session->Join(patience)) {
-    if (patience.ended().ok()) {
-      last_error = welcome.status();
-      if (!Endpoint::WorthRetrying(last_error)) return session->endpoint_.Explain(last_error);
-    }
-    if (!patience.BackOff()) {
-      return patience.timed_out() ? session->Unreachable(last_error) : patience.ended();
-    }
-  }
-  if (welcome->rank() >= session->join_.policy().world_size() || !(welcome->lease_seconds() > 0)) {
+  v1::Welcome& welcome = session->welcome_;
+  const auto attempt = [&](Patience& patience) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(welcome, session->Join(patience));
+    return absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(session->Retry(absl::ZeroDuration(), attempt, [] {}));
+  if (welcome.rank() >= session->join_.policy().world_size() || !(welcome.lease_seconds() > 0)) {
     return Damaged("the server at ", session->endpoint_.address(), " gave an impossible welcome");
   }
-  session->join_.set_rank(welcome->rank());
-  session->join_.set_generation(welcome->generation());
-  session->lease_ = absl::Seconds(welcome->lease_seconds());
+  session->join_.set_rank(welcome.rank());
+  session->join_.set_generation(welcome.generation());
+  session->lease_ = absl::Seconds(welcome.lease_seconds());
   const absl::MutexLock lock(session->closing_);
   session->thread_ = std::thread(&Session::KeepAlive, session.get());
   return session;
@@ -106,19 +103,37 @@ absl::StatusOr<v1::Welcome> Session::Join(Patience& patience) {
   return response.welcome();
 }
 
+// A heartbeat under way when the session ends gets a moment more, so that its report arrives.
+absl::Status Session::Beat(v1::Report report) {
+  absl::Time give_up = absl::InfiniteFuture();
+  Patience patience(absl::InfiniteDuration(), [&] {
+    const absl::Status ended = Check();
+    if (!ended.ok()) give_up = std::min(give_up, SteadyNow() + kFarewellPatience);
+    return SteadyNow() >= give_up ? ended : absl::OkStatus();
+  });
+  v1::AttendRequest request;
+  if (report.ByteSizeLong() > 0) *request.mutable_report() = std::move(report);
+  return Ask(request, patience).status();
+}
+
 // Never gives up on a server that is down: the user's own calls time out and say so.
 void Session::KeepAlive() {
   const auto has_ended = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !ended_.ok(); };
-  const auto check = [this] { return Check(); };
   absl::Status status;
-  while (status.ok()) {
+  absl::Time due = SteadyNow() + lease_ / 4;
+  for (bool leaving = false; status.ok() && !leaving;) {
     {
       const absl::MutexLock lock(mutex_);
-      if (mutex_.AwaitWithTimeout(absl::Condition(&has_ended), lease_ / 4)) break;
+      leaving = mutex_.AwaitWithTimeout(absl::Condition(&has_ended),
+                                        std::min(kReportInterval, due - SteadyNow()));
     }
-    Patience patience(absl::InfiniteDuration(), check);
-    status = Ask({}, patience).status();
+    v1::Report report = meter_.TakeReport();
+    report.set_leaving(leaving);
+    if (report.ByteSizeLong() == 0 && SteadyNow() < due) continue;
+    status = Beat(std::move(report));
+    Patience patience(absl::InfiniteDuration(), [this] { return Check(); });
     while (Endpoint::WorthRetrying(status) && patience.BackOff()) status = Join(patience).status();
+    due = SteadyNow() + lease_ / 4;
   }
   stream_.reset();
   const absl::MutexLock lock(mutex_);
@@ -143,11 +158,27 @@ absl::Status Session::Check() const {
   return ended_;
 }
 
-Patience Session::NewPatience() const {
-  return Patience(absl::Seconds(options_.timeout_seconds), [this] {
+Patience Session::NewPatience(absl::Duration beyond_timeout) const {
+  return Patience(absl::Seconds(options_.timeout_seconds) + beyond_timeout, [this] {
     const bool interrupted = options_.interrupted && options_.interrupted();
     return interrupted ? absl::CancelledError("interrupted") : Check();
   });
+}
+
+absl::Status Session::Retry(absl::Duration beyond_timeout,
+                            absl::FunctionRef<absl::Status(Patience&)> attempt,
+                            absl::FunctionRef<void()> disconnect) const {
+  Patience patience = NewPatience(beyond_timeout);
+  absl::Status last_error = absl::UnavailableError("it did not answer");
+  do {
+    absl::Status status = attempt(patience);
+    if (status.ok()) return status;
+    disconnect();
+    if (!patience.ended().ok()) break;
+    if (!Endpoint::WorthRetrying(status)) return endpoint_.Explain(status);
+    last_error = status;
+  } while (patience.BackOff());
+  return patience.timed_out() ? Unreachable(last_error) : patience.ended();
 }
 
 absl::Status Session::Unreachable(const absl::Status& last_error) const {

@@ -8,9 +8,10 @@
 #include <thread>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "gradwire/v1/jobs.grpc.pb.h"
+#include "gradwire/v1/jobs.pb.h"
 #include "worker/client/meter.h"
 #include "worker/client/rpc_stream.h"
 
@@ -31,7 +32,11 @@ class Session {
   bool forked() const;
 
   // For one call by the user.
-  Patience NewPatience() const;
+  Patience NewPatience(absl::Duration beyond_timeout = absl::ZeroDuration()) const;
+  // Runs `attempt` until it succeeds or fails for good, and `disconnect` after each failure.
+  absl::Status Retry(absl::Duration beyond_timeout,
+                     absl::FunctionRef<absl::Status(Patience&)> attempt,
+                     absl::FunctionRef<void()> disconnect) const;
   // The error for a wait that ran out while reconnecting after `last_error`.
   absl::Status Unreachable(const absl::Status& last_error) const;
 
@@ -39,6 +44,7 @@ class Session {
   const Endpoint& endpoint() const { return endpoint_; }
   // With the rank and the generation that the server gave.
   const v1::Join& join() const { return join_; }
+  const v1::Welcome& welcome() const { return welcome_; }
   absl::Duration lease() const { return lease_; }
   Meter& meter() { return meter_; }
 
@@ -48,6 +54,7 @@ class Session {
   Session(GroupOptions options, Endpoint endpoint, v1::Join join);
   absl::StatusOr<v1::AttendResponse> Ask(const v1::AttendRequest& request, Patience& patience);
   absl::StatusOr<v1::Welcome> Join(Patience& patience);
+  absl::Status Beat(v1::Report report);
   void KeepAlive();
 
   const GroupOptions options_;
@@ -56,6 +63,7 @@ class Session {
   Meter meter_;
   // Fixed once Connect returns.
   v1::Join join_;
+  v1::Welcome welcome_;
   absl::Duration lease_ = absl::Seconds(10);
 
   std::unique_ptr<Stream> stream_;  // The thread's, while it runs.

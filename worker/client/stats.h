@@ -12,6 +12,10 @@ struct Traffic {
   uint64_t round_bytes = 0;
   uint64_t snapshot_bytes = 0;
   uint64_t control_bytes = 0;
+  uint64_t replay_bytes = 0;
+  uint64_t routing_bytes = 0;
+  uint64_t neighbor_bytes = 0;  // To and from other workers directly,
+  uint64_t relay_bytes = 0;     // and through the server.
   uint64_t messages = 0;
   BitCounts bits;  // Of the round messages.
 };
@@ -25,8 +29,11 @@ struct Stats {
   uint64_t missed_rounds = 0;   // Of those, the ones that closed without its push,
   uint64_t skipped_rounds = 0;  // and the ones that were skipped.
   uint64_t reconnects = 0;
-  double codec_seconds = 0;  // Compressing, decoding and applying.
-  double wait_seconds = 0;   // For the network, the server and the other workers.
+  uint64_t neighbor_averages = 0;
+  uint64_t neighbor_dense_bytes = 0;  // What it sent in those, as float32.
+  double compute_seconds = 0;         // Between one call into gradwire and the next.
+  double codec_seconds = 0;           // Compressing, decoding and applying.
+  double wait_seconds = 0;            // For the network, the server and the other workers.
 };
 
 }  // namespace gradwire

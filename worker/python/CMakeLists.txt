@@ -1,8 +1,12 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-Python_add_library(_native MODULE WITH_SOABI client_binding.cc codec_binding.cc module.cc)
+Python_add_library(_native MODULE WITH_SOABI
+  client_binding.cc codec_binding.cc module.cc replay_binding.cc routing_binding.cc
+  topology_binding.cc)
 gradwire_target(_native)
+# It only converts arguments, and pybind11 is slow to optimise further.
+target_compile_options(_native PRIVATE -O1)
 target_compile_definitions(_native PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE gradwire_client pybind11::headers)
 target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -37,5 +37,8 @@ inline std::string_view BytesOf(const py::buffer_info& info) {
 
 void BindCodec(py::module_& module);
 void BindClient(py::module_& module);
+void BindReplay(py::module_& module);
+void BindRouting(py::module_& module);
+void BindTopology(py::module_& module);
 
 }  // namespace gradwire::python

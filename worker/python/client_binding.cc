@@ -50,6 +50,10 @@ py::dict StatsDict(const Stats& stats) {
     out[key("round_bits")] = 8 * traffic.round_bytes;
     out[key("snapshot_bits")] = 8 * traffic.snapshot_bytes;
     out[key("control_bits")] = 8 * traffic.control_bytes;
+    out[key("replay_bits")] = 8 * traffic.replay_bytes;
+    out[key("routing_bits")] = 8 * traffic.routing_bytes;
+    out[key("neighbor_bits")] = 8 * traffic.neighbor_bytes;
+    out[key("relay_bits")] = 8 * traffic.relay_bytes;
     out[key("payload_bits")] = traffic.bits.payload_bits;
     out[key("dense_bits")] = traffic.bits.dense_bits;
     out[key("nominal_bits")] = traffic.bits.nominal_bits;
@@ -60,6 +64,8 @@ py::dict StatsDict(const Stats& stats) {
   out["missed_rounds"] = stats.missed_rounds;
   out["skipped_rounds"] = stats.skipped_rounds;
   out["reconnects"] = stats.reconnects;
+  out["neighbor_averages"] = stats.neighbor_averages;
+  out["compute_seconds"] = stats.compute_seconds;
   out["codec_seconds"] = stats.codec_seconds;
   out["wait_seconds"] = stats.wait_seconds;
   return out;
@@ -70,7 +76,8 @@ void BindGroup(py::module_& module) {
       .def(py::init([](std::string server, std::string job, std::optional<int> rank,
                        std::optional<int> world_size, int min_workers, double straggler_seconds,
                        double participation, double timeout, std::string token, bool tls,
-                       std::string tls_ca, std::string tls_cert, std::string tls_key) {
+                       std::string tls_ca, std::string tls_cert, std::string tls_key,
+                       std::string peer_address, std::string peer_listen) {
         return Connect(
             {std::move(server),
              std::move(job),
@@ -80,7 +87,10 @@ void BindGroup(py::module_& module) {
              straggler_seconds,
              participation,
              timeout,
-             {std::move(token), tls, std::move(tls_ca), std::move(tls_cert), std::move(tls_key)}});
+             {std::move(token), tls, std::move(tls_ca), std::move(tls_cert), std::move(tls_key)},
+             nullptr,
+             std::move(peer_address),
+             std::move(peer_listen)});
       }))
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("world_size", &Group::world_size)
@@ -91,7 +101,11 @@ void BindGroup(py::module_& module) {
            [](Group& group, MutableTensorView values, const std::vector<int64_t>& shape) {
              Check(Unlocked([&] { return group.AllReduce(values, shape); }));
            })
-      .def("close", &Group::Close, py::call_guard<py::gil_scoped_release>());
+      .def("report", &Group::Report)
+      .def("close", [](Group& group) {
+        Unlocked([&] { group.Close(); });
+        Check(absl::OkStatus());
+      });
 }
 
 // The methods that an Exchange and a Replica have alike.
@@ -127,9 +141,9 @@ void BindExchange(py::module_& module) {
       .def("weights_sha256", &Exchange::WeightsSha256, py::call_guard<py::gil_scoped_release>())
       // Whether the round went ahead.
       .def("step",
-           [](Exchange& exchange, const SlotTuples& tuples, uint64_t examples) {
+           [](Exchange& exchange, const SlotTuples& tuples, uint64_t examples, int threads) {
              std::vector<Slot> slots = ToSlots(tuples);
-             const StepOptions options = {examples, !exchange.spec().stateless()};
+             const StepOptions options = {examples, !exchange.spec().stateless(), threads};
              return !Check(Unlocked([&] { return exchange.Step(slots, options); })).skip_reason;
            })
       .def("skip",
@@ -152,10 +166,11 @@ void BindReplica(py::module_& module) {
       }))
       .def_property_readonly("replaces_momentum", &Replica::replaces_momentum)
       .def_property_readonly("exchange", &Replica::exchange)
-      .def("after_step", [](Replica& replica, const SlotTuples& tuples, uint64_t examples) {
-        std::vector<Slot> slots = ToSlots(tuples);
-        Check(Unlocked([&] { return replica.AfterStep(slots, examples); }));
-      });
+      .def("after_step",
+           [](Replica& replica, const SlotTuples& tuples, uint64_t examples, int threads) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             Check(Unlocked([&] { return replica.AfterStep(slots, examples, threads); }));
+           });
 }
 
 }  // namespace
@@ -168,7 +183,12 @@ void BindClient(py::module_& module) {
       .finalize();
   py::class_<TrainingOptions>(module, "TrainingOptions")
       .def(py::init<Compressor, std::optional<Compressor>, std::optional<Aggregation>, int, double,
-                    double, std::string>());
+                    double, std::string, bool>());
+  py::native_enum<Measure>(module, "Measure", "enum.Enum")
+      .value("loss", Measure::kLoss)
+      .value("accuracy", Measure::kAccuracy)
+      .value("reward", Measure::kReward)
+      .finalize();
   BindGroup(module);
   BindExchange(module);
   BindReplica(module);

@@ -45,11 +45,11 @@ py::object CountNominalBits(MutableTensorView values, const Compressor& compress
 }
 
 py::bytes EncodeWithFeedback(ErrorFeedback& feedback, MutableTensorView values, const Shape& shape,
-                             double density, uint64_t seed) {
+                             double density, uint64_t seed, int threads) {
   Check(ValidateShape(shape));
   return Check(Unlocked([&]() -> absl::StatusOr<std::string> {
     const absl::StatusOr<CompressedTensor> tensor =
-        feedback.Compress({values}, {density, seed, LargestFinite(values.dtype)});
+        feedback.Compress({values}, {density, seed, LargestFinite(values.dtype), 1, threads});
     if (!tensor.ok()) return InContext("update", tensor.status());
     return EncodeTensor(*tensor, shape, values.dtype);
   }));

@@ -12,6 +12,7 @@ void Check(const absl::Status& status) {
   const char* name = absl::IsInvalidArgument(status)    ? "ArgumentError"
                      : absl::IsDataLoss(status)         ? "DataError"
                      : absl::IsDeadlineExceeded(status) ? "Timeout"
+                     : absl::IsOutOfRange(status)       ? "OutOfRange"
                                                         : "Error";
   const py::object message = py::bytes(status.message()).attr("decode")("utf-8", "replace");
   py::set_error(py::module_::import("gradwire.errors").attr(name), message);
@@ -24,4 +25,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("VERSION") = GRADWIRE_VERSION;
   gradwire::python::BindCodec(module);
   gradwire::python::BindClient(module);
+  gradwire::python::BindReplay(module);
+  gradwire::python::BindRouting(module);
+  gradwire::python::BindTopology(module);
 }

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "ATen/Parallel.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "common/io/errors.h"
@@ -140,8 +141,9 @@ absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Step(uint64_t 
   } else {
     parts_->inner.step();
   }
-  return parts_->WithSlots(
-      [&](std::span<Slot> slots) { return parts_->replica->AfterStep(slots, examples); });
+  return parts_->WithSlots([&](std::span<Slot> slots) {
+    return parts_->replica->AfterStep(slots, examples, at::get_num_threads());
+  });
 }
 
 absl::Status DistributedOptimizer::Sync() {
@@ -173,14 +175,8 @@ absl::Status DistributedOptimizer::SaveSafetensors(
 }
 
 absl::StatusOr<at::Tensor> AllReduce(Group& group, const at::Tensor& tensor) {
-  if (!tensor.defined() || !DTypeOf(tensor) || !tensor.is_floating_point()) {
-    return Invalid("all-reduce takes a dense floating-point tensor");
-  }
-  at::Tensor mean = tensor.detach().clone(at::MemoryFormat::Contiguous);
-  const Staged staged(mean);
-  ABSL_RETURN_IF_ERROR(group.AllReduce(staged.view(), tensor.sizes()));
-  staged.WriteBack();
-  return mean;
+  return ChangeCopy(
+      tensor, [&](MutableTensorView values) { return group.AllReduce(values, tensor.sizes()); });
 }
 
 }  // namespace gradwire

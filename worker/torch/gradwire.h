@@ -52,11 +52,12 @@ class DistributedOptimizer {
       const TrainingOptions& options = {});
   ~DistributedOptimizer();
 
-  // Steps the inner optimizer. Every `local_steps` calls it runs a round and gives its outcome.
+  // Steps the inner optimizer. Every `local_steps` calls it runs a round and gives its outcome, or
+  // with overlap that of the round before.
   // `examples` is this step's share of the worker's weight in a weighted mean.
   absl::StatusOr<std::optional<RoundOutcome>> Step(uint64_t examples = 1);
 
-  // Finishes a round that was cut short, and catches up with the job.
+  // Finishes a round that was cut short or that overlap left running, and catches up with the job.
   absl::Status Sync();
   // With partial participation, call this before each round's first batch. It waits until this
   // worker is sampled or `until_round` is finished.

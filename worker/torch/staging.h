@@ -4,6 +4,8 @@
 #include <optional>
 
 #include "ATen/core/Tensor.h"
+#include "absl/status/status_macros.h"
+#include "common/io/errors.h"
 #include "common/tensor/view.h"
 
 namespace gradwire {
@@ -26,6 +28,10 @@ inline std::optional<DType> DTypeOf(const at::Tensor& tensor) {
   }
 }
 
+inline bool IsDenseFloats(const at::Tensor& tensor) {
+  return tensor.defined() && DTypeOf(tensor) && tensor.is_floating_point();
+}
+
 // The tensor itself where it is contiguous host memory of its exchanged type, and otherwise a copy.
 // Requires a tensor that has a DTypeOf.
 class Staged {
@@ -34,6 +40,8 @@ class Staged {
       : original_(tensor.detach()),
         host_(original_.to(at::kCPU, tensor.is_floating_point() ? tensor.scalar_type() : at::kLong)
                   .contiguous()) {}
+
+  const at::Tensor& host() const { return host_; }
 
   MutableTensorView view() const {
     return {host_.data_ptr(), static_cast<size_t>(host_.numel()), DTypeOf(host_).value()};
@@ -56,5 +64,16 @@ class Staged {
   at::Tensor original_;
   at::Tensor host_;
 };
+
+// A copy of a floating-point tensor, after `change` has worked on its values.
+template <typename Change>
+absl::StatusOr<at::Tensor> ChangeCopy(const at::Tensor& tensor, Change change) {
+  if (!IsDenseFloats(tensor)) return Invalid("this takes a dense floating-point tensor");
+  at::Tensor copy = tensor.detach().clone(at::MemoryFormat::Contiguous);
+  const Staged staged(copy);
+  ABSL_RETURN_IF_ERROR(change(staged.view()));
+  staged.WriteBack();
+  return copy;
+}
 
 }  // namespace gradwire

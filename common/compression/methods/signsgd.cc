@@ -5,21 +5,29 @@
 #include "common/codec/bit_stream.h"
 #include "common/compression/method.h"
 #include "common/tensor/kernels.h"
+#include "common/tensor/parallel.h"
 
 namespace gradwire {
 namespace {
 
 CompressedTensor CompressSigns(const Signal& signal, const Compressor& /*compressor*/,
                                const RoundSettings& round) {
-  if (round.rate == 0) return {signal.size, SparseForm{}};
   const size_t words = WordsForBits(signal.size);
   SignForm signs = {round.rate, std::vector<uint64_t>(words), std::vector<uint64_t>(words)};
-  std::array<float, kBlockSize> scratch;
-  for (size_t begin = 0; begin < signal.size; begin += kBlockSize) {
-    const size_t count = std::min(kBlockSize, signal.size - begin);
-    kernels::PackSigns(signal.update->Read(begin, {scratch.data(), count}),
-                       &signs.nonzero[begin / 64], &signs.negative[begin / 64]);
-  }
+  std::vector<uint32_t> peaks(PartsFor(signal.size, signal.threads));
+  ForEachPart(signal.size, peaks.size(), [&](size_t part, size_t first, size_t end) {
+    std::array<float, kBlockSize> scratch;
+    uint32_t peak = 0;
+    for (size_t begin = first; begin < end; begin += kBlockSize) {
+      const std::span block =
+          signal.update->Read(begin, {scratch.data(), std::min(kBlockSize, end - begin)});
+      peak = std::max(
+          peak, kernels::PackSigns(block, &signs.nonzero[begin / 64], &signs.negative[begin / 64]));
+    }
+    peaks[part] = peak;
+  });
+  if (signal.peak_bits != nullptr) *signal.peak_bits = std::ranges::max(peaks);
+  if (round.rate == 0) return {signal.size, SparseForm{}};
   return {signal.size, std::move(signs)};
 }
 

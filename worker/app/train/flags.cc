@@ -56,10 +56,7 @@ TrainFlags::TrainFlags(CLI::App& command) {
 void TrainFlags::AddJobFlags(CLI::App& command) {
   GroupOptions& group = settings_.group;
   command.option_defaults()->group("Job");
-  command.add_option("--job", group.job, "The job's name")->required();
-  command.add_option("--rank", group.rank,
-                     "Else RANK, SLURM_PROCID, or a free one from the server");
-  command.add_option("--world-size", group.world_size, "Else WORLD_SIZE or SLURM_NTASKS");
+  AddPlaceFlags(command, group);
   command.add_option("--rounds", settings_.rounds, "The round to reach")->check(UpTo(0, INT32_MAX));
   command.add_option("--min-workers", group.min_workers,
                      "The pushes that a round needs; 0 for all");
@@ -73,6 +70,10 @@ void TrainFlags::AddLearningFlags(CLI::App& command) {
   command.option_defaults()->group("Learning");
   command.add_option("--model", settings_.model)
       ->check(CLI::IsMember({"logistic", "mlp", "cnn", "lstm"}));
+  command.add_option("--hidden", settings_.hidden, "The widths of mlp's hidden layers")
+      ->delimiter(',')
+      ->expected(1, 64)
+      ->check(UpTo(1, 1 << 15));
   command.add_option("--data", settings_.data, "A folder of IDX or .npy files; else Fashion-MNIST");
   command.add_option("--split", split_, "How the workers share the training set")
       ->check(CLI::IsMember({"iid", "by-class", "none"}));
@@ -91,6 +92,8 @@ void TrainFlags::AddLearningFlags(CLI::App& command) {
                   "keeps it constant")
       ->check(UpTo(0, INT32_MAX));
   command.add_option("--local-steps", settings_.training.local_steps, "Steps in a round");
+  command.add_flag("--overlap", settings_.training.overlap,
+                   "Run each round during the next steps, which then start from older weights");
   command.add_option("--outer-rate", settings_.training.outer_rate,
                      "The rate of the server's Nesterov step");
   command.add_option("--outer-momentum", settings_.training.outer_momentum, "Its momentum");

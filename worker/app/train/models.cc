@@ -91,12 +91,15 @@ class RowLstm : public Classifier {
 
 absl::StatusOr<std::shared_ptr<Classifier>> MakeClassifier(std::string_view name,
                                                            std::span<const int64_t> example_shape,
-                                                           int64_t classes) {
+                                                           int64_t classes,
+                                                           std::vector<int64_t> hidden) {
   std::vector<int64_t> shape(example_shape.begin(), example_shape.end());
   const int64_t features = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
   if (name == "logistic") return std::make_shared<Perceptron>(std::vector{features, classes});
   if (name == "mlp") {
-    return std::make_shared<Perceptron>(std::vector<int64_t>{features, 256, 128, classes});
+    hidden.insert(hidden.begin(), features);
+    hidden.push_back(classes);
+    return std::make_shared<Perceptron>(hidden);
   }
   // Square images often come flattened, or with an axis for their one channel.
   const int64_t side = std::llround(std::sqrt(features));

@@ -18,8 +18,9 @@ class Classifier : public torch::nn::Module {
 };
 
 // `name` is logistic, mlp, cnn or lstm. Refuses examples of a shape that the model cannot read.
-absl::StatusOr<std::shared_ptr<Classifier>> MakeClassifier(std::string_view name,
-                                                           std::span<const int64_t> example_shape,
-                                                           int64_t classes);
+// `hidden` has the widths of mlp's hidden layers.
+absl::StatusOr<std::shared_ptr<Classifier>> MakeClassifier(
+    std::string_view name, std::span<const int64_t> example_shape, int64_t classes,
+    std::vector<int64_t> hidden = {256, 128});
 
 }  // namespace gradwire::app

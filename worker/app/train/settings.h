@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "worker/app/data/shard.h"
 #include "worker/client/replica.h"
@@ -15,6 +16,7 @@ struct TrainSettings {
   TrainingOptions training;
 
   std::string model = "mlp";
+  std::vector<int64_t> hidden = {256, 128};
   std::string data;
   Split split = Split::kIid;
   int64_t classes = 0;  // 0 takes the number from the data.

@@ -38,6 +38,7 @@ std::string ToJson(const Summary& summary) {
                                        {"skipped_rounds", stats.skipped_rounds},
                                        {"reconnects", stats.reconnects},
                                        {"train_seconds", summary.train_seconds},
+                                       {"compute_seconds", stats.compute_seconds},
                                        {"codec_seconds", stats.codec_seconds},
                                        {"wait_seconds", stats.wait_seconds}};
   return json.dump(2) + "\n";

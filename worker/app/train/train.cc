@@ -1,9 +1,6 @@
 #include "worker/app/train/train.h"
 
-#include <cmath>
 #include <iostream>
-#include <numbers>
-#include <numeric>
 #include <sstream>
 #include <utility>
 
@@ -15,7 +12,7 @@
 #include "torch/optim/sgd.h"
 #include "torch/serialize.h"
 #include "torch/utils.h"
-#include "worker/app/data/dataset.h"
+#include "worker/app/train/batches.h"
 #include "worker/app/train/checkpoint.h"
 #include "worker/app/train/models.h"
 #include "worker/app/train/progress.h"
@@ -71,7 +68,10 @@ class TrainingRun {
   }
 
  private:
-  uint64_t round() const { return optimizer_->exchange().round(); }
+  // Includes a round that overlap has left running.
+  uint64_t round() const {
+    return optimizer_->exchange().round() + (optimizer_->exchange().ahead() ? 1 : 0);
+  }
   uint64_t bytes_up() const { return earlier_.bytes_up + group_.stats().up.round_bytes; }
   uint64_t bytes_down() const { return earlier_.bytes_down + group_.stats().down.round_bytes; }
 
@@ -84,34 +84,21 @@ class TrainingRun {
     if (!settings_.quiet) std::cout << text << std::flush;
   }
 
-  std::pair<torch::Tensor, torch::Tensor> Load(const Examples& from,
-                                               std::span<const uint32_t> indices) const {
-    const auto count = std::ssize(indices);
-    torch::Tensor inputs = torch::empty({count, static_cast<int64_t>(from.features())});
-    torch::Tensor labels = torch::empty({count}, torch::kLong);
-    data_.Fill(from, indices, {inputs.data_ptr<float>(), indices.size() * from.features()},
-               {labels.data_ptr<int64_t>(), indices.size()});
-    return {inputs, labels};
-  }
-
-  double LearningRate() const {
-    if (settings_.decay_rounds == 0) return settings_.learning_rate;
-    const double done =
-        std::min(1.0, static_cast<double>(round()) / static_cast<double>(settings_.decay_rounds));
-    return settings_.learning_rate * (1 + std::cos(std::numbers::pi * done)) / 2;
-  }
-
   // Returns the mean loss of its batches.
   absl::StatusOr<double> TrainRound() {
     const auto steps = static_cast<uint64_t>(settings_.training.local_steps);
     const uint64_t first_step = round() * steps;
-    sgd_.param_groups()[0].options().set_lr(LearningRate());
+    sgd_.param_groups()[0].options().set_lr(
+        CosineRate(settings_.learning_rate, round(), settings_.decay_rounds));
     double loss_sum = 0;
     for (uint64_t step = first_step; step < first_step + steps; ++step) {
-      const auto [inputs, labels] = Load(data_.train, shard_.Batch(step, settings_.batch_size));
+      const auto [inputs, labels] =
+          LoadBatch(data_, data_.train, shard_.Batch(step, settings_.batch_size));
       sgd_.zero_grad();
-      const torch::Tensor loss = torch::cross_entropy_loss(model_->Forward(inputs), labels);
+      const torch::Tensor logits = model_->Forward(inputs);
+      const torch::Tensor loss = torch::cross_entropy_loss(logits, labels);
       loss.backward();
+      ReportBatch(group_, loss, logits, labels);
       loss_sum += loss.item<double>();
       // As in federated averaging, a worker weighs as much as its data.
       const absl::Status stepped = optimizer_->Step(shard_.size()).status();
@@ -140,7 +127,7 @@ class TrainingRun {
         saved_round = round();
       }
     }
-    return absl::OkStatus();
+    return optimizer_->exchange().ahead() ? optimizer_->Sync() : absl::OkStatus();
   }
 
   absl::Status SaveCheckpoint() const {
@@ -163,23 +150,6 @@ class TrainingRun {
     return absl::OkStatus();
   }
 
-  void Evaluate(Summary& summary) const {
-    constexpr size_t kTestBatch = 250;
-    const torch::NoGradGuard no_gradients;
-    std::vector<uint32_t> all(data_.test.size());
-    std::iota(all.begin(), all.end(), 0);
-    for (size_t begin = 0; begin < all.size(); begin += kTestBatch) {
-      const auto [inputs, labels] =
-          Load(data_.test, {&all[begin], std::min(kTestBatch, all.size() - begin)});
-      const torch::Tensor logits = model_->Forward(inputs);
-      summary.test_accuracy += logits.argmax(1).eq(labels).sum().item<double>();
-      summary.test_loss +=
-          torch::cross_entropy_loss(logits, labels, {}, at::Reduction::Sum).item<double>();
-    }
-    summary.test_accuracy /= static_cast<double>(all.size());
-    summary.test_loss /= static_cast<double>(all.size());
-  }
-
   absl::Status Report() const {
     if (!settings_.save.empty()) {
       ABSL_RETURN_IF_ERROR(optimizer_->SaveSafetensors(
@@ -200,7 +170,10 @@ class TrainingRun {
     while (summary.warmup_rounds < round() && InWarmup(summary.warmup_rounds + 1)) {
       ++summary.warmup_rounds;
     }
-    Evaluate(summary);
+    const TestScore score =
+        Test(data_, [&](const auto& inputs) { return model_->Forward(inputs); });
+    summary.test_accuracy = score.accuracy;
+    summary.test_loss = score.loss;
     Say(ToText(summary));
     if (settings_.summary.empty()) return absl::OkStatus();
     return WriteFileAtomically(settings_.summary, ToJson(summary));
@@ -248,8 +221,9 @@ absl::Status Train(const TrainSettings& settings) {
   }
   torch::set_num_threads(settings.threads);
   torch::manual_seed(settings.seed);
-  ABSL_ASSIGN_OR_RETURN(auto model, MakeClassifier(settings.model, data.train.example_shape(),
-                                                   std::max(settings.classes, data.classes)));
+  ABSL_ASSIGN_OR_RETURN(auto model,
+                        MakeClassifier(settings.model, data.train.example_shape(),
+                                       std::max(settings.classes, data.classes), settings.hidden));
   ABSL_ASSIGN_OR_RETURN(const auto group, Group::Connect(group_options));
   ABSL_ASSIGN_OR_RETURN(Shard shard, Shard::Create(data.train.labels, settings.split, group->rank(),
                                                    group->world_size(), settings.seed));

@@ -1,18 +1,24 @@
 """Train one PyTorch model on machines joined by slow links."""
 
+from gradwire import topology
 from gradwire._native import VERSION as __version__
 from gradwire.codec import ErrorFeedback, decode, encode, nominal_bits
 from gradwire.compressors import DGC, STC, Compressor, Dense, SignSGD
 from gradwire.ddp import HookState, ddp_hook
-from gradwire.errors import ArgumentError, DataError, Error, Timeout
+from gradwire.decentralized import NeighborMixer, diffusion, exact_diffusion, gradient_tracking
+from gradwire.errors import ArgumentError, ConvergenceWarning, DataError, Error, OutOfRange, Timeout
 from gradwire.group import Group, connect
 from gradwire.optimizer import DistributedOptimizer
+from gradwire.replay import ReplayBuffer
+from gradwire.routing import SinkhornState, log_sinkhorn, route, sinkhorn_balance_loss
+from gradwire.timesteps import TimestepSampler
 
 __all__ = [
     "DGC",
     "STC",
     "ArgumentError",
     "Compressor",
+    "ConvergenceWarning",
     "DataError",
     "Dense",
     "DistributedOptimizer",
@@ -20,12 +26,24 @@ __all__ = [
     "ErrorFeedback",
     "Group",
     "HookState",
+    "NeighborMixer",
+    "OutOfRange",
+    "ReplayBuffer",
     "SignSGD",
+    "SinkhornState",
     "Timeout",
+    "TimestepSampler",
     "__version__",
     "connect",
     "ddp_hook",
     "decode",
+    "diffusion",
     "encode",
+    "exact_diffusion",
+    "gradient_tracking",
+    "log_sinkhorn",
     "nominal_bits",
+    "route",
+    "sinkhorn_balance_loss",
+    "topology",
 ]

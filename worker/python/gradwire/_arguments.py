@@ -4,6 +4,8 @@ import numbers
 import operator
 from typing import Any, TypeVar
 
+import torch
+
 from gradwire.errors import ArgumentError
 
 T = TypeVar("T")
@@ -29,3 +31,10 @@ def real(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real):
         raise ArgumentError(f"{name} must be a number, not {value!r}")
     return float(value)
+
+
+def as_device(device: Any) -> torch.device:
+    try:
+        return torch.device(device)
+    except (TypeError, RuntimeError):
+        raise ArgumentError(f"device must name a device, not {device!r}") from None

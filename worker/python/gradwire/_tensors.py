@@ -42,6 +42,12 @@ def floats_on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return on_host(name, tensor)
 
 
+def copy_on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Floating-point values that the extension may overwrite."""
+    host = floats_on_host(name, tensor)
+    return host.clone() if host.data_ptr() == tensor.data_ptr() else host
+
+
 def view(host: torch.Tensor) -> _native.View:
     """Valid for as long as `host`, a result of `on_host`, lives."""
     return _native.View(host.data_ptr(), host.numel(), NATIVE_DTYPES[host.dtype])

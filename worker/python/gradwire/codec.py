@@ -69,7 +69,11 @@ class ErrorFeedback:
             raise ArgumentError(f"update has shape {list(host.shape)}, not {list(self._shape)}")
         with self._lock:
             data = self._feedback.encode(
-                _tensors.view(host), host.shape, self._compressor.density, self._calls
+                _tensors.view(host),
+                host.shape,
+                self._compressor.density,
+                self._calls,
+                torch.get_num_threads(),
             )
             self._calls += 1
         return data

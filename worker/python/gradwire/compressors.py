@@ -78,6 +78,7 @@ def training_options(
     local_steps: int = 1,
     outer_rate: float = 1.0,
     outer_momentum: float = 0.0,
+    overlap: bool = False,
 ) -> _native.TrainingOptions:
     known = list(_native.Aggregation.__members__)
     if aggregation is not None and aggregation not in known:
@@ -90,4 +91,5 @@ def training_options(
         real("outer_rate", outer_rate),
         real("outer_momentum", outer_momentum),
         instance("name", name, str),
+        bool(overlap),
     )

@@ -131,7 +131,7 @@ class HookState:
                 gradient.add_(_in_bucket_order(parameter), alpha=self._weight_decay)
         with _tensors.slots(gradients, rates) as slots:
             try:
-                went_ahead = exchange.step(slots, site_size)
+                went_ahead = exchange.step(slots, site_size, torch.get_num_threads())
             except ArgumentError as overflow:
                 went_ahead = exchange.skip(slots, str(overflow))
         for bucket in buckets:

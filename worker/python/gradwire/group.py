@@ -5,11 +5,12 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 
-from gradwire import _native, _tensors
+from gradwire import _native, _tensors, topology
 from gradwire._arguments import instance, real, whole
 from gradwire.errors import ArgumentError, Error
 
@@ -22,6 +23,7 @@ class Group:
     def __init__(self, native: _native.Group) -> None:
         self._native = native
         self._reducing = threading.Lock()
+        self._routing = threading.Lock()
         _open_groups.add(self)
 
     @property
@@ -37,12 +39,79 @@ class Group:
 
         All ranks must make the same calls in the same order.
         """
-        host = _tensors.floats_on_host("tensor", tensor)
-        if host.data_ptr() == tensor.data_ptr():
-            host = host.clone()
+        host = _tensors.copy_on_host("tensor", tensor)
         with self._holding(self._reducing):
             self._native.all_reduce(_tensors.view(host), host.shape)
         return host.to(tensor.device)
+
+    def set_topology(self, graph: Any, weighted: bool = False) -> None:
+        """Chooses the neighbours, on all ranks alike. Until then the graph is the exponential one.
+
+        `graph` is a gradwire.topology.Graph, a weight matrix, a networkx graph or the path of an
+        edge list. Averages use its weights if `weighted`, and otherwise equal ones.
+        """
+        native = topology._as_graph(graph, self.world_size)._native
+        _native.set_topology(self._native, native, bool(weighted))
+
+    def in_neighbors(self) -> list[int]:
+        """The ranks that send to this one, ascending."""
+        return [rank for rank, _ in _native.usual_mixing(self._native)[1]]
+
+    def out_neighbors(self) -> list[int]:
+        """The ranks that this one sends to, ascending."""
+        return _native.usual_mixing(self._native)[2]
+
+    def neighbor_allreduce(
+        self,
+        tensor: torch.Tensor,
+        *,
+        self_weight: float | None = None,
+        src_weights: Mapping[int, float] | None = None,
+        dst_ranks: Iterable[int] | None = None,
+    ) -> torch.Tensor:
+        """The weighted average over this rank and its in-neighbours, as a new tensor.
+
+        `self_weight` and `src_weights` together replace the graph's weights for this call. With
+        `dst_ranks`, it sends to those ranks and waits only for those in `src_weights`.
+        All ranks must make the same calls in the same order.
+        """
+        host = _tensors.copy_on_host("tensor", tensor)
+        mixing = None
+        if not (self_weight is None and src_weights is None and dst_ranks is None):
+            mixing = self._mixing(self_weight, src_weights, dst_ranks)
+        _native.neighbor_allreduce(self._native, _tensors.view(host), host.shape, mixing)
+        return host.to(tensor.device)
+
+    def _mixing(self, own: object, sources: object, destinations: object) -> "_native.Mixing":
+        if own is None or not isinstance(sources, Mapping):
+            raise ArgumentError("self_weight goes together with src_weights, a dict by rank")
+        weights = {whole("a source", r): real("src_weights", w) for r, w in sources.items()}
+        if destinations is None:
+            destinations, usual = self.out_neighbors(), self.in_neighbors()
+            if strangers := weights.keys() - set(usual):
+                raise ArgumentError(
+                    f"rank {min(strangers)} is not an in-neighbour; give dst_ranks on all ranks "
+                    "to go beyond the graph"
+                )
+            weights = dict.fromkeys(usual, 0.0) | weights
+        if not isinstance(destinations, Iterable):
+            raise ArgumentError(f"dst_ranks must be a list of ranks, not {destinations!r}")
+        ranks = [whole("dst_ranks", rank) for rank in destinations]
+        return real("self_weight", own), sorted(weights.items()), ranks
+
+    def report(
+        self,
+        *,
+        loss: float | torch.Tensor | None = None,
+        accuracy: float | torch.Tensor | None = None,
+        reward: float | torch.Tensor | None = None,
+    ) -> None:
+        """Shows these on the status page and in the metrics. They go with the next heartbeat."""
+        for name, value in {"loss": loss, "accuracy": accuracy, "reward": reward}.items():
+            if isinstance(value, torch.Tensor) and value.numel() == 1:
+                value = value.item()
+            if value is not None:
+                self._native.report(_native.Measure[name], real(name, value))
 
     def stats(self) -> dict[str, float]:
         """This worker's bits, rounds and seconds so far; docs/python.md lists the keys."""
@@ -99,12 +168,14 @@ def connect(
     tls_ca: Path | None = None,
     tls_cert: Path | None = None,
     tls_key: Path | None = None,
+    peer_address: str | None = None,
+    peer_listen: str | None = None,
 ) -> Group:
     """Joins `job` on the server at HOST:PORT, creating the job if it is new.
 
     `server`, `rank` and `world_size` default to GRADWIRE_SERVER, RANK and WORLD_SIZE, or Slurm's
     equivalents. `timeout` is the longest that any call waits without progress, in seconds.
-    docs/operations.md explains the other arguments.
+    docs/decentralised.md explains the peer arguments, and docs/operations.md the others.
     """
     if job is None:
         raise ArgumentError('job must be given, as in connect(job="name")')
@@ -123,5 +194,7 @@ def connect(
             _path("tls_ca", tls_ca),
             _path("tls_cert", tls_cert),
             _path("tls_key", tls_key),
+            "" if peer_address is None else instance("peer_address", peer_address, str),
+            "" if peer_listen is None else instance("peer_listen", peer_listen, str),
         )
     )

@@ -42,6 +42,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     Buffers are averaged without loss, integer ones rounded. A buffer stays local if it is not
     persistent, or if it holds a non-finite value at the start, as some masks do.
+
+    With `overlap`, each round runs while the next steps are computed, from weights that are then one
+    round old. Call `sync` after the last step.
     """
 
     # GradScaler then calls step even after an overflow, so that no rank is left waiting.
@@ -60,6 +63,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         outer_rate: float = 1.0,
         outer_momentum: float = 0.0,
         name: str = "model",
+        overlap: bool = False,
     ) -> None:
         self.inner = instance("inner", inner, torch.optim.Optimizer)
         self._group = instance("group", group, Group)
@@ -67,7 +71,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._local_steps = local_steps
         self._lock = threading.Lock()
         options = training_options(
-            compressor, downlink, aggregation, name, local_steps, outer_rate, outer_momentum
+            compressor,
+            downlink,
+            aggregation,
+            name,
+            local_steps,
+            outer_rate,
+            outer_momentum,
+            overlap,
         )
         tensors = self._tensors()
         self._rates(tensors)
@@ -115,7 +126,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     stack.enter_context(_momentum.turned_off(self.inner))
                 loss = self.inner.step() if closure is None else self.inner.step(closure)
         with self._slots(stepped=not overflowed) as slots:
-            self._replica.after_step(slots, examples)
+            self._replica.after_step(slots, examples, torch.get_num_threads())
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -131,7 +142,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise
 
     def sync(self) -> None:
-        """Finishes a round that a timeout or Ctrl-C cut short, and catches up with the job."""
+        """Finishes a round that overlap, a timeout or Ctrl-C left open, and catches up."""
         with self._slots() as slots:
             self._replica.sync(slots)
 

@@ -1,0 +1,151 @@
+#include "common/experience/collate.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "absl/status/status_macros.h"
+#include "common/experience/fields.h"
+#include "common/io/errors.h"
+
+namespace gradwire::experience {
+namespace {
+
+// One value an item.
+using Column = std::vector<const Value*>;
+
+Column ColumnOf(std::span<const Experience> items, Fields Experience::* part,
+                std::string_view name) {
+  static const Value kNone;
+  Column column;
+  for (const Experience& item : items) {
+    const auto found = (item.*part).find(name);
+    column.push_back(found != (item.*part).end() ? &found->second : &kNone);
+  }
+  return column;
+}
+
+template <typename... Types>
+bool AllHold(const Column& column) {
+  return std::ranges::all_of(
+      column, [](const Value* value) { return ((value->As<Types>() != nullptr) || ...); });
+}
+
+Value OwnedValue(const Value& value) {
+  if (const auto* array = value.As<Array>()) return array->Owned();
+  const auto* list = value.As<List>();
+  if (list == nullptr) return value;
+  List copy;
+  std::ranges::transform(*list, std::back_inserter(copy), OwnedValue);
+  return copy;
+}
+
+List Listed(const Column& column) {
+  List list;
+  for (const Value* value : column) list.push_back(OwnedValue(*value));
+  return list;
+}
+
+Array PadLeft(const Column& column) {
+  int64_t longest = 0;
+  for (const Value* value : column) longest = std::max(longest, value->As<Array>()->shape[0]);
+  Array padded = Array::Allocate(column[0]->As<Array>()->type, {std::ssize(column), longest});
+  const size_t row_bytes = static_cast<size_t>(longest) * ElementBytes(padded.type);
+  char* out = padded.owner.get();
+  for (const Value* value : column) {
+    const std::string_view bytes = value->As<Array>()->bytes();
+    out = std::ranges::copy(bytes, std::fill_n(out, row_bytes - bytes.size(), 0)).out;
+  }
+  return padded;
+}
+
+// The column's arrays one after another, as `shape`.
+Array Joined(const Column& column, ElementType type, std::vector<int64_t> shape) {
+  Array joined = Array::Allocate(type, std::move(shape));
+  char* out = joined.owner.get();
+  for (const Value* value : column) {
+    if (const auto* array = value->As<Array>()) out = std::ranges::copy(array->bytes(), out).out;
+  }
+  return joined;
+}
+
+Array JoinRows(const Column& column, FieldKind kind) {
+  std::vector<int64_t> shape = {0, 3};
+  ElementType type = {};
+  int64_t rows = 0;
+  for (const Value* value : column) {
+    const auto* array = value->As<Array>();
+    if (array == nullptr) continue;
+    type = array->type;
+    if (kind == FieldKind::kPatches) shape = array->shape;
+    rows += kind == FieldKind::kPatches ? array->shape[0] : static_cast<int64_t>(array->size() / 3);
+  }
+  shape[0] = rows;
+  return Joined(column, type, shape);
+}
+
+template <typename T>
+Array NumberVector(const Column& column, ElementType type) {
+  Array vector = Array::Allocate(type, {std::ssize(column)});
+  T* out = reinterpret_cast<T*>(vector.owner.get());
+  for (const Value* value : column) {
+    const auto* whole = value->As<int64_t>();
+    const auto* real = value->As<double>();
+    *out++ = whole != nullptr  ? static_cast<T>(*whole)
+             : real != nullptr ? static_cast<T>(*real)
+                               : static_cast<T>(*value->As<bool>());
+  }
+  return vector;
+}
+
+Value CollateInfo(const Column& column) {
+  if (AllHold<bool>(column)) return NumberVector<bool>(column, ElementType::kBool);
+  if (AllHold<bool, int64_t>(column)) return NumberVector<int64_t>(column, ElementType::kInt64);
+  if (AllHold<bool, int64_t, double>(column)) {
+    return NumberVector<double>(column, ElementType::kFloat64);
+  }
+  const auto* first = column[0]->As<Array>();
+  const auto like_first = [first](const Value* value) {
+    return value->As<Array>()->type == first->type && value->As<Array>()->shape == first->shape;
+  };
+  if (!AllHold<Array>(column) || !std::ranges::all_of(column, like_first)) return Listed(column);
+  std::vector<int64_t> shape = first->shape;
+  shape.insert(shape.begin(), std::ssize(column));
+  return Joined(column, first->type, shape);
+}
+
+}  // namespace
+
+absl::StatusOr<Experience> Collate(std::span<const Experience> items, Packing packing) {
+  if (items.empty()) return Invalid("there are no items to collate");
+  Schema schema;
+  std::set<std::string_view> info_names;
+  for (const Experience& item : items) {
+    ABSL_RETURN_IF_ERROR(schema.Admit(item));
+    for (const auto& [name, value] : item.info) info_names.insert(name);
+  }
+  Experience batch;
+  for (const FieldInfo& field : kFields) {
+    const Column column = ColumnOf(items, &Experience::fields, field.name);
+    if (AllHold<std::monostate>(column)) continue;
+    if (field.kind == FieldKind::kOpaque || (field.padded() && packing == Packing::kPacked)) {
+      batch.fields.emplace(field.name, Listed(column));
+    } else {
+      batch.fields.emplace(field.name,
+                           field.padded() ? PadLeft(column) : JoinRows(column, field.kind));
+    }
+  }
+  for (std::string_view name : info_names) {
+    batch.info.emplace(name, CollateInfo(ColumnOf(items, &Experience::info, name)));
+  }
+  return batch;
+}
+
+Experience Owned(const Experience& experience) {
+  Experience copy;
+  for (const auto& [name, value] : experience.fields) copy.fields.emplace(name, OwnedValue(value));
+  for (const auto& [name, value] : experience.info) copy.info.emplace(name, OwnedValue(value));
+  return copy;
+}
+
+}  // namespace gradwire::experience

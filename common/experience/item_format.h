@@ -1,0 +1,26 @@
+// The bytes that an item travels and is stored as; docs/wire-format.md is the specification.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/experience/value.h"
+
+namespace gradwire::experience {
+
+inline constexpr size_t kMaxValuesInItem = size_t{1} << 20;
+
+// Each item after its length. Refuses an item with an unknown field or too many values.
+absl::StatusOr<std::string> EncodeItems(std::span<const Experience> items);
+
+// The items of such bytes, still encoded. Refuses more than `max_items`.
+absl::StatusOr<std::vector<std::string_view>> SeparateItems(std::string_view bytes,
+                                                            size_t max_items);
+
+// Checks the format; Schema checks the contents. The arrays borrow from `bytes`.
+absl::StatusOr<Experience> DecodeItem(std::string_view bytes);
+
+}  // namespace gradwire::experience

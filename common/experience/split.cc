@@ -1,0 +1,219 @@
+#include "common/experience/split.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <numeric>
+
+#include "absl/status/status_macros.h"
+#include "common/experience/fields.h"
+#include "common/io/errors.h"
+
+namespace gradwire::experience {
+namespace {
+
+using Items = std::vector<Experience>;
+
+const Value* FindValue(const Fields& fields, std::string_view name) {
+  const auto found = fields.find(name);
+  return found == fields.end() || found->second.As<std::monostate>() ? nullptr : &found->second;
+}
+
+// The length of a list, or the first extent of an array; -1 for anything else.
+int64_t LengthOf(const Value& value) {
+  if (const auto* list = value.As<List>()) return std::ssize(*list);
+  const auto* array = value.As<Array>();
+  return array != nullptr && !array->shape.empty() ? array->shape[0] : -1;
+}
+
+Value EntryOf(const Value& value, size_t index) {
+  if (const auto* list = value.As<List>()) return (*list)[index];
+  return value.As<Array>()->Row(static_cast<int64_t>(index));
+}
+
+absl::Status SplitByRow(std::string_view name, const Value& value, Items& items) {
+  if (LengthOf(value) < 0) return Invalid(name, " must be a tensor or a list, one entry an item");
+  if (LengthOf(value) != std::ssize(items)) {
+    return Invalid(name, " has a batch size of ", LengthOf(value), ", but sequences has ",
+                   items.size());
+  }
+  for (size_t i = 0; i < items.size(); ++i) items[i].fields.emplace(name, EntryOf(value, i));
+  return absl::OkStatus();
+}
+
+// Appends every number within `value`, and says whether it holds nothing else.
+bool Flatten(const Value& value, std::vector<double>& numbers) {
+  if (const auto* list = value.As<List>()) {
+    return std::ranges::all_of(*list, [&](const Value& part) { return Flatten(part, numbers); });
+  }
+  if (const auto* array = value.As<Array>(); array != nullptr && IsReadable(array->type)) {
+    std::ranges::copy(array->Numbers(), std::back_inserter(numbers));
+  } else if (const auto* whole = value.As<int64_t>()) {
+    numbers.push_back(static_cast<double>(*whole));
+  } else if (const auto* real = value.As<double>()) {
+    numbers.push_back(*real);
+  } else if (!value.As<std::monostate>()) {
+    return false;
+  }
+  return std::ranges::all_of(numbers,
+                             [](double x) { return x >= 0 && x < 0x1p48 && x == std::floor(x); });
+}
+
+// One item's entry in a list of grids: a tensor, none, or lists of numbers. Empty for no grids.
+absl::StatusOr<std::optional<Array>> ListedGrids(const Medium& medium, const Value& entry) {
+  if (const auto* array = entry.As<Array>(); array != nullptr && array->size() > 0) return *array;
+  std::vector<double> numbers;
+  if (!Flatten(entry, numbers) || numbers.size() % 3 != 0) {
+    return Invalid(medium.grids, " must hold rows of three whole numbers: t, h and w");
+  }
+  if (numbers.empty()) return std::nullopt;
+  Array grids = Array::Allocate(ElementType::kInt64, {std::ssize(numbers) / 3, 3});
+  Convert(View(numbers), {grids.owner.get(), numbers.size(), DType::kInt64});
+  return grids;
+}
+
+// Requires that info has been split.
+absl::StatusOr<int64_t> GridCount(const Medium& medium, const Experience& item) {
+  std::vector<double> count;
+  if (!Flatten(item.info.find(medium.counts)->second, count) || count.size() != 1) {
+    return Invalid(medium.counts, " in info must hold one whole number an item");
+  }
+  return static_cast<int64_t>(count[0]);
+}
+
+absl::Status SplitGrids(const Medium& medium, const Experience& batch, const Value& grids,
+                        Items& items) {
+  if (const auto* list = grids.As<List>(); list != nullptr && list->size() == items.size()) {
+    for (size_t i = 0; i < items.size(); ++i) {
+      ABSL_ASSIGN_OR_RETURN(const std::optional<Array> own, ListedGrids(medium, (*list)[i]));
+      if (own) items[i].fields.emplace(medium.grids, *own);
+    }
+    return absl::OkStatus();
+  }
+  const auto* stacked = grids.As<Array>();
+  if (stacked == nullptr) return SplitByRow(medium.grids, grids, items);
+  if (stacked->shape.size() != 2) return Invalid(medium.grids, " must have the shape [n, 3]");
+  if (FindValue(batch.info, medium.counts) == nullptr) {
+    if (stacked->shape[0] == std::ssize(items)) return SplitByRow(medium.grids, grids, items);
+    return Invalid(medium.grids, " has ", stacked->shape[0], " grids for ", items.size(),
+                   " items; say how many each has with ", medium.counts, " in info");
+  }
+  int64_t taken = 0;
+  for (Experience& item : items) {
+    ABSL_ASSIGN_OR_RETURN(const int64_t count, GridCount(medium, item));
+    if ((taken += count) > stacked->shape[0]) break;
+    if (count > 0) item.fields.emplace(medium.grids, stacked->Rows(taken - count, count));
+  }
+  if (taken == stacked->shape[0]) return absl::OkStatus();
+  return Invalid(medium.counts, " in info does not add up to the ", stacked->shape[0], " rows of ",
+                 medium.grids);
+}
+
+absl::Status SplitMedium(const Medium& medium, const Experience& batch, Items& items) {
+  const Value* grids = FindValue(batch.fields, medium.grids);
+  const Value* patches = FindValue(batch.fields, medium.patches);
+  if (grids != nullptr) ABSL_RETURN_IF_ERROR(SplitGrids(medium, batch, *grids, items));
+  // The items' own check finds grids without patches.
+  if (patches == nullptr) return absl::OkStatus();
+  if (grids == nullptr) return Invalid(medium.patches, " and ", medium.grids, " go together");
+  const auto* rows = patches->As<Array>();
+  if (rows == nullptr || rows->shape.empty()) return SplitByRow(medium.patches, *patches, items);
+  int64_t taken = 0;
+  for (Experience& item : items) {
+    const Array* own = FindArray(item, medium.grids);
+    if (own == nullptr) continue;
+    ABSL_ASSIGN_OR_RETURN(const int64_t count, CountPatches(medium.grids, *own));
+    taken = std::min(taken + count, int64_t{1} << 56);
+    if (taken > rows->shape[0]) continue;
+    item.fields.emplace(medium.patches, rows->Rows(taken - count, count));
+  }
+  if (taken == rows->shape[0]) return absl::OkStatus();
+  return Invalid(medium.grids, " add up to ", taken, " patch rows, but ", medium.patches, " has ",
+                 rows->shape[0]);
+}
+
+struct Padding {
+  int64_t before = 0;
+  int64_t after = 0;
+};
+
+// The zeros at each end of a mask. One that is all zeros is padding from either end.
+absl::StatusOr<Padding> PaddingOf(const Experience& item, std::string_view name) {
+  const Array* mask = FindArray(item, name);
+  if (mask == nullptr) return Padding();
+  if (!IsReadable(mask->type)) return Invalid(name, " cannot be ", ElementTypeName(mask->type));
+  const std::vector<double> entries = mask->Numbers();
+  const auto set = [](double entry) { return entry != 0; };
+  return Padding{std::find_if(entries.begin(), entries.end(), set) - entries.begin(),
+                 std::find_if(entries.rbegin(), entries.rend(), set) - entries.rbegin()};
+}
+
+absl::Status Trim(Experience& item) {
+  ABSL_ASSIGN_OR_RETURN(const Padding tokens, PaddingOf(item, "attention_mask"));
+  ABSL_ASSIGN_OR_RETURN(const Padding actions, PaddingOf(item, "action_mask"));
+  for (const FieldInfo& field : kFields) {
+    const Array* array = field.padded() ? FindArray(item, field.name) : nullptr;
+    if (array == nullptr || array->shape.size() != 1) continue;
+    const int64_t end = std::max<int64_t>(0, array->shape[0] - actions.after);
+    const int64_t begin = field.kind == FieldKind::kToken ? std::min(tokens.before, end) : 0;
+    item.fields.find(field.name)->second = array->Rows(begin, end - begin);
+  }
+  return absl::OkStatus();
+}
+
+// Before trimming, which could make unequal lengths equal.
+absl::Status CheckWidths(const Experience& item) {
+  std::array<const FieldInfo*, 2> firsts = {};
+  const auto width = [&](const FieldInfo* field) { return FindArray(item, field->name)->size(); };
+  for (const FieldInfo& field : kFields) {
+    if (!field.padded() || FindArray(item, field.name) == nullptr) continue;
+    const FieldInfo*& first = firsts.at(static_cast<size_t>(field.kind));
+    if (first == nullptr) first = &field;
+    if (width(&field) != width(first)) {
+      return Invalid(field.name, " has ", width(&field), " entries an item, but ", first->name,
+                     " has ", width(first));
+    }
+  }
+  const auto [tokens, actions] = firsts;
+  if (tokens == nullptr || actions == nullptr || width(actions) <= width(tokens)) {
+    return absl::OkStatus();
+  }
+  return Invalid(actions->name, " has ", width(actions), " actions for ", width(tokens), " tokens");
+}
+
+}  // namespace
+
+absl::StatusOr<Items> Split(const Experience& batch, Packing packing) {
+  constexpr int64_t kMaxBatchItems = 1 << 20;
+  const Value* sequences = FindValue(batch.fields, "sequences");
+  if (sequences == nullptr) return Invalid("sequences is missing");
+  if (LengthOf(*sequences) < 0) return Invalid("sequences must be a tensor or a list of them");
+  if (LengthOf(*sequences) > kMaxBatchItems) {
+    return Invalid("sequences has more than the ", kMaxBatchItems, " items that a batch may have");
+  }
+  Items items(static_cast<size_t>(LengthOf(*sequences)));
+  for (const auto& [name, value] : batch.info) {
+    const bool splits = LengthOf(value) == std::ssize(items);
+    for (size_t i = 0; i < items.size(); ++i) {
+      items[i].info.emplace(name, splits ? EntryOf(value, i) : value);
+    }
+  }
+  for (const auto& [name, value] : batch.fields) {
+    if (value.As<std::monostate>()) continue;
+    ABSL_ASSIGN_OR_RETURN(const size_t number, FieldNumber(name));
+    if (kFields.at(number).padded() || kFields.at(number).kind == FieldKind::kOpaque) {
+      ABSL_RETURN_IF_ERROR(SplitByRow(name, value, items));
+    }
+  }
+  for (const Medium& medium : kMedia) ABSL_RETURN_IF_ERROR(SplitMedium(medium, batch, items));
+  Schema schema;
+  for (Experience& item : items) {
+    ABSL_RETURN_IF_ERROR(CheckWidths(item));
+    if (packing == Packing::kPadded) ABSL_RETURN_IF_ERROR(Trim(item));
+    ABSL_RETURN_IF_ERROR(schema.Admit(item));
+  }
+  return items;
+}
+
+}  // namespace gradwire::experience

@@ -1,0 +1,38 @@
+// The settings and the outcome of Sinkhorn balancing; docs/routing.md explains them.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace gradwire {
+
+struct BalanceOptions {
+  double tolerance = 1e-4;
+  int max_sweeps = 10'000;
+  // An earlier call's scalings to start from, the same on all ranks; or empty.
+  std::vector<double> start = {};
+};
+
+struct RouteOptions {
+  int k = 1;
+  double capacity_factor = 1;
+  BalanceOptions balance = {};
+};
+
+struct Convergence {
+  double error = 0;
+  int sweeps = 0;
+  bool converged = true;
+};
+
+// The same on all ranks.
+struct Balanced {
+  std::vector<Convergence> problems;
+  // The log of the factor that divides each expert's column, problem by problem.
+  std::vector<double> scalings;
+  uint64_t tokens = 0;  // Of all ranks.
+  // After routing: the heaviest expert's load against the mean, in the worst problem.
+  double load_imbalance = 0;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,162 @@
+#include "server/meetings/meeting_service.h"
+
+#include <atomic>
+#include <set>
+#include <utility>
+
+#include "common/io/clock.h"
+#include "server/neighbors/topology_keeper.h"
+#include "server/routing/group_sweeps.h"
+#include "server/runtime/rendezvous.h"
+#include "server/runtime/server_stream.h"
+
+namespace gradwire::server {
+namespace {
+
+// Runs one rendezvous on a strand. Thread-safe.
+class MeetingRoom : public JobPart, public std::enable_shared_from_this<MeetingRoom> {
+ public:
+  MeetingRoom(Runtime& runtime, const std::shared_ptr<Job>& job, v1::Topic topic)
+      : job_(job),
+        topic_(topic),
+        strand_(std::make_shared<Strand>(runtime.executor)),
+        rendezvous_(job->membership(), job->policy().world_size(),
+                    topic == v1::TOPIC_ROUTING ? ConcludeRoutingSteps(job->metrics())
+                                               : ConcludeTopologies(runtime, job)) {}
+
+  void Enter(std::shared_ptr<Endable> stream, v1::MeetResponse previous, Task done) {
+    Post([this, stream = std::move(stream), previous = std::move(previous),
+          done = std::move(done)]() mutable {
+      if (const absl::Status closed = job_->closed(); !closed.ok()) return stream->End(closed);
+      streams_.insert(stream);
+      rendezvous_.Restore(previous);
+      done();
+    });
+  }
+
+  void Arrive(uint32_t rank, Rendezvous::Arrival arrival) {
+    Post([this, rank, arrival = std::move(arrival)]() mutable {
+      rendezvous_.Arrive(rank, std::move(arrival), SteadyNow());
+    });
+  }
+
+  void Leave(uint32_t rank, std::shared_ptr<Endable> stream) {
+    Post([this, rank, stream = std::move(stream)] {
+      rendezvous_.Withdraw(rank, stream.get());
+      streams_.erase(stream);
+    });
+  }
+
+  void Tick(bool /*idle*/) override {
+    if (!wants_tick_.exchange(false)) return;
+    Post([this] {
+      rendezvous_.Poll(SteadyNow());
+      const absl::MutexLock lock(mutex_);
+      missing_ = rendezvous_.Missing();
+    });
+  }
+
+  void Close(const absl::Status& status) override {
+    Post([this, status] {
+      for (const auto& stream : std::exchange(streams_, {})) stream->End(status);
+    });
+  }
+
+  void Describe(v1::JobInfo& info) const override {
+    const absl::ReaderMutexLock lock(mutex_);
+    if (missing_.empty()) return;
+    v1::MeetingInfo& meeting = *info.add_meetings();
+    meeting.set_topic(topic_ == v1::TOPIC_ROUTING ? "routing" : "topology");
+    meeting.mutable_awaited_ranks()->Assign(missing_.begin(), missing_.end());
+  }
+
+ private:
+  void Post(Task task) {
+    strand_->Post([self = shared_from_this(), task = std::move(task)]() mutable {
+      task();
+      const absl::ReaderMutexLock lock(self->mutex_);
+      if (self->rendezvous_.waiting() || !self->missing_.empty()) self->wants_tick_ = true;
+    });
+  }
+
+  const std::shared_ptr<Job> job_;
+  const v1::Topic topic_;
+  const std::shared_ptr<Strand> strand_;
+  std::atomic<bool> wants_tick_ = false;
+
+  // Used on the strand alone.
+  Rendezvous rendezvous_;
+  std::set<std::shared_ptr<Endable>> streams_;
+
+  mutable absl::Mutex mutex_;
+  std::vector<uint32_t> missing_ ABSL_GUARDED_BY(mutex_);
+};
+
+class MeetStream : public ServerStream<v1::MeetRequest, v1::MeetResponse> {
+ public:
+  using ServerStream::ServerStream;
+
+ private:
+  void OnRequest(v1::MeetRequest request) override {
+    const size_t bytes = request.ByteSizeLong();
+    const absl::Status status = room_ ? Arrive(std::move(request), bytes) : Enter(request, bytes);
+    if (!status.ok()) Refuse(status);
+  }
+
+  void OnClosed() override {
+    if (room_) room_->Leave(seat_.rank(), Shared<MeetStream>());
+  }
+
+  void Count(Direction direction, size_t bytes) {
+    job_->metrics().CountWire(
+        direction,
+        seat_.topic() == v1::TOPIC_ROUTING ? TrafficKind::kRouting : TrafficKind::kControl, bytes);
+  }
+
+  absl::Status Enter(v1::MeetRequest& request, size_t bytes) {
+    seat_ = std::move(*request.mutable_seat());
+    if (seat_.topic() != v1::TOPIC_ROUTING && seat_.topic() != v1::TOPIC_TOPOLOGY) {
+      return Invalid("a stream must start with a Seat of a known topic");
+    }
+    ABSL_ASSIGN_OR_RETURN(job_, runtime().jobs.Find(seat_.job(), seat_.generation()));
+    ABSL_RETURN_IF_ERROR(job_->membership().CheckHolder(seat_.rank(), seat_.incarnation()));
+    Count(Direction::kUp, bytes);
+    ABSL_ASSIGN_OR_RETURN(
+        room_, job_->FindOrAdd<MeetingRoom>("meeting", v1::Topic_Name(seat_.topic()), [&](size_t) {
+          return std::make_shared<MeetingRoom>(runtime(), job_, seat_.topic());
+        }));
+    room_->Enter(Shared<MeetStream>(), std::move(*seat_.mutable_previous()),
+                 [self = Shared<MeetStream>()] { self->ReadNext(); });
+    return absl::OkStatus();
+  }
+
+  absl::Status Arrive(v1::MeetRequest request, size_t bytes) {
+    Count(Direction::kUp, bytes);
+    ABSL_RETURN_IF_ERROR(job_->membership().CheckHolder(seat_.rank(), seat_.incarnation()));
+    if (!request.has_failure() &&
+        !(seat_.topic() == v1::TOPIC_ROUTING ? request.has_share() : request.has_topology())) {
+      return Invalid("the request does not belong to this stream's topic");
+    }
+    ABSL_ASSIGN_OR_RETURN(auto memory, runtime().memory.Reserve(2 * bytes));
+    const auto answer = [self = Shared<MeetStream>()](const v1::MeetResponse& response) {
+      self->Count(Direction::kDown, response.ByteSizeLong());
+      self->Answer(response);
+    };
+    room_->Arrive(seat_.rank(), {static_cast<Endable*>(this), seat_.attempt(), std::move(request),
+                                 std::move(memory), answer});
+    return absl::OkStatus();
+  }
+
+  v1::Seat seat_;
+  std::shared_ptr<Job> job_;
+  std::shared_ptr<MeetingRoom> room_;
+};
+
+}  // namespace
+
+grpc::ServerBidiReactor<v1::MeetRequest, v1::MeetResponse>* MeetingService::Meet(
+    grpc::CallbackServerContext* context) {
+  return std::make_shared<MeetStream>(runtime_)->Begin(*context);
+}
+
+}  // namespace gradwire::server

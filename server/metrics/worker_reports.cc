@@ -1,0 +1,64 @@
+#include "server/metrics/worker_reports.h"
+
+#include <cmath>
+
+#include "common/io/errors.h"
+
+namespace gradwire::server {
+
+WorkerReports::WorkerReports(JobMetrics& metrics)
+    : metrics_(metrics),
+      steps_(metrics.Counter("gradwire_worker_steps_total",
+                             "Rounds and neighbour averages, summed over the workers.")) {
+  constexpr std::array kPhases = {"compute", "codec", "wait"};
+  for (size_t phase = 0; phase < kPhases.size(); ++phase) {
+    seconds_[phase] = &metrics.Counter("gradwire_worker_seconds_total",
+                                       "Where the workers' time went, summed over them.",
+                                       {{"phase", kPhases[phase]}});
+  }
+}
+
+absl::Status WorkerReports::Add(uint32_t rank, const v1::Report& report) {
+  const std::array seconds = {report.compute_seconds(), report.codec_seconds(),
+                              report.wait_seconds()};
+  if (!std::ranges::all_of(seconds, [](float x) { return x >= 0 && std::isfinite(x); })) {
+    return Invalid("a report's times must be finite and not negative");
+  }
+  for (size_t phase = 0; phase < seconds.size(); ++phase)
+    seconds_[phase]->Increment(seconds[phase]);
+  steps_.Increment(static_cast<double>(report.steps()));
+  if (report.neighbor_bytes_up() != 0 || report.neighbor_bytes_down() != 0) {
+    metrics_.CountWire(Direction::kUp, TrafficKind::kNeighbor, report.neighbor_bytes_up());
+    metrics_.CountWire(Direction::kDown, TrafficKind::kNeighbor, report.neighbor_bytes_down());
+  }
+  if (report.neighbor_dense_bytes() != 0)
+    metrics_.CountNeighborDense(report.neighbor_dense_bytes());
+  const absl::MutexLock lock(mutex_);
+  for (const v1::Measurement& measurement : report.measurements()) {
+    // A newer worker may know more measures.
+    if (measurement.measure() < 1 || measurement.measure() > v1::Measure_MAX) continue;
+    Values& values = measures_[measurement.measure()];
+    values.by_rank[rank] = measurement.value();
+    values.changed = true;
+  }
+  return absl::OkStatus();
+}
+
+void WorkerReports::Publish() {
+  const absl::MutexLock lock(mutex_);
+  for (size_t measure = 0; measure < measures_.size(); ++measure) {
+    Values& values = measures_[measure];
+    if (!std::exchange(values.changed, false)) continue;
+    double sum = 0;
+    for (const auto& [rank, value] : values.by_rank) sum += value;
+    values.mean = sum / static_cast<double>(values.by_rank.size());
+    metrics_.MeasureGauge(static_cast<v1::Measure>(measure)).Set(*values.mean);
+  }
+}
+
+std::optional<double> WorkerReports::Mean(v1::Measure measure) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return measures_[measure].mean;
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "server/runtime/limits.h"
+
+namespace gradwire::server {
+
+// The flags of gradwire-server; docs/operations.md explains them.
+struct ServerOptions {
+  std::string listen = "127.0.0.1:7070";
+  std::string http = "127.0.0.1:9470";
+  std::string state_dir = "";
+  std::string durability = "power";
+  std::string tls_cert = "";
+  std::string tls_key = "";
+  std::string tls_client_ca = "";
+  std::string token_file = "";
+  std::string token = "";
+  bool insecure = false;
+  double lease_seconds = 10;
+  double idle_seconds = 600;
+  size_t threads = 2;
+  Limits limits = {};
+};
+
+}  // namespace gradwire::server

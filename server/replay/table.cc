@@ -1,0 +1,284 @@
+#include "server/replay/table.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "common/experience/advantages.h"
+#include "common/experience/item_format.h"
+#include "proto/policy.h"
+
+namespace gradwire::server {
+namespace {
+
+// What the table's own structures take for an item.
+constexpr uint64_t kItemOverheadBytes = 200;
+constexpr size_t kMaxRememberedWriters = 16'384;
+constexpr int kMaxOpenPasses = 256;
+
+absl::Status CheckPriorities(const google::protobuf::RepeatedField<double>& priorities,
+                             size_t count) {
+  if (std::cmp_not_equal(priorities.size(), count)) {
+    return Invalid("there are ", priorities.size(), " priorities for ", count, " items");
+  }
+  const auto valid = [](double x) { return x >= 0 && x <= experience::kMaxPriority; };
+  if (std::ranges::all_of(priorities, valid)) return absl::OkStatus();
+  return Invalid("priorities must be from 0 to ", experience::kMaxPriority);
+}
+
+absl::Status CheckCallSize(size_t items) {
+  if (items <= kMaxItemsInCall) return absl::OkStatus();
+  return OverLimit("a call takes up to ", kMaxItemsInCall, " items, not ", items);
+}
+
+}  // namespace
+
+const v1::Changed* Table::Repeated(const v1::Change& change) const {
+  const auto mark = marks_.find(change.writer());
+  return mark != marks_.end() && change.sequence() <= mark->second.sequence()
+             ? &mark->second.outcome()
+             : nullptr;
+}
+
+absl::Status Table::PrepareLimits(const v1::TableLimits& wanted) const {
+  const auto other = [](std::string_view name, uint64_t given, uint64_t own) {
+    return Refused(name, " is ", given, ", but the table's is ", own);
+  };
+  if (wanted.has_items() && limits().has_items() && wanted.items() != limits().items()) {
+    return other("limit", wanted.items(), limits().items());
+  }
+  if (wanted.has_bytes() && limits().has_bytes() && wanted.bytes() != limits().bytes()) {
+    return other("limit_bytes", wanted.bytes(), limits().bytes());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Table::PrepareItems(std::span<const std::string_view> items,
+                                 Prepared& prepared) const {
+  if (!items_.empty()) prepared.schema = schema_;
+  for (std::string_view bytes : items) {
+    ABSL_ASSIGN_OR_RETURN(const experience::Experience item, experience::DecodeItem(bytes));
+    ABSL_RETURN_IF_ERROR(prepared.schema.Admit(item));
+    ABSL_ASSIGN_OR_RETURN(auto memory, memory_.Reserve(bytes.size() + kItemOverheadBytes));
+    prepared.items.push_back({std::make_shared<std::string>(bytes), std::move(memory)});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Table::PrepareAppend(std::string_view payload, Prepared& prepared) const {
+  ABSL_ASSIGN_OR_RETURN(const auto items, experience::SeparateItems(payload, kMaxItemsInCall));
+  const bool own_limit = limits().bytes() != 0 && limits().bytes() < limits_.max_item_bytes;
+  const uint64_t limit = own_limit ? limits().bytes() : limits_.max_item_bytes;
+  for (std::string_view bytes : items) {
+    if (bytes.size() <= limit) continue;
+    ABSL_ASSIGN_OR_RETURN(const experience::Experience item, experience::DecodeItem(bytes));
+    return Invalid("an item of ", bytes.size(), " bytes, whose largest field is ",
+                   experience::LargestField(item), ", is over ",
+                   own_limit ? "the table's limit_bytes of " : "the server's --max-item-bytes of ",
+                   limit);
+  }
+  auto& priorities = *prepared.entry.mutable_change()->mutable_append()->mutable_priorities();
+  if (priorities.empty()) {
+    priorities.resize(static_cast<int>(items.size()),
+                      priorities_.highest() > 0 ? priorities_.highest() : 1);
+  }
+  ABSL_RETURN_IF_ERROR(CheckPriorities(priorities, items.size()));
+  prepared.entry.mutable_outcome()->set_first_id(next_id());
+  prepared.entry.mutable_outcome()->set_count(items.size());
+  return PrepareItems(items, prepared);
+}
+
+absl::Status Table::PrepareNormalize(const v1::Normalize& request, v1::Changed& outcome) const {
+  if (request.field() != "advantages") {
+    return Invalid("only advantages can be normalised, not ", Quote(request.field()));
+  }
+  experience::Moments moments;
+  for (const Item& item : items_) moments.Add(*item.bytes);
+  outcome.set_weight(moments.count);
+  outcome.set_mean(moments.mean);
+  outcome.set_variance(moments.variance());
+  return absl::OkStatus();
+}
+
+int Table::PassFor(const v1::BeginPass& request) const {
+  const auto joinable = [&](const stored::v1::Pass& pass) {
+    return pass.learners() == request.learners() &&
+           std::ranges::find(pass.begun(), request.learner()) == pass.begun().end();
+  };
+  return static_cast<int>(std::ranges::find_if(state_.passes(), joinable) -
+                          state_.passes().begin());
+}
+
+absl::Status Table::PreparePass(const v1::BeginPass& request, v1::Changed& outcome) const {
+  if (request.learner() >= request.learners() || request.learners() > limits_.max_workers) {
+    return Invalid("learner ", request.learner(), " of ", request.learners(),
+                   " is out of range; there may be up to ", limits_.max_workers, " learners");
+  }
+  if (const int open = PassFor(request); open < state_.passes_size()) {
+    outcome = state_.passes(open).outcome();
+  } else {
+    outcome.set_first_id(first_id_);
+    outcome.set_count(size());
+    outcome.set_seed(request.seed());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Table::Prepared> Table::Prepare(v1::Change change, std::string_view payload) const {
+  Prepared prepared;
+  const v1::Change& held = *prepared.entry.mutable_change() = std::move(change);
+  v1::Changed& outcome = *prepared.entry.mutable_outcome();
+  if (held.kind_case() == v1::Change::KIND_NOT_SET) return Invalid("a change has no known kind");
+  if (held.has_limits()) ABSL_RETURN_IF_ERROR(PrepareLimits(held.limits()));
+  if (held.has_append()) ABSL_RETURN_IF_ERROR(PrepareAppend(payload, prepared));
+  if (held.has_normalize()) ABSL_RETURN_IF_ERROR(PrepareNormalize(held.normalize(), outcome));
+  if (held.has_begin_pass()) ABSL_RETURN_IF_ERROR(PreparePass(held.begin_pass(), outcome));
+  ABSL_RETURN_IF_ERROR(CheckPriorities(held.prioritize().priorities(),
+                                       static_cast<size_t>(held.prioritize().ids_size())));
+  return prepared;
+}
+
+void Table::Push(Item item, double priority) {
+  bytes_ += item.bytes->size();
+  items_.push_back(std::move(item));
+  priorities_.PushBack(priority);
+}
+
+void Table::Pop() {
+  bytes_ -= items_.front().bytes->size();
+  items_.pop_front();
+  priorities_.PopFront();
+  ++first_id_;
+}
+
+void Table::Normalize(const v1::Changed& moments) {
+  if (moments.weight() == 0) return;
+  for (Item& item : items_) {
+    // An answer that is still being sent keeps the old values.
+    if (item.bytes.use_count() > 1) item.bytes = std::make_shared<std::string>(*item.bytes);
+    std::atomic_thread_fence(std::memory_order_acquire);
+    experience::NormalizeAdvantages(moments.mean(), moments.variance(), *item.bytes);
+  }
+}
+
+void Table::BeginPass(const v1::BeginPass& request, const v1::Changed& outcome) {
+  auto& passes = *state_.mutable_passes();
+  const int place = PassFor(request);
+  if (place == passes.size()) {
+    passes.Add()->set_learners(request.learners());
+    *passes[place].mutable_outcome() = outcome;
+  }
+  passes[place].add_begun(request.learner());
+  if (static_cast<uint32_t>(passes[place].begun_size()) == request.learners()) {
+    passes.DeleteSubrange(place, 1);
+  }
+  if (passes.size() > kMaxOpenPasses) passes.DeleteSubrange(0, 1);
+}
+
+void Table::Remember(stored::v1::WriterMark mark) {
+  if (mark.writer() == 0) return;
+  mark.set_age(writers_by_age_.empty() ? 1 : writers_by_age_.rbegin()->first + 1);
+  stored::v1::WriterMark& held = marks_[mark.writer()];
+  writers_by_age_.erase(held.age());
+  writers_by_age_[mark.age()] = mark.writer();
+  held = std::move(mark);
+  if (marks_.size() > kMaxRememberedWriters) {
+    marks_.erase(writers_by_age_.extract(writers_by_age_.begin()).mapped());
+  }
+}
+
+size_t Table::Apply(Prepared prepared) {
+  const v1::Change& change = prepared.entry.change();
+  if (change.has_limits()) state_.mutable_limits()->MergeFrom(change.limits());
+  if (change.has_append()) schema_ = std::move(prepared.schema);
+  for (int i = 0; i < std::ssize(prepared.items); ++i) {
+    Push(std::move(prepared.items[i]), change.append().priorities(i));
+  }
+  if (change.has_clear()) {
+    first_id_ = next_id();
+    items_ = std::deque<Item>();
+    bytes_ = 0;
+    priorities_ = {};
+    state_.clear_passes();
+  }
+  if (change.has_normalize()) Normalize(prepared.entry.outcome());
+  for (int i = 0; i < change.prioritize().ids_size(); ++i) {
+    const uint64_t place = change.prioritize().ids(i) - first_id_;
+    if (place < size()) priorities_.Set(place, change.prioritize().priorities(i));
+  }
+  if (change.has_begin_pass()) BeginPass(change.begin_pass(), prepared.entry.outcome());
+  stored::v1::WriterMark mark;
+  mark.set_writer(change.writer());
+  mark.set_sequence(change.sequence());
+  *mark.mutable_outcome() = prepared.entry.outcome();
+  Remember(std::move(mark));
+
+  const size_t before = size();
+  const auto over = [](uint64_t amount, uint64_t limit) { return limit != 0 && amount > limit; };
+  while (over(size(), limits().items()) || over(bytes_, limits().bytes())) Pop();
+  return before - size();
+}
+
+absl::Status Table::Select(size_t place, uint64_t& bytes, Selection& selection) const {
+  selection.head.add_ids(first_id_ + place);
+  bytes += selection.items.emplace_back(items_[place].bytes)->size();
+  if (bytes <= limits_.max_batch_bytes) return absl::OkStatus();
+  return OverLimit("the batch is over the server's --max-batch-bytes of ", limits_.max_batch_bytes);
+}
+
+absl::StatusOr<Selection> Table::Sample(const v1::Sample& request) const {
+  const size_t count = request.count();
+  const bool prioritised = request.has_importance_exponent();
+  if (count == 0) return Invalid("a sample needs at least one item");
+  ABSL_RETURN_IF_ERROR(CheckCallSize(count));
+  if (!(request.importance_exponent() >= 0 && request.importance_exponent() <= 1)) {
+    return Invalid("the importance exponent must be from 0 to 1");
+  }
+  if (limits().items() != 0 && count > limits().items()) {
+    return Invalid("a sample of ", count, " items is over the table's limit of ", limits().items());
+  }
+  if (size() < count) {
+    return absl::UnavailableError(
+        absl::StrCat("the table holds ", size(), " items, and the sample needs ", count));
+  }
+  if (prioritised && priorities_.total() == 0) {
+    return absl::UnavailableError("every item of the table has priority 0");
+  }
+  SeededRandom random(request.seed());
+  std::vector<uint64_t> places = experience::DrawDistinct(size(), prioritised ? 0 : count, random);
+  Selection selection;
+  while (places.size() < count) {
+    selection.head.add_weights(priorities_.ImportanceWeight(
+        places.emplace_back(priorities_.Draw(random)), request.importance_exponent()));
+  }
+  // In a large table each of these is a cache miss, and this lets them overlap.
+  for (uint64_t place : places) __builtin_prefetch(items_[place].bytes.get());
+  uint64_t bytes = 0;
+  for (uint64_t place : places) ABSL_RETURN_IF_ERROR(Select(place, bytes, selection));
+  return selection;
+}
+
+absl::StatusOr<Selection> Table::At(int64_t index) const {
+  const uint64_t place = static_cast<uint64_t>(index) + (index < 0 ? size() : 0);
+  if (place >= size()) {
+    return absl::OutOfRangeError(
+        absl::StrCat("index ", index, " is out of range for a table of ", size(), " items"));
+  }
+  Selection selection;
+  uint64_t bytes = 0;
+  ABSL_RETURN_IF_ERROR(Select(place, bytes, selection));
+  return selection;
+}
+
+absl::StatusOr<Selection> Table::Read(const v1::ReadItems& request) const {
+  ABSL_RETURN_IF_ERROR(CheckCallSize(static_cast<size_t>(request.ids_size())));
+  Selection selection;
+  uint64_t bytes = 0;
+  for (uint64_t id : request.ids()) {
+    if (id - first_id_ < size()) ABSL_RETURN_IF_ERROR(Select(id - first_id_, bytes, selection));
+  }
+  return selection;
+}
+
+}  // namespace gradwire::server

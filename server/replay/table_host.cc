@@ -1,0 +1,199 @@
+#include "server/replay/table_host.h"
+
+#include <utility>
+
+#include "common/io/clock.h"
+#include "proto/policy.h"
+
+namespace gradwire::server {
+
+TableHost::Series::Series(MetricSet& set, const std::string& table)
+    : items(set.Gauge("gradwire_replay_items", "Items in a table.", {{"table", table}})),
+      bytes(set.Gauge("gradwire_replay_bytes", "Their encoded size.", {{"table", table}})),
+      limit_items(set.Gauge("gradwire_replay_limit_items", "A table's limit, or 0 for none.",
+                            {{"table", table}})),
+      limit_bytes(set.Gauge("gradwire_replay_limit_bytes",
+                            "A table's limit in bytes, or else the server's.", {{"table", table}})),
+      waiting(set.Gauge("gradwire_replay_waiting_samples", "Samples that wait for items now.",
+                        {{"table", table}})),
+      appended(set.Counter("gradwire_replay_appended_items_total", "Items appended.",
+                           {{"table", table}})),
+      sampled(set.Counter("gradwire_replay_sampled_items_total",
+                          "Items given out in samples, in passes and by index.",
+                          {{"table", table}})),
+      evicted(set.Counter("gradwire_replay_evicted_items_total", "Items that a limit pushed out.",
+                          {{"table", table}})),
+      waits(set.Counter("gradwire_replay_waits_total", "Samples that found too few items.",
+                        {{"table", table}})),
+      wait_seconds(set.Counter("gradwire_replay_wait_seconds_total", "How long those waited.",
+                               {{"table", table}})) {}
+
+absl::StatusOr<std::shared_ptr<TableHost>> TableHost::Find(Runtime& runtime,
+                                                           const std::shared_ptr<Job>& job,
+                                                           const std::string& name) {
+  ABSL_RETURN_IF_ERROR(ValidateName("table", name));
+  const auto make = [&](size_t tables) -> absl::StatusOr<std::shared_ptr<TableHost>> {
+    if (tables >= runtime.limits.max_tables) {
+      return OverLimit("job ", Quote(job->name()), " is at the server's --max-tables of ",
+                       runtime.limits.max_tables);
+    }
+    return std::make_shared<TableHost>(runtime, job, name);
+  };
+  return job->FindOrAdd<TableHost>("table", name, make);
+}
+
+absl::Status TableHost::Recover(Runtime& runtime) {
+  std::set<uint64_t> live;
+  for (const auto& job : runtime.jobs.All()) live.insert(job->generation());
+  ABSL_ASSIGN_OR_RETURN(const auto with_tables, runtime.table_store.Recover(live));
+  for (const auto& job : runtime.jobs.All()) {
+    if (!with_tables.contains(job->generation())) continue;
+    ABSL_ASSIGN_OR_RETURN(Store* const store, runtime.table_store.For(job->generation()));
+    ABSL_ASSIGN_OR_RETURN(const auto names, store->ReadExchangeNames(job->generation()));
+    for (const std::string& name : names) {
+      ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name));
+      ABSL_RETURN_IF_ERROR(host->OpenLog());
+      ABSL_RETURN_IF_ERROR(
+          InContext(absl::StrCat("job ", Quote(job->name()), ", table ", Quote(name)),
+                    host->log_->Load(host->table_)));
+      host->Publish();
+    }
+  }
+  return absl::OkStatus();
+}
+
+TableHost::TableHost(Runtime& runtime, std::shared_ptr<Job> job, std::string name)
+    : runtime_(runtime),
+      job_(std::move(job)),
+      name_(std::move(name)),
+      strand_(std::make_shared<Strand>(runtime.replay_executor)),
+      series_(job_->metrics(), name_),
+      table_(runtime.limits, runtime.replay_memory) {
+  Publish();
+}
+
+absl::Status TableHost::OpenLog() {
+  if (log_) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(Store* const store, runtime_.table_store.For(job_->generation()));
+  if (store != nullptr) log_.emplace(*store, ExchangeKey{job_->generation(), name_});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Changed> TableHost::ApplyChange(const v1::Change& change,
+                                                   std::string_view payload) {
+  if (const v1::Changed* earlier = table_.Repeated(change)) return *earlier;
+  ABSL_ASSIGN_OR_RETURN(Table::Prepared prepared, table_.Prepare(change, payload));
+  absl::Status stored = OpenLog();
+  if (log_) stored = log_->Append(table_, prepared.entry, payload);
+  ABSL_RETURN_IF_ERROR(InContext("the server cannot store the change", stored));
+  v1::Changed outcome = prepared.entry.outcome();
+  series_.appended.Increment(static_cast<double>(prepared.items.size()));
+  series_.evicted.Increment(static_cast<double>(table_.Apply(std::move(prepared))));
+  Publish();
+  // The change is safe whether or not the log can be shortened now.
+  if (log_) runtime_.Report(InContext("cannot compact a table", log_->CompactIfDue(table_)));
+  return outcome;
+}
+
+absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& request) {
+  ABSL_RETURN_IF_ERROR(job_->closed());
+  const v1::UseRequest& head = request.head;
+  TableAnswer answer;
+  if (head.has_open() || head.has_describe()) {
+    *answer.head.mutable_table() = Info();
+  } else if (head.has_change()) {
+    ABSL_ASSIGN_OR_RETURN(*answer.head.mutable_changed(),
+                          ApplyChange(head.change(), request.bytes()));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(Selection selection, head.has_sample() ? table_.Sample(head.sample())
+                                               : head.has_read() ? table_.Read(head.read())
+                                                                 : table_.At(head.index()));
+    series_.sampled.Increment(static_cast<double>(selection.items.size()));
+    *answer.head.mutable_items() = std::move(selection.head);
+    answer.items = std::move(selection.items);
+  }
+  return answer;
+}
+
+void TableHost::Handle(TableCall call) {
+  strand_->Post([self = shared_from_this(), call = std::move(call)]() mutable {
+    absl::StatusOr<TableAnswer> answer = self->Serve(call.request);
+    if (call.request.head.has_sample() && absl::IsUnavailable(answer.status())) {
+      self->series_.waits.Increment();
+      self->waiting_.push_back({std::move(call), SteadyNow()});
+    } else {
+      call.answer(std::move(answer));
+      if (!call.request.head.has_change()) return;
+    }
+    self->ServeWaiting();
+  });
+}
+
+void TableHost::ServeWaiting() {
+  std::erase_if(waiting_, [this](const Waiting& waiting) {
+    absl::StatusOr<TableAnswer> answer = Serve(waiting.call.request);
+    const double waited = SecondsSince(waiting.since);
+    if (absl::IsUnavailable(answer.status()) && job_->closed().ok()) {
+      if (waited < waiting.call.request.head.sample().wait_seconds()) return false;
+      answer = absl::DeadlineExceededError(answer.status().message());
+    }
+    series_.wait_seconds.Increment(waited);
+    waiting.call.answer(std::move(answer));
+    return true;
+  });
+  series_.waiting.Set(static_cast<double>(waiting_.size()));
+  wants_tick_ = !waiting_.empty();
+}
+
+void TableHost::Withdraw(const void* stream) {
+  strand_->Post([self = shared_from_this(), stream] {
+    std::erase_if(self->waiting_, [&](const Waiting& w) { return w.call.stream == stream; });
+    self->ServeWaiting();
+  });
+}
+
+void TableHost::Tick(bool /*idle*/) {
+  if (!wants_tick_.exchange(false)) return;
+  strand_->Post([self = shared_from_this()] { self->ServeWaiting(); });
+}
+
+void TableHost::Close(const absl::Status& status) {
+  strand_->Post([self = shared_from_this(), removed = absl::IsAborted(status)] {
+    self->ServeWaiting();
+    if (!removed) return;
+    // Idle streams may keep this object for long.
+    v1::Change clear;
+    clear.mutable_clear();
+    self->table_.Apply(self->table_.Prepare(clear, "").value());
+    self->runtime_.Report(self->runtime_.table_store.Forget(self->job_->generation()));
+  });
+}
+
+void TableHost::Publish() {
+  const v1::TableLimits& limits = table_.limits();
+  series_.items.Set(static_cast<double>(table_.size()));
+  series_.bytes.Set(static_cast<double>(table_.bytes()));
+  series_.limit_items.Set(static_cast<double>(limits.items()));
+  series_.limit_bytes.Set(
+      static_cast<double>(limits.bytes() != 0 ? limits.bytes() : runtime_.limits.max_replay_bytes));
+}
+
+// From the series, which any thread may read.
+v1::TableInfo TableHost::Info() const {
+  const auto whole = [](const auto& series) { return static_cast<uint64_t>(series.Value()); };
+  v1::TableInfo info;
+  info.set_name(name_);
+  info.set_items(whole(series_.items));
+  info.set_bytes(whole(series_.bytes));
+  info.set_limit_items(whole(series_.limit_items));
+  info.set_limit_bytes(whole(series_.limit_bytes));
+  info.set_appended(whole(series_.appended));
+  info.set_sampled(whole(series_.sampled));
+  info.set_evicted(whole(series_.evicted));
+  info.set_waits(whole(series_.waits));
+  return info;
+}
+
+void TableHost::Describe(v1::JobInfo& info) const { *info.add_tables() = Info(); }
+
+}  // namespace gradwire::server

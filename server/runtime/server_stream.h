@@ -1,0 +1,21 @@
+// The base of the server's streaming calls.
+#pragma once
+
+#include "proto/serving/stream_reactor.h"
+#include "server/runtime/runtime.h"
+
+namespace gradwire::server {
+
+template <typename In, typename Out>
+class ServerStream : public StreamReactor<In, Out> {
+ public:
+  explicit ServerStream(Runtime& runtime) : StreamReactor<In, Out>(runtime), runtime_(runtime) {}
+
+ protected:
+  Runtime& runtime() { return runtime_; }
+
+ private:
+  Runtime& runtime_;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,68 @@
+"""The page at /, and what workers report to it."""
+
+import re
+import signal
+
+import pytest
+
+import gradwire
+from tests.support.cluster import wait_until
+
+
+def test_the_page_shows_rounds_who_is_awaited_and_plots(cluster, server, tmp_path):
+    assert "No jobs yet" in server.page("/")
+    alive = tmp_path / "alive"
+    workers = cluster.workers(server, 2, rounds=10**6, env={"GRADWIRE_ALIVE_FILE": str(alive)})
+    wait_until(lambda: len(re.findall(r"points='(?:\S+ ){2,}'", server.page("/"))) == 3)
+    workers[1].kill()
+    wait_until(lambda: "awaiting rank 1 (left)" in server.page("/"))
+    page = server.page("/")
+    assert re.findall(r"<li class='([\w ]+)'", page) == ["live", "absent awaited"]
+    assert 900 < float(re.search(r"as float32: ([\d.]+)×", page)[1]) < 1200
+    assert not re.search(r"src=|https?:|url\(|@import", page)
+    assert len(page) < 20_000
+    wait_until(lambda: server.metric("gradwire_lost_workers") == 1)
+    assert server.metric("gradwire_awaited_workers") == 1
+
+    alive.unlink()
+    wait_until(alive.exists)
+    workers[0].signal(signal.SIGTERM)
+    workers[0].fails_with("stopped by a signal")
+    wait_until(lambda: server.metric("gradwire_live_workers") == 0)
+    assert server.metric("gradwire_lost_workers") == 1
+
+
+def test_the_reported_times_and_steps_equal_the_workers_own(cluster, server):
+    summaries = [worker.summary() for worker in cluster.workers(server, 2, rounds=100)]
+    assert server.metric("gradwire_worker_steps_total") == 200
+    for phase in ("compute", "codec", "wait"):
+        own = sum(summary[f"{phase}_seconds"] for summary in summaries)
+        assert server.metric("gradwire_worker_seconds_total", phase=phase) == pytest.approx(
+            own, 1e-4
+        )
+    assert server.metric("gradwire_straggler_seconds_total") > 0
+    assert server.metric("gradwire_residual_norm") > 0
+
+
+def test_reports_are_averaged_and_a_loss_that_is_not_a_number_breaks_nothing(server):
+    for rank, loss in enumerate([1.0, 2.0]):
+        with gradwire.connect(server.address, "test", rank, 3) as group:
+            group.report(loss=loss, accuracy=0.25)
+    wait_until(lambda: server.metric("gradwire_loss") == 1.5)
+    assert server.metric("gradwire_accuracy") == 0.25
+    with gradwire.connect(server.address, "test", 2, 3) as group:
+        group.report(loss=float("nan"))
+        wait_until(
+            lambda: re.search(r"^gradwire_loss.* Nan$", server.page("/metrics"), re.M | re.I)
+        )
+        assert "nan," not in "".join(re.findall(r"points='.*?'", server.page("/")))
+
+
+def test_a_job_named_as_a_script_is_refused_whatever_the_client(cluster, server):
+    join = '{"join": {"job": "<script>alert(1)</script>", "incarnation": 1, '
+    join += '"policy": {"world_size": 1, "participation": 1}}}'
+    call = ["grpcurl", "-plaintext", "-d", join, server.address, "gradwire.v1.JobService/Attend"]
+    refused = cluster.spawn(call)
+    assert refused.wait() != 0
+    assert "job name" in refused.stderr
+    assert "alert" not in server.page("/") + server.page("/metrics")

@@ -1,0 +1,126 @@
+"""./run check-compose: brings the cluster up on a Docker engine, and restarts its server mid-run.
+
+It leaves out Grafana. With --no-build it uses the images that are there.
+"""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.deploy.test_compose import ROOT, TLS
+from tests.support.cluster import clean_environment, fetch, wait_until
+from tests.support.prometheus import Prometheus
+
+TASKS = ["worker", "rlhf", "experts", "denoise", "gossip"]
+
+
+def output_of(*command, **settings):
+    env = clean_environment(**settings)
+    return subprocess.check_output(command, cwd=ROOT, env=env, text=True).strip()
+
+
+class Project:
+    def __init__(self, *files, **settings):
+        self.command = ["docker-compose", "--project-name", "gradwire-check", *files]
+        self.command += ["--progress", "quiet", "--profile", "*"]
+        self.settings = settings
+
+    def __call__(self, *arguments):
+        return output_of(*self.command, *arguments, **self.settings)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        if error[0]:
+            print(self("logs", "--tail", "5"))
+        self("down", "--volumes")
+
+    def states(self, *services):
+        containers = self("ps", "--all", "--quiet", *services).split()
+        return [found["State"] for found in json.loads(output_of("docker", "inspect", *containers))]
+
+    def await_success(self, *services):
+        wait_until(lambda: {s["Status"] for s in self.states(*services)} == {"exited"}, 900)
+        assert {state["ExitCode"] for state in self.states(*services)} == {0}
+
+
+def round_reached():
+    with contextlib.suppress(OSError, TypeError):
+        return int(re.search(r"model: round (\d+)", fetch("http://127.0.0.1:9470/"))[1])
+    return 0
+
+
+def check_training():
+    """Three workers in containers and one on the host."""
+    rounds = "4000"
+    with Project(GRADWIRE_WORKERS="3", GRADWIRE_WORLD_SIZE="4", GRADWIRE_ROUNDS=rounds) as compose:
+        compose("up", "--detach", "--no-build", "server", "worker", "prometheus")
+        flags = ["--job", "mlp-stc-0.0025-x4", "--world-size", "4", "--rounds", rounds]
+        command = ["gradwire-worker", "train", *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as host:
+            wait_until(lambda: round_reached() > 500)
+            wait_until(
+                lambda: {s["Health"]["Status"] for s in compose.states("worker")} == {"healthy"}
+            )
+            compose("stop", "server")
+            assert compose.states("server")[0]["ExitCode"] == 0
+            compose("start", "server")
+            wait_until(round_reached)
+            print(f"The server came back at round {round_reached()} of {rounds}.")
+            assert round_reached() < int(rounds)
+            compose.await_success("worker")
+            (result,) = re.findall(r"test accuracy .*", host.stdout.read())
+        assert compose("logs", "worker").count(result) == 3
+        print(f"All four workers ended with: {result}.")
+        prometheus = Prometheus("127.0.0.1:9090")
+        wait_until(lambda: prometheus.query("gradwire_loss and gradwire_live_workers == 0"))
+        ratio = "max_over_time(training_job:gradwire_compression:ratio{direction='up'}[10m])"
+        print(f"Prometheus recorded a compression ratio of {prometheus.query(ratio)[0][1]:.0f}.")
+        assert compose("exec", "server", "id", "-u") != "0"
+
+
+def check_tasks(*files, **settings):
+    with Project(*files, GRADWIRE_WORKERS="2", GRADWIRE_ROUNDS="30", **settings) as compose:
+        compose("up", "--detach", "--no-build", *TASKS)
+        compose.await_success(*TASKS)
+        metrics = fetch("http://127.0.0.1:9470/metrics")
+        assert f'kind="{"relay" if files else "neighbor"}"' in metrics
+    print(f"Every profile's task finished {'with' if files else 'without'} TLS and the token.")
+
+
+def check_worker_stops():
+    with Project(GRADWIRE_WORKERS="1", GRADWIRE_ROUNDS="1000000") as compose:
+        compose("up", "--detach", "--no-build", "worker")
+        wait_until(round_reached)
+        assert compose("exec", "worker", "id", "-u") != "0"
+        compose("stop", "worker")
+        assert "stopped by a signal" in compose("logs", "worker")
+        assert re.search(
+            r"^gradwire_lost_workers.* 0$", fetch("http://127.0.0.1:9470/metrics"), re.M
+        )
+    print("A worker leaves cleanly on SIGTERM.")
+
+
+def main(flags):
+    if "--no-build" not in flags:
+        Project()("build", "server", "worker")
+    for service in ("server", "worker"):
+        image = json.loads(Project()("config", "--format", "json"))["services"][service]["image"]
+        megabytes = int(output_of("docker", "image", "inspect", "-f", "{{.Size}}", image)) / 1e6
+        print(f"{image} takes {megabytes:.0f} MB.")
+    check_training()
+    check_worker_stops()
+    check_tasks()
+    with tempfile.TemporaryDirectory() as scratch:
+        secrets = str(Path(scratch) / "secrets")
+        output_of(ROOT / "deploy/make-secrets.sh", GRADWIRE_SECRETS=secrets)
+        check_tasks(*TLS, GRADWIRE_SECRETS=secrets)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,78 @@
+"""What docker-compose makes of our files. check_compose.py starts the containers."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import clean_environment
+
+ROOT = Path(__file__).parents[2]
+TLS = ["-f", "docker-compose.yml", "-f", "docker-compose.tls.yml"]
+PROFILES = {"replay": {"rlhf"}, "routing": {"experts", "denoise"}, "decentralised": {"gossip"}}
+
+
+def services_of(*flags, **settings):
+    command = ["docker-compose", *flags, "config", "--format", "json"]
+    printed = subprocess.check_output(command, cwd=ROOT, env=clean_environment(**settings))
+    return json.loads(printed)["services"]
+
+
+@pytest.mark.parametrize("files", [[], TLS], ids=["plain", "tls"])
+def test_each_profile_adds_its_tasks(files):
+    usual = {"server", "worker", "prometheus", "grafana"}
+    assert services_of(*files).keys() == usual
+    for profile, tasks in PROFILES.items():
+        assert services_of(*files, "--profile", profile).keys() == usual | tasks
+
+
+def test_images_are_pinned_ports_are_on_loopback_and_mounts_exist():
+    version = subprocess.check_output(["gradwire-server", "--version"], text=True).strip()
+    for service in services_of("--profile", "*").values():
+        assert re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert "build" not in service or service["image"].endswith(f":{version}")
+        assert service["restart"]
+        assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
+        for volume in service.get("volumes", []):
+            assert volume["type"] == "volume" or Path(volume["source"]).exists()
+
+
+def test_settings_change_the_workers_and_start_another_job():
+    usual = services_of()["worker"]
+    changed = services_of(
+        GRADWIRE_COMPRESSOR="dgc",
+        GRADWIRE_DENSITY="0.01",
+        GRADWIRE_WORKERS="2",
+        GRADWIRE_WORLD_SIZE="3",
+    )["worker"]
+    assert (usual["deploy"]["replicas"], usual["environment"]["WORLD_SIZE"]) == (4, "4")
+    assert (changed["deploy"]["replicas"], changed["environment"]["WORLD_SIZE"]) == (2, "3")
+    assert set(changed["command"]) - set(usual["command"]) == {
+        "--job=mlp-dgc-0.01-x3",
+        "--compressor=dgc",
+        "--density=0.01",
+    }
+
+
+def test_every_workers_command_runs_under_tls_with_the_made_secrets(cluster, tmp_path, small_data):
+    secrets = tmp_path / "secrets"
+    cluster.spawn([ROOT / "deploy/make-secrets.sh"], {"GRADWIRE_SECRETS": str(secrets)}).succeeds()
+    services = services_of(*TLS, "--profile", "*", GRADWIRE_WORKERS="1", GRADWIRE_ROUNDS="2")
+
+    def outside(text):
+        return text.replace("/run/secrets", str(secrets)).replace("$$", "$")
+
+    flags = dict(outside(flag)[2:].split("=") for flag in services["server"]["command"])
+    server = cluster.server(**flags)
+    workers = [
+        cluster.spawn(
+            map(outside, service["entrypoint"] + service["command"]),
+            {name: outside(value) for name, value in service["environment"].items()}
+            | {"GRADWIRE_SERVER": server.address, "GRADWIRE_FASHION_MNIST": str(small_data)},
+        )
+        for name, service in services.items()
+        if name not in ("server", "prometheus", "grafana")
+    ]
+    assert len([worker.succeeds() for worker in workers]) == server.metric("gradwire_jobs") == 5

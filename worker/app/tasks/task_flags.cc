@@ -1,0 +1,187 @@
+#include "worker/app/tasks/task_flags.h"
+
+#include <map>
+
+#include "common/compression/method.h"
+#include "common/io/file.h"
+#include "worker/app/connection_flags.h"
+
+namespace gradwire::app {
+namespace {
+
+const CLI::Range kCount(int64_t{1}, int64_t{1} << 16);
+const CLI::Range kPositive(1e-30, 1e30, "POSITIVE");
+
+// A flag whose value is one of the names of `choices`, the first being the default.
+template <typename T>
+void AddChoice(CLI::App& app, const char* flag, T& value,
+               const std::vector<std::pair<std::string, T>>& choices, const char* help) {
+  std::vector<std::string> names;
+  for (const auto& choice : choices) names.push_back(choice.first);
+  value = choices[0].second;
+  const auto choose = [&value, by_name = std::map(choices.begin(), choices.end())](
+                          const std::string& name) { value = by_name.at(name); };
+  app.add_option_function<std::string>(flag, choose, help)
+      ->check(CLI::IsMember(names))
+      ->default_str(names[0]);
+}
+
+}  // namespace
+
+TaskFlags::Command& TaskFlags::Add(CLI::App& app, const char* name, const char* help,
+                                   absl::Status (*run)(const TaskSettings&), uint64_t rounds) {
+  Command& command = commands_.emplace_back(app.add_subcommand(name, help), run);
+  TaskSettings& settings = command.settings;
+  CLI::App& flags = *command.app->fallthrough();
+  settings.rounds = rounds;
+  flags.option_defaults()->always_capture_default()->group("Job");
+  AddPlaceFlags(flags, settings.group);
+  flags.add_option("--rounds", settings.rounds, "The round or step to reach")
+      ->check(CLI::Range(0, INT32_MAX));
+  flags.add_option("--seed", settings.seed)->check(CLI::Range(int64_t{0}, INT64_MAX));
+  flags.add_option("--summary", settings.summary, "Write the results here as JSON");
+  flags.add_flag("--quiet", settings.quiet, "Print only errors");
+  AddConnectionFlags(flags, settings.group, command.token_file);
+  flags.option_defaults()->group("Task");
+  return command;
+}
+
+void TaskFlags::AddLearning(Command& command, double learning_rate, double density) {
+  TaskSettings& settings = command.settings;
+  CLI::App& flags = *command.app;
+  settings.learning_rate = learning_rate;
+  command.density = density;
+  flags.add_option("--compressor", command.compressor, "none, dgc, stc or signsgd");
+  flags.add_option("--density", command.density, "The share of entries that dgc or stc sends");
+  flags.add_option("--learning-rate,--lr", settings.learning_rate)->check(kPositive);
+  flags.add_option("--batch-size", settings.batch_size, "Examples a step on this worker")
+      ->check(kCount);
+  flags.add_option("--threads", settings.threads, "For the model's arithmetic")
+      ->check(CLI::Range(1, 1024));
+}
+
+void TaskFlags::AddData(Command& command, const std::string& split) {
+  command.app->add_option("--data", command.settings.data,
+                          "A folder of IDX or .npy files; else Fashion-MNIST");
+  std::vector<std::pair<std::string, Split>> splits = {
+      {"iid", Split::kIid}, {"by-class", Split::kByClass}, {"none", Split::kNone}};
+  std::ranges::stable_partition(splits, [&](const auto& choice) { return choice.first == split; });
+  AddChoice(*command.app, "--split", command.settings.split, splits,
+            "How the workers share the training set");
+}
+
+void TaskFlags::AddGraph(Command& command, const std::string& usual) {
+  TaskSettings& settings = command.settings;
+  CLI::App& flags = *command.app;
+  settings.graph.name = usual;
+  CLI::Option* named = flags.add_option("--graph", settings.graph.name, "A built-in graph")
+                           ->check(CLI::IsMember({"exponential", "symmetric-exponential", "ring",
+                                                  "one-way-ring", "complete", "grid", "star"}));
+  CLI::Option* edges =
+      flags
+          .add_option("--edges", settings.graph.edges, "A file of lines: sender receiver [weight]")
+          ->excludes(named);
+  flags.add_flag("--undirected", settings.graph.undirected, "Each line links both ways")
+      ->needs(edges);
+  flags.add_option("--peer-address", settings.group.peer_address,
+                   "HOST:PORT for the neighbours to dial, or relay; else GRADWIRE_PEER_ADDRESS");
+  flags.add_option("--peer-listen", settings.group.peer_listen,
+                   "Where to listen, if not there; else GRADWIRE_PEER_LISTEN");
+}
+
+void TaskFlags::AddRegression(Command& command) {
+  using topology::DiffusionMethod;
+  using topology::RegressionLoss;
+  auto& regress = command.settings.regress;
+  CLI::App& flags = *command.app;
+  AddChoice(flags, "--loss", regress.loss,
+            {{"linear", RegressionLoss::kLinear}, {"logistic", RegressionLoss::kLogistic}}, "");
+  AddChoice(flags, "--method", regress.diffusion.method,
+            {{"exact-diffusion", DiffusionMethod::kExactDiffusion},
+             {"diffusion", DiffusionMethod::kDiffusion},
+             {"gradient-tracking", DiffusionMethod::kGradientTracking}},
+            "");
+  flags.add_option("--step-size", regress.diffusion.step_size)->check(kPositive);
+  flags.add_flag("--lazy,!--no-lazy", regress.diffusion.lazy,
+                 "Exact diffusion mixes with (I + W) / 2, or else with W");
+  flags.add_option("--ridge", regress.ridge, "By default 0.1 for logistic and 0 for linear")
+      ->check(CLI::Range(0.0, 1e30));
+  CLI::Option* features = flags.add_option("--features", regress.features,
+                                           "An IDX or .npy file, an example a row; else seeded");
+  flags.add_option("--targets", regress.targets, "One number an example")->needs(features);
+  features->needs("--targets");
+  flags.add_flag("--own-data", regress.own_data, "Use all the rows, and not this rank's block")
+      ->needs(features);
+  flags.add_option("--examples", regress.examples, "Of a seeded problem, on each rank")
+      ->check(kCount);
+  flags.add_option("--dimensions", regress.dimensions, "Of a seeded problem")
+      ->check(CLI::Range(1, 2048));
+  flags.add_option("--trace", regress.trace, "Write each step's distance from the optimum as CSV");
+}
+
+TaskFlags::TaskFlags(CLI::App& app) {
+  Command& rlhf =
+      Add(app, "rlhf", "Train a token policy with PPO through a replay table", RunRlhf, 400);
+  AddLearning(rlhf, 0.01, 0.05);
+  rlhf.app->add_option("--actors", rlhf.settings.rlhf.actors, "The first ranks; 0 takes half")
+      ->check(CLI::NonNegativeNumber);
+  rlhf.app->add_option("--rollouts", rlhf.settings.rlhf.rollouts, "By each actor between passes")
+      ->check(kCount);
+
+  Command& experts =
+      Add(app, "experts", "Train a mixture of experts, routed over the group", RunExperts, 2000);
+  auto& mixture = experts.settings.experts;
+  AddLearning(experts, 0.2, 0.01);
+  AddData(experts, "by-class");
+  experts.app->add_option("--experts", mixture.count)->check(CLI::Range(1, 1024));
+  experts.app->add_option("--top-k", mixture.k, "Experts for each example");
+  experts.app->add_option("--capacity-factor", mixture.capacity_factor)->check(kPositive);
+  experts.app->add_flag("--balance,!--no-balance", mixture.balance,
+                        "Route by Sinkhorn, or else by the largest logits");
+
+  Command& denoise =
+      Add(app, "denoise", "Train a denoising model with stratified timesteps", RunDenoise, 1000);
+  AddLearning(denoise, 0.001, 0.02);
+  AddData(denoise, "iid");
+  denoise.app->add_option("--stratify", denoise.settings.denoise.stratify)
+      ->check(CLI::IsMember({"bands", "any", "off"}));
+  denoise.app
+      ->add_option("--variance-batches", denoise.settings.denoise.variance_batches,
+                   "Global batches on which the trained model's loss is compared")
+      ->check(CLI::Range(2, 1 << 20));
+
+  Command& gossip =
+      Add(app, "gossip", "Train a classifier by averaging with neighbours", RunGossip, 2000);
+  AddLearning(gossip, 0.03, 0.02);
+  AddData(gossip, "iid");
+  AddGraph(gossip, "ring");
+  gossip.app->add_option("--model", gossip.settings.gossip.model)
+      ->check(CLI::IsMember({"logistic", "mlp", "cnn", "lstm"}));
+  gossip.app->add_option("--momentum", gossip.settings.gossip.momentum)
+      ->check(CLI::Range(0.0, kMaxMomentum));
+  gossip.app->add_option("--mix-rate", gossip.settings.gossip.mix_rate,
+                         "How far a compressed average moves, in (0, 1]");
+
+  Command& regress =
+      Add(app, "regress", "Solve a regression by averaging with neighbours", RunRegress, 2000);
+  AddGraph(regress, "");
+  AddRegression(regress);
+}
+
+absl::Status TaskFlags::Run(const std::function<bool()>& interrupted) {
+  Command& command =
+      *std::ranges::find_if(commands_, [](const Command& each) { return each.app->parsed(); });
+  TaskSettings& settings = command.settings;
+  ABSL_ASSIGN_OR_RETURN(settings.compressor.method, ParseMethod(command.compressor));
+  ABSL_RETURN_IF_ERROR(Validate(Stc(command.density)));
+  if (FindMethod(settings.compressor.method)->sparse) settings.compressor.density = command.density;
+  ABSL_RETURN_IF_ERROR(ApplyTokenFile(command.token_file, settings.group));
+  settings.group.interrupted = interrupted;
+  for (const std::string& path : {settings.summary, settings.regress.trace}) {
+    if (!path.empty()) ABSL_RETURN_IF_ERROR(CheckWritable(path));
+  }
+  absl::Status status = command.run(settings);
+  return absl::IsCancelled(status) ? absl::CancelledError("stopped by a signal") : status;
+}
+
+}  // namespace gradwire::app

@@ -1,0 +1,125 @@
+#include "worker/torch/replay.h"
+
+#include <algorithm>
+#include <array>
+
+#include "ATen/ops/from_blob.h"
+#include "absl/status/status_macros.h"
+#include "common/io/errors.h"
+
+namespace gradwire {
+namespace {
+
+using experience::Experience;
+using experience::Value;
+
+// In the order of ElementType.
+constexpr std::array kScalarTypes = {at::kBool,          at::kByte,
+                                     at::kChar,          at::kShort,
+                                     at::kInt,           at::kLong,
+                                     at::kHalf,          at::kBFloat16,
+                                     at::kFloat,         at::kDouble,
+                                     at::kUInt16,        at::kUInt32,
+                                     at::kUInt64,        at::kComplexHalf,
+                                     at::kComplexFloat,  at::kComplexDouble,
+                                     at::kFloat8_e4m3fn, at::kFloat8_e4m3fnuz,
+                                     at::kFloat8_e5m2,   at::kFloat8_e5m2fnuz,
+                                     at::kFloat8_e8m0fnu};
+
+// Makes arrays that borrow from tensors, and keeps those alive.
+class Lowering {
+ public:
+  absl::StatusOr<Experience> Lower(const Batch& batch) {
+    Experience lowered = batch.other;
+    const auto add = [](experience::Fields& to, const std::string& name, Value value) {
+      const bool added = to.emplace(name, std::move(value)).second;
+      return added ? absl::OkStatus() : Invalid(Quote(name), " is given twice");
+    };
+    for (const auto& [name, tensor] : batch.tensors) {
+      ABSL_ASSIGN_OR_RETURN(Value value, Lower(name, tensor));
+      ABSL_RETURN_IF_ERROR(add(lowered.fields, name, std::move(value)));
+    }
+    for (const auto& [name, tensors] : batch.lists) {
+      experience::List list;
+      for (const at::Tensor& tensor : tensors) {
+        ABSL_ASSIGN_OR_RETURN(list.emplace_back(), Lower(name, tensor));
+      }
+      ABSL_RETURN_IF_ERROR(add(lowered.fields, name, std::move(list)));
+    }
+    for (const auto& [name, tensor] : batch.info) {
+      ABSL_ASSIGN_OR_RETURN(Value value, Lower(name, tensor));
+      ABSL_RETURN_IF_ERROR(add(lowered.info, name, std::move(value)));
+    }
+    return lowered;
+  }
+
+ private:
+  absl::StatusOr<Value> Lower(const std::string& name, const at::Tensor& tensor) {
+    if (!tensor.defined()) return Value();
+    const auto* type = std::ranges::find(kScalarTypes, tensor.scalar_type());
+    if (type == kScalarTypes.end() || tensor.layout() != at::kStrided || tensor.is_meta()) {
+      return Invalid(Quote(name), " must be a dense tensor of a plain dtype, with data");
+    }
+    const at::Tensor& host =
+        hosts_.emplace_back(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous());
+    return experience::Array{static_cast<experience::ElementType>(type - kScalarTypes.begin()),
+                             host.sizes().vec(), static_cast<const char*>(host.const_data_ptr())};
+  }
+
+  std::vector<at::Tensor> hosts_;
+};
+
+at::Tensor TensorOf(const Value& value, at::Device device) {
+  const experience::Array array = value.As<experience::Array>()->Owned();
+  const at::ScalarType type = kScalarTypes.at(static_cast<size_t>(array.type));
+  return at::from_blob(
+             array.owner.get(), array.shape, [owner = array.owner](void*) {}, type)
+      .to(device);
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> Append(ReplayBuffer& buffer, const Batch& batch,
+                                std::span<const double> priorities) {
+  Lowering lowering;
+  ABSL_ASSIGN_OR_RETURN(const Experience lowered, lowering.Lower(batch));
+  return buffer.Append(lowered, priorities);
+}
+
+Batch ToBatch(const Experience& result, at::Device device) {
+  const auto is_array = [](const Value& value) { return value.As<experience::Array>() != nullptr; };
+  Batch batch;
+  for (const auto& [name, value] : result.fields) {
+    const auto* list = value.As<experience::List>();
+    if (is_array(value)) {
+      batch.tensors[name] = TensorOf(value, device);
+    } else if (list != nullptr && std::ranges::all_of(*list, is_array)) {
+      std::vector<at::Tensor>& tensors = batch.lists[name];
+      for (const Value& entry : *list) tensors.push_back(TensorOf(entry, device));
+    } else {
+      batch.other.fields[name] = value;
+    }
+  }
+  for (const auto& [name, value] : result.info) {
+    if (is_array(value)) {
+      batch.info[name] = TensorOf(value, device);
+    } else {
+      batch.other.info[name] = value;
+    }
+  }
+  return batch;
+}
+
+absl::StatusOr<Batch> Collate(const ReplayBuffer& buffer, std::span<const Batch> items,
+                              at::Device device) {
+  Lowering lowering;
+  std::vector<Experience> lowered;
+  for (const Batch& item : items) {
+    ABSL_ASSIGN_OR_RETURN(lowered.emplace_back(), lowering.Lower(item));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Experience batch,
+                        experience::Collate(lowered, buffer.options().packing));
+  return ToBatch(batch, device);
+}
+
+}  // namespace gradwire
