@@ -4,8 +4,8 @@
     bundle.py programs PREFIX FOLDER   the same for the programs in FOLDER/bin alone
     bundle.py licences PREFIX FOLDER   copies the licences of what is compiled into our own files
 
-A wheel's copies get names and symbols of their own. A Python process may hold other versions of the C++
-library, Abseil, Protobuf, gRPC and OpenSSL, and neither side must ever bind to the other's.
+A wheel's copies get names and symbols of their own. A Python process may hold other versions of
+the C++ library, Abseil, Protobuf, gRPC and OpenSSL, and neither side must ever bind to the other's.
 """
 
 import json

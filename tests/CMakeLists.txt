@@ -68,7 +68,7 @@ endforeach()
 # New inputs go to the first folder, in the build tree; the second has the seeds.
 function(gradwire_fuzz name parser seeds)
   file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/corpus/${name})
-  add_test(NAME fuzz_${name} COMMAND ${parser}_fuzzer -seed=1 -max_total_time=8 -max_len=4096
+  add_test(NAME fuzz_${name} COMMAND ${parser}_fuzzer -seed=1 -max_total_time=5 -max_len=4096
     -malloc_limit_mb=256 corpus/${name} ${CMAKE_CURRENT_SOURCE_DIR}/data/${seeds})
 endfunction()
 

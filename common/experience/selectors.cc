@@ -67,7 +67,12 @@ void PriorityQueueTree::PopFront() {
 }
 
 size_t PriorityQueueTree::Draw(SeededRandom& random) const {
+  // Measured from the oldest place, so that a draw does not depend on how far the ring has turned.
   double point = random.Uniform() * total();
+  for (size_t node = Leaf(0); node > 1; node /= 2) {
+    if (node % 2 == 1) point += nodes_[node - 1].sum;
+  }
+  if (point >= total()) point -= total();
   size_t node = 1;
   while (node < capacity()) {
     node *= 2;

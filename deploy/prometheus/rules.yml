@@ -12,7 +12,7 @@ groups:
       - record: training_job:gradwire_step_seconds:mean1m
         expr: |
           sum by (training_job, phase) (rate(gradwire_worker_seconds_total[1m]))
-          / on (training_job) group_left
+          / on (training_job) group_left ()
           (sum by (training_job) (rate(gradwire_worker_steps_total[1m])) > 0)
       # Of whichever limit is nearer.
       - record: table:gradwire_replay_fill:ratio

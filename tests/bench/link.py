@@ -1,4 +1,4 @@
-"""784-1024-1024-10 on Fashion-MNIST over shaped links: two workers, batch 64 and one thread each."""
+"""784-1024-1024-10 on Fashion-MNIST over shaped links: two workers, batch 64, one thread each."""
 
 import functools
 from typing import NamedTuple
@@ -142,6 +142,6 @@ def run(cluster):
     plain, compute = step("gradwire STC", DELAYED), step(ALONE, DELAYED)
     saved = plain - step("gradwire STC, overlap", DELAYED)
     print(
-        f"At 40 ms, overlap saves {1000 * saved:.1f} ms a step; computing takes {1000 * compute:.1f}."
+        f"At 40 ms, overlap saves {1000 * saved:.1f} ms a step; compute is {1000 * compute:.1f}."
     )
     yield "overlap hides 80% of the shorter part", saved >= 0.8 * min(compute, plain - compute)

@@ -1,4 +1,4 @@
-"""One of the two workers of link.py. It takes a call on each line of stdin, and prints its result."""
+"""A worker of link.py. It takes a call on each line of stdin, and prints its result."""
 
 import itertools
 import json
@@ -72,7 +72,7 @@ class Worker:
         return [(after - before) / steps for before, after in zip(start, end, strict=True)]
 
     def finish(self, steps):
-        """Trains to the end, and gives the seconds that took and this rank's part of the accuracy."""
+        """Trains to the end. Gives the seconds taken and this rank's part of the accuracy."""
         try:
             seconds = steps * self.advance(steps)[0]
         except gradwire.Error:  # It diverged.

@@ -1,4 +1,4 @@
-"""The replay table beside DeepMind's Reverb: Python clients, each a process, and tables in memory."""
+"""The replay table beside DeepMind's Reverb: Python client processes, and tables in memory."""
 
 import json
 import statistics
@@ -100,7 +100,7 @@ def run(cluster):
 
         large, (small_ms, large_ms) = sample_times(group)
         print(
-            f"A sample of 64 takes {small_ms:.3f} ms of 10,000 items, and {large_ms:.3f} of a million."
+            f"A sample of 64 takes {small_ms:.3f} ms of 10^4 items, and {large_ms:.3f} of 10^6."
         )
         yield "sample time does not grow, within 15%", large_ms <= 1.15 * small_ms
 

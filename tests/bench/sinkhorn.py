@@ -1,4 +1,4 @@
-"""Gaussian float32 logits, one thread, tolerance 1e-4; and the two tasks that balance over ranks."""
+"""Gaussian float32 logits, one thread, tolerance 1e-4; and the tasks that balance over ranks."""
 
 import itertools
 import math

@@ -29,7 +29,7 @@ def solve(server, *requests):
 
 def test_one_message_balances_or_routes_a_matrix(server):
     (balanced,), _ = solve(server, MATRIX | {"tolerance": 1e-12})
-    np.testing.assert_allclose(balanced["logPlan"], np.ravel(CASE["log_plan"]), rtol=0, atol=1e-8)
+    np.testing.assert_allclose(balanced["log_plan"], np.ravel(CASE["log_plan"]), rtol=0, atol=1e-8)
     assert balanced["problems"][0]["converged"]
     (routed,), _ = solve(server, MATRIX | {"k": 2})
     assert np.bincount(routed["experts"]).tolist() == [8] * 4
@@ -41,7 +41,7 @@ def test_one_message_balances_or_routes_a_matrix(server):
 def test_a_large_matrix_travels_in_several_messages(server):
     logits = np.random.default_rng(0).integers(-3, 4, 70_000).tolist()
     answers, _ = solve(server, {"shape": [7000, 10], "logits": logits[:9]}, {"logits": logits[9:]})
-    plan = np.exp(np.concatenate([answer["logPlan"] for answer in answers])).reshape(7000, 10)
+    plan = np.exp(np.concatenate([answer["log_plan"] for answer in answers])).reshape(7000, 10)
     assert len(answers) == 2
     assert np.abs(plan.sum(0) - 0.1).sum() <= 1e-4
 

@@ -13,7 +13,7 @@ def test_the_page_shows_rounds_who_is_awaited_and_plots(cluster, server, tmp_pat
     assert "No jobs yet" in server.page("/")
     alive = tmp_path / "alive"
     workers = cluster.workers(server, 2, rounds=10**6, env={"GRADWIRE_ALIVE_FILE": str(alive)})
-    wait_until(lambda: len(re.findall(r"points='(?:\S+ ){2,}'", server.page("/"))) == 3)
+    wait_until(lambda: len(re.findall(r"points='(?:[\d.,]+ ){2,}'", server.page("/"))) == 3)
     workers[1].kill()
     wait_until(lambda: "awaiting rank 1 (left)" in server.page("/"))
     page = server.page("/")

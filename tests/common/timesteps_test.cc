@@ -35,9 +35,9 @@ TEST(Timesteps, DrawsWithinABandAreUniform) {
   std::vector<int64_t> draws(30'000);
   TimestepSampler::Create({5, 10, Stratification::kAnyRanks, 1, 1, 3})->Draw(0, draws);
   // Rank 1 of 3 draws z from 5 to 9, and z / 3 is then 1, 2, 2, 2 or 3.
-  EXPECT_NEAR(std::ranges::count(draws, 11), 6'000, 300);
-  EXPECT_NEAR(std::ranges::count(draws, 12), 18'000, 300);
-  EXPECT_NEAR(std::ranges::count(draws, 13), 6'000, 300);
+  EXPECT_NEAR(static_cast<double>(std::ranges::count(draws, 11)), 6'000, 300);
+  EXPECT_NEAR(static_cast<double>(std::ranges::count(draws, 12)), 18'000, 300);
+  EXPECT_NEAR(static_cast<double>(std::ranges::count(draws, 13)), 6'000, 300);
 }
 
 }  // namespace

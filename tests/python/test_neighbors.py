@@ -83,7 +83,7 @@ def test_conflicts_and_the_wrong_size_are_refused_and_change_nothing(on_ranks):
 
 def test_a_neighbour_with_bad_values_is_named_and_the_next_average_works(on_ranks):
     def work(group):
-        with pytest.raises(gradwire.Error, match="rank 1 gave no|^a value is not finite"):
+        with pytest.raises(gradwire.Error, match=r"rank 1 gave no|^a value is not finite"):
             group.neighbor_allreduce(torch.tensor([0, torch.nan][group.rank]).float())
         with pytest.raises(ValueError, match=rf"rank {1 - group.rank} sent float32 \["):
             group.neighbor_allreduce(torch.zeros(2 + group.rank))

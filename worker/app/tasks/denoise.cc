@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kTimesteps = 1000;
 
-// Guesses the clean example from a noisy one and its timestep.
+// Guesses the noise in a noisy example, given its timestep. The layers supply what the example itself
+// does not tell, which at late timesteps is little.
 class Denoiser : public torch::nn::Module {
  public:
   explicit Denoiser(int64_t features)
@@ -22,12 +23,14 @@ class Denoiser : public torch::nn::Module {
 
   torch::Tensor Loss(const torch::Tensor& clean, const torch::Tensor& timesteps) {
     const torch::Tensor signal = signal_.index_select(0, timesteps).unsqueeze(1);
-    const torch::Tensor noisy =
-        signal.sqrt() * clean + (1 - signal).sqrt() * torch::randn_like(clean);
+    const torch::Tensor noise = torch::randn_like(clean);
+    const torch::Tensor noisy = signal.sqrt() * clean + (1 - signal).sqrt() * noise;
     const torch::Tensor phases = timesteps.unsqueeze(1) * frequencies_;
     const torch::Tensor hidden =
         input_(signal.sqrt() * noisy) + time_(torch::cat({phases.sin(), phases.cos()}, 1));
-    return torch::mse_loss(output_(torch::relu(hidden)), clean);
+    const torch::Tensor guess =
+        (1 - signal).sqrt() * noisy + signal.sqrt() * output_(torch::relu(hidden));
+    return torch::mse_loss(guess, noise);
   }
 
  private:

@@ -43,8 +43,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     Buffers are averaged without loss, integer ones rounded. A buffer stays local if it is not
     persistent, or if it holds a non-finite value at the start, as some masks do.
 
-    With `overlap`, each round runs while the next steps are computed, from weights that are then one
-    round old. Call `sync` after the last step.
+    With `overlap`, each round runs while the next steps are computed, from weights that are then
+    one round old. Call `sync` after the last step.
     """
 
     # GradScaler then calls step even after an overflow, so that no rank is left waiting.
