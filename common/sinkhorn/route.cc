@@ -19,7 +19,7 @@ constexpr size_t kTiers = 8;
 
 size_t TierOf(double loss) {
   size_t tier = 0;
-  for (double bound = 4; tier + 1 < kTiers && !(loss > bound); bound /= 2) ++tier;
+  while (tier + 1 < kTiers && !(loss > 4.0 / (1 << tier))) ++tier;
   return tier;
 }
 

@@ -14,7 +14,7 @@ absl::StatusOr<uint64_t> MaxLetterBytes(const v1::Letter& letter) {
   return MaxPayloadBytes(layout);
 }
 
-void Mailbox::Put(Pair pair, Parcel parcel, std::function<void()> confirmed) {
+void Mailbox::Put(Pair pair, const Parcel& parcel, std::function<void()> confirmed) {
   std::function<void(const Parcel&)> receive;
   bool repeat = false;
   {

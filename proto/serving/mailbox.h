@@ -37,7 +37,7 @@ class Mailbox {
 
   // `confirmed` runs once the receiver has the parcel, which for a repeat may be at once. It is
   // dropped if another parcel takes this one's place.
-  void Put(Pair pair, Parcel parcel, std::function<void()> confirmed);
+  void Put(Pair pair, const Parcel& parcel, std::function<void()> confirmed);
 
   // Gives `receive` the parcel that is held or comes next, and goes on holding it. A later call
   // takes the place of one that still waits.

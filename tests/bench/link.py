@@ -141,7 +141,5 @@ def run(cluster):
     print(f"would take as long at {MODEL_BITS / cost / 1e9:.0f} Gbit/s.")
     plain, compute = step("gradwire STC", DELAYED), step(ALONE, DELAYED)
     saved = plain - step("gradwire STC, overlap", DELAYED)
-    print(
-        f"At 40 ms, overlap saves {1000 * saved:.1f} ms a step; compute is {1000 * compute:.1f}."
-    )
+    print(f"At 40 ms, overlap saves {1000 * saved:.1f} ms a step; compute is {1000 * compute:.1f}.")
     yield "overlap hides 80% of the shorter part", saved >= 0.8 * min(compute, plain - compute)

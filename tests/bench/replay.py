@@ -99,9 +99,7 @@ def run(cluster):
         yield "memory within 1.25× the stored bytes", memory <= 1.25
 
         large, (small_ms, large_ms) = sample_times(group)
-        print(
-            f"A sample of 64 takes {small_ms:.3f} ms of 10^4 items, and {large_ms:.3f} of 10^6."
-        )
+        print(f"A sample of 64 takes {small_ms:.3f} ms of 10^4 items, and {large_ms:.3f} of 10^6.")
         yield "sample time does not grow, within 15%", large_ms <= 1.15 * small_ms
 
         print("\nAnother job's all-reduce, in ms:\n")

@@ -45,7 +45,8 @@ Numbers RunAllRanks(const Graph& graph, const std::vector<Regression>& ranks,
 }
 
 // The worst entry's distance from the optimum, when each rank has data of its own.
-double FinalError(const Graph& graph, RegressionLoss loss, DiffusionMethod method) {
+double FinalError(const Graph& graph, RegressionLoss loss, DiffusionMethod method,
+                  double step_size = 0.1) {
   std::vector<Regression> ranks;
   Regression joined = {loss, loss == RegressionLoss::kLogistic ? 0.1 : 0};
   for (int rank = 0; rank < graph.size(); ++rank) {
@@ -54,7 +55,7 @@ double FinalError(const Graph& graph, RegressionLoss loss, DiffusionMethod metho
     joined.targets.insert(joined.targets.end(), own.targets.begin(), own.targets.end());
   }
   const Numbers optimum = joined.CentralOptimum([](auto) { return absl::OkStatus(); }).value();
-  Numbers errors = RunAllRanks(graph, ranks, {.method = method, .steps = 1000});
+  Numbers errors = RunAllRanks(graph, ranks, {method, step_size, 1000});
   for (size_t i = 0; i < errors.size(); ++i) errors[i] -= optimum[i % optimum.size()];
   return Peak(View(errors));
 }
@@ -100,7 +101,8 @@ TEST(Diffusion, GradientTrackingConvergesWhereExactDiffusionIsRefusedForGoodReas
   EXPECT_OK(CheckSuits({DiffusionMethod::kGradientTracking}, graph));
   EXPECT_LT(FinalError(graph, RegressionLoss::kLinear, DiffusionMethod::kGradientTracking), 1e-8);
   EXPECT_THAT(CheckSuits({}, graph), FailsWith("or gradient tracking on this one"));
-  EXPECT_GT(FinalError(graph, RegressionLoss::kLinear, DiffusionMethod::kExactDiffusion), 1);
+  // The recursion has a root beyond 1 here while the step times the curvature is below 0.06.
+  EXPECT_GT(FinalError(graph, RegressionLoss::kLinear, DiffusionMethod::kExactDiffusion, 0.01), 1);
 }
 
 }  // namespace

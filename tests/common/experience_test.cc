@@ -24,11 +24,13 @@ TEST(Priorities, AMillionUpdatesOverSixteenDecadesNeverDrawAnEmptySlotAndKeepThe
     ASSERT_TRUE(drawn < tree.size() && tree.Get(drawn) > 0);
   }
   // A sum that had been kept by differences would now be mostly the rounding of the large ones.
-  for (size_t place = 0; place < tree.size(); ++place) tree.Set(place, 1e-8 * static_cast<double>(place % 3));
+  for (size_t place = 0; place < tree.size(); ++place)
+    tree.Set(place, 1e-8 * static_cast<double>(place % 3));
   std::map<size_t, double> counts;
   for (int draw = 0; draw < 42'000; ++draw) ++counts[tree.Draw(random)];
   EXPECT_EQ(counts.size(), 14);
-  for (const auto& [place, count] : counts) EXPECT_NEAR(count, 2000 * static_cast<double>(place % 3), 250);
+  for (const auto& [place, count] : counts)
+    EXPECT_NEAR(count, 2000 * static_cast<double>(place % 3), 250);
 }
 
 TEST(Passes, LearnersCoverEveryItemOnceInEquallyManyBatchesThatAreNotEmpty) {

@@ -59,9 +59,11 @@ TEST(Replay, TheServerChecksItemsFromAClientThatDoesNot) {
   };
   const Values values = {NAN};
   experience::Experience item = OneRow(values);
-  EXPECT_THAT(append(experience::EncodeItems({&item, 1}).value()), FailsWith("advantages has a value"));
+  EXPECT_THAT(append(experience::EncodeItems({&item, 1}).value()),
+              FailsWith("advantages has a value"));
   item.fields.erase("advantages");
-  EXPECT_THAT(append(experience::EncodeItems({&item, 1}).value()), FailsWith("sequences must have one"));
+  EXPECT_THAT(append(experience::EncodeItems({&item, 1}).value()),
+              FailsWith("sequences must have one"));
   EXPECT_THAT(append("\x03\x01\x01\x63"), FailsWith("field 99"));
   EXPECT_THAT(append("\x7f"), FailsWith("truncated"));
   EXPECT_EQ(ReplayBuffer::Open(*group, "table").value()->Describe().value().items, 0);

@@ -103,7 +103,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Exchange::StepAhead(std::span<Slot> 
   }));
   std::optional<RoundOutcome> before;
   if (std::exchange(ahead_, false)) {
-    if (const absl::Status finished = driver_->Run(); !finished.ok()) {
+    if (absl::Status finished = driver_->Run(); !finished.ok()) {
       participant.TakeBack(push);
       return finished;
     }

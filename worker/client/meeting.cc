@@ -37,7 +37,7 @@ absl::StatusOr<v1::MeetResponse> Meeting::Attend(v1::MeetRequest request) {
     return absl::OkStatus();
   };
   // The server keeps the time, so that all ranks get the same error; this allows for its answer.
-  const absl::Status status = session_.Retry(absl::Seconds(1), attempt, [&] { stream_.reset(); });
+  absl::Status status = session_.Retry(absl::Seconds(1), attempt, [&] { stream_.reset(); });
   session_.meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
   if (!status.ok()) {
     // The meeting may have finished unseen, and its outcome must not answer the next request.

@@ -10,8 +10,8 @@ namespace {
 
 constexpr int64_t kTimesteps = 1000;
 
-// Guesses the noise in a noisy example, given its timestep. The layers supply what the example itself
-// does not tell, which at late timesteps is little.
+// Guesses the noise in a noisy example, given its timestep. The layers supply what the example
+// itself does not tell, which at late timesteps is little.
 class Denoiser : public torch::nn::Module {
  public:
   explicit Denoiser(int64_t features)

@@ -119,7 +119,7 @@ absl::StatusOr<std::unique_ptr<PeerPort>> PeerPort::Open(Session& session, Mailb
   if (!options.peer_listen.empty()) {
     ABSL_ASSIGN_OR_RETURN(listen, InContext("peer_listen", ParseAddress(options.peer_listen)));
   }
-  if (const absl::Status allowed = CheckMayListen(session, listen); !allowed.ok()) {
+  if (absl::Status allowed = CheckMayListen(session, listen); !allowed.ok()) {
     if (chosen) return allowed;
     return nullptr;
   }
