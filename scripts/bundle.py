@@ -93,7 +93,7 @@ def bundle_programs(prefix: Path, folder: Path) -> set[Path]:
         libraries |= {p.name: p for p in prefix.glob("lib/libmkl*") if kernels.fullmatch(p.name)}
     (folder / "lib").mkdir()
     for path in set(libraries.values()):
-        shutil.copy(path, folder / "lib")
+        output_of("strip", "--strip-debug", shutil.copy(path, folder / "lib"))
     for soname, path in libraries.items():
         if soname != path.name:
             (folder / "lib" / soname).symlink_to(path.name)

@@ -102,7 +102,8 @@ absl::Status SplitGrids(const Medium& medium, const Experience& batch, const Val
   int64_t taken = 0;
   for (Experience& item : items) {
     ABSL_ASSIGN_OR_RETURN(const int64_t count, GridCount(medium, item));
-    if ((taken += count) > stacked->shape[0]) break;
+    taken += count;
+    if (taken > stacked->shape[0]) break;
     if (count > 0) item.fields.emplace(medium.grids, stacked->Rows(taken - count, count));
   }
   if (taken == stacked->shape[0]) return absl::OkStatus();

@@ -36,13 +36,13 @@ class Shard {
  private:
   template <typename T>
   struct Matrices {
-    const T* logits = nullptr;
-    T* kernel = nullptr;  // exp(logits - shift - peak)
-    std::unique_ptr<T[]> own_logits = nullptr;
-    std::unique_ptr<T[]> own_kernel = nullptr;
-    std::vector<T> shift = {};  // Empty until the kernel is made.
-    std::vector<T> peaks = {};
-    std::vector<T> sums = {};
+    const T* logits;
+    T* kernel;  // exp(logits - shift - peak)
+    std::unique_ptr<T[]> own_logits;
+    std::unique_ptr<T[]> own_kernel;
+    std::vector<T> shift;  // Empty until the kernel is made.
+    std::vector<T> peaks;
+    std::vector<T> sums;
   };
 
   template <typename T>
