@@ -14,10 +14,6 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # conda-forge's Abseil lacks symbols that its headers need without NDEBUG. Our own checks are CHECKs.
 add_compile_definitions(NDEBUG)
 
-if(GRADWIRE_FUZZERS)
-  add_compile_options(-fsanitize=fuzzer-no-link)
-endif()
-
 find_package(absl CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(Protobuf CONFIG REQUIRED)

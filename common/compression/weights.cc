@@ -1,6 +1,7 @@
 #include "common/compression/weights.h"
 
 #include <cmath>
+#include <cstring>
 
 #include "absl/status/status_macros.h"
 #include "common/codec/payload.h"
@@ -50,6 +51,20 @@ void Weights::Apply(std::span<const CompressedTensor> result) {
 
 void Weights::CopyTo(std::span<const MutableTensorView> model) const {
   for (size_t i = 0; i < model.size(); ++i) Convert(tensors_[i].view(), model[i]);
+}
+
+void Weights::CopyChanged(std::span<const CompressedTensor> result,
+                          std::span<const MutableTensorView> model) const {
+  for (size_t i = 0; i < model.size(); ++i) {
+    const auto* sparse = std::get_if<SparseForm>(&result[i].form);
+    if (sparse == nullptr || model[i].dtype != DType::kFloat32) {
+      Convert(tensors_[i].view(), model[i]);
+      continue;
+    }
+    const auto* from = static_cast<const float*>(tensors_[i].view().data);
+    auto* to = static_cast<char*>(model[i].data);
+    for (uint32_t j : sparse->indices) std::memcpy(to + j * sizeof(float), from + j, sizeof(float));
+  }
 }
 
 std::string Weights::Encode() const {

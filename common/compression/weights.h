@@ -28,6 +28,10 @@ class Weights {
   // Overwrites the tensors of a model that FromModel accepted, rounding to their types.
   void CopyTo(std::span<const MutableTensorView> model) const;
 
+  // The same for a model that lacks only `result`, in time that follows its entries.
+  void CopyChanged(std::span<const CompressedTensor> result,
+                   std::span<const MutableTensorView> model) const;
+
   // A dense payload.
   std::string Encode() const;
   // The CRC32C of the tensors' bytes, in order.

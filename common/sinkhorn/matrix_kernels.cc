@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -30,6 +31,7 @@ template <typename T, typename Visit>
 HWY_INLINE void ForEachVector(size_t size, Visit visit) {
   const Tag<T> d;
   size_t j = 0;
+  HWY_UNROLL(2)
   for (; j + hn::Lanes(d) <= size; j += hn::Lanes(d)) {
     visit([&](const T* row, T /*fill*/) HWY_ATTR { return hn::LoadU(d, row + j); },
           [&](hn::Vec<Tag<T>> v, T* row) HWY_ATTR { hn::StoreU(v, d, row + j); });
@@ -46,6 +48,31 @@ HWY_INLINE T Dot(size_t size, const T* a, const T* b) {
   ForEachVector<T>(size, [&](auto load, auto /*store*/)
                              HWY_ATTR { sum = hn::MulAdd(load(a, 0), load(b, 0), sum); });
   return hn::ReduceSum(Tag<T>(), sum);
+}
+
+// exp(x) for x from -80 to 0. In that range float32 needs none of the special cases that take half
+// of the time of Highway's. The series is cut where its error is one part in 2^23.
+template <typename V>
+HWY_INLINE V ExpOfNegative(V x) {
+  const hn::DFromV<V> d;
+  if constexpr (std::is_same_v<hn::TFromV<V>, double>) {
+    return hn::Exp(d, x);
+  } else {
+    const hn::RebindToSigned<hn::DFromV<V>> di;
+    // Adding this leaves the nearest integer in the low bits.
+    const V rounder = hn::Set(d, 0x1.8p23F);
+    const V biased = hn::MulAdd(x, hn::Set(d, std::numbers::log2e_v<float>), rounder);
+    const V twos = hn::Sub(biased, rounder);
+    constexpr float kLn2High = 0x1.62ep-1F;
+    constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+    const V r =
+        hn::NegMulAdd(twos, hn::Set(d, kLn2Low), hn::NegMulAdd(twos, hn::Set(d, kLn2High), x));
+    const auto term = [&](V sum, float c) HWY_ATTR { return hn::MulAdd(sum, r, hn::Set(d, c)); };
+    const V high = term(term(term(hn::Set(d, 1.0F / 720), 1.0F / 120), 1.0F / 24), 1.0F / 6);
+    const V series = term(term(term(high, 0.5F), 1), 1);
+    return hn::BitCast(
+        d, hn::Add(hn::BitCast(di, series), hn::ShiftLeft<23>(hn::BitCast(di, biased))));
+  }
 }
 
 // Rows are taken this many at a time, so that one row's reduction overlaps with the next's loads.
@@ -77,7 +104,7 @@ T ExponentiateImpl(Extents extents, const T* logits, const T* shift, T* kernel, 
       ForEachVector<T>(columns, [&](auto load, auto store) HWY_ATTR {
         const auto x = hn::Sub(hn::Sub(load(logits + i * columns, kMasked), load(shift, 0)), peak);
         const auto matters = hn::Gt(x, negligible);
-        store(hn::IfThenElseZero(matters, hn::Exp(d, hn::IfThenElseZero(matters, x))),
+        store(hn::IfThenElseZero(matters, ExpOfNegative(hn::Max(x, negligible))),
               kernel + i * columns);
       });
     }
@@ -85,28 +112,39 @@ T ExponentiateImpl(Extents extents, const T* logits, const T* shift, T* kernel, 
   return hwy::BitCastScalar<T>(hn::ReduceMax(di, largest));
 }
 
+// Finds the sums of `kRows` scaled rows, and adds the rows, each divided by its sum, to `block`.
+template <size_t kRows, typename T>
+HWY_INLINE void SweepRows(size_t columns, const T* rows, const T* scale, T* sums, T* block) {
+  const Tag<T> d;
+  T inverses[kRows];
+  for (size_t i = 0; i < kRows; ++i) sums[i] = Dot(columns, rows + i * columns, scale);
+  for (size_t i = 0; i < kRows; ++i) inverses[i] = 1 / sums[i];
+  ForEachVector<T>(columns, [&](auto load, auto store) HWY_ATTR {
+    auto sum = hn::Zero(d);
+    HWY_UNROLL(8)
+    for (size_t i = 0; i < kRows; ++i) {
+      sum = hn::MulAdd(load(rows + i * columns, 0), hn::Set(d, inverses[i]), sum);
+    }
+    store(hn::Add(sum, load(block, 0)), block);
+  });
+}
+
 template <typename T>
 void SweepImpl(Extents extents, const T* kernel, const T* scale, T* sums, double* masses) {
   // Sums of this many rows lose little in float32, and are then added up in float64.
   constexpr size_t kRowsInBlock = 32 * kRowsTogether;
-  const Tag<T> d;
   const auto [rows, columns] = extents;
   std::vector<T> block(columns);
   for (size_t begin = 0; begin < rows; begin += kRowsTogether) {
     const size_t count = std::min(kRowsTogether, rows - begin);
-    const T* first = kernel + begin * columns;
-    T inverses[kRowsTogether];
-    for (size_t i = 0; i < count; ++i) {
-      sums[begin + i] = Dot(columns, first + i * columns, scale);
-      inverses[i] = 1 / sums[begin + i];
-    }
-    ForEachVector<T>(columns, [&](auto load, auto store) HWY_ATTR {
-      auto sum = hn::Zero(d);
-      for (size_t i = 0; i < count; ++i) {
-        sum = hn::MulAdd(load(first + i * columns, 0), hn::Set(d, inverses[i]), sum);
+    if (count == kRowsTogether) {
+      SweepRows<kRowsTogether>(columns, kernel + begin * columns, scale, sums + begin,
+                               block.data());
+    } else {
+      for (size_t i = begin; i < rows; ++i) {
+        SweepRows<1>(columns, kernel + i * columns, scale, sums + i, block.data());
       }
-      store(hn::Add(sum, load(block.data(), 0)), block.data());
-    });
+    }
     if ((begin + count) % kRowsInBlock != 0 && begin + count < rows) continue;
     for (size_t j = 0; j < columns; ++j) masses[j] += std::exchange(block[j], 0);
   }

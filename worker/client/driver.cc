@@ -22,19 +22,24 @@ void Driver::Disconnect() {
   participant_.Disconnect();
 }
 
-void Driver::Start() {
+absl::Status Driver::Start() {
   std::optional<Whole<v1::RunRequest>> request;
   if (stream_) request = participant_.NextRequest();
-  if (!request) return;
+  if (!request) return absl::OkStatus();
   const Meter::Busy busy(session_->meter());
   const absl::Time start = SteadyNow();
   Patience patience = session_->NewPatience();
-  if (stream_->Send(*std::move(request), patience).ok()) {
+  const absl::Status sent = stream_->Send(*std::move(request), patience);
+  if (sent.ok()) {
     stream_->Expect();
   } else {
+    if (answered_ && patience.ended().ok()) {
+      session_->meter().Update([](Stats& stats) { ++stats.reconnects; });
+    }
     Disconnect();
   }
   session_->meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+  return patience.timed_out() ? session_->Unreachable(sent) : patience.ended();
 }
 
 absl::Status Driver::Run() {

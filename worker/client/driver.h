@@ -22,8 +22,9 @@ class Driver {
   // Blocks until the participant is done. After an error the task remains, and Run can go on with
   // it.
   absl::Status Run();
-  // Sends the participant's request, and leaves the rest, and any error, to Run.
-  void Start();
+  // Sends the participant's request, and leaves the rest to Run. It fails only if it is interrupted
+  // or runs out of time.
+  absl::Status Start();
   // Closes the stream, which withdraws a push from its round.
   void Disconnect();
 

@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/compression/method.h"
 #include "common/io/sha256.h"
 #include "common/tensor/kernels.h"
 #include "proto/convert.h"
@@ -74,6 +75,26 @@ absl::StatusOr<RoundOutcome> Exchange::Finish(std::span<Slot> slots) {
   return participant.outcome();
 }
 
+// Puts the published weights back while the push travels, so that little is left to do afterwards.
+absl::StatusOr<RoundOutcome> Exchange::FinishSparse(std::span<Slot> slots) {
+  client::Participant& participant = driver_->participant();
+  const uint64_t before = participant.version();
+  ABSL_RETURN_IF_ERROR(driver_->Start());
+  ABSL_RETURN_IF_ERROR(driver_->Timed([&] {
+    participant.weights()->CopyTo(ViewsOf(slots));
+    MeasureResidual();
+    return absl::OkStatus();
+  }));
+  ABSL_RETURN_IF_ERROR(driver_->Run());
+  const auto result = participant.TakeSparseResult();
+  if (!result || participant.version() != before + 1) return Finish(slots);
+  ABSL_RETURN_IF_ERROR(driver_->Timed([&] {
+    participant.weights()->CopyChanged(*result, ViewsOf(slots));
+    return absl::OkStatus();
+  }));
+  return participant.outcome();
+}
+
 absl::Status Exchange::Sync(std::span<Slot> slots) {
   ABSL_RETURN_IF_ERROR(CheckSlots(slots));
   ABSL_RETURN_IF_ERROR(driver_->participant().Sync(ViewsOf(slots)));
@@ -83,7 +104,8 @@ absl::Status Exchange::Sync(std::span<Slot> slots) {
 absl::StatusOr<RoundOutcome> Exchange::Step(std::span<Slot> slots, const StepOptions& options) {
   ABSL_RETURN_IF_ERROR(CheckSlots(slots));
   ABSL_RETURN_IF_ERROR(driver_->Timed([&] { return driver_->participant().Push(slots, options); }));
-  return Finish(slots);
+  const bool sparse = FindMethod(spec().recipe.downlink.method)->sparse;
+  return sparse && spec().kind == ExchangeKind::kWeights ? FinishSparse(slots) : Finish(slots);
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> Exchange::StepAhead(std::span<Slot> slots,
@@ -110,7 +132,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Exchange::StepAhead(std::span<Slot> 
     before = participant.outcome();
   }
   ABSL_RETURN_IF_ERROR(driver_->Timed([&] { return participant.Submit(std::move(push)); }));
-  driver_->Start();
+  ABSL_RETURN_IF_ERROR(driver_->Start());
   ahead_ = true;
   ABSL_RETURN_IF_ERROR(driver_->Timed([&] {
     participant.weights()->CopyTo(ViewsOf(slots));

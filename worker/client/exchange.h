@@ -71,6 +71,7 @@ class Exchange {
   explicit Exchange(std::unique_ptr<client::Driver> driver);
   absl::Status CheckSlots(std::span<const Slot> slots) const;
   absl::StatusOr<RoundOutcome> Finish(std::span<Slot> slots);
+  absl::StatusOr<RoundOutcome> FinishSparse(std::span<Slot> slots);
   void MeasureResidual();
 
   std::unique_ptr<client::Driver> driver_;

@@ -169,6 +169,7 @@ absl::Status Participant::Handle(const Whole<v1::RunResponse>& response) {
   if (head.has_snapshot()) {
     ABSL_ASSIGN_OR_RETURN(weights_, Weights::Decode(spec_.layout, response.bytes()));
     version_ = head.snapshot().version();
+    sparse_result_.reset();
     standing_ = Standing::kInStep;
     return absl::OkStatus();
   }
@@ -223,12 +224,18 @@ absl::Status Participant::OnResult(const v1::Result& result, const SharedBytes& 
 
 absl::Status Participant::Apply(const v1::Result& result, const SharedBytes& payload) {
   aggregate_.clear();
+  sparse_result_.reset();
   if (!result.has_skip_reason()) {
     ABSL_ASSIGN_OR_RETURN(auto tensors, DecodePayload(payload, layout()));
     meter_.CountPayload(Direction::kDown, CountBits(tensors, layout(), spec_.recipe.downlink.method,
                                                     payload->size()));
     if (weights_) {
       weights_->Apply(tensors);
+      const auto sparse = [](const CompressedTensor& tensor) {
+        return tensor.absent() || std::holds_alternative<SparseForm>(tensor.form) ||
+               tensor.size <= kBlockSize;
+      };
+      if (std::ranges::all_of(tensors, sparse)) sparse_result_ = std::move(tensors);
     } else {
       aggregate_ = std::move(tensors);
     }

@@ -67,6 +67,10 @@ class Participant {
   const std::optional<Weights>& weights() const { return weights_; }
   const Uplink& uplink() const { return uplink_; }
   const RoundOutcome& outcome() const { return outcome_; }
+  // The last result that the weights took, if it was sparse and has not been taken yet.
+  std::optional<std::vector<CompressedTensor>> TakeSparseResult() {
+    return std::exchange(sparse_result_, std::nullopt);
+  }
   // The last round's aggregate, in a reduce exchange.
   std::vector<CompressedTensor> TakeAggregate() { return std::exchange(aggregate_, {}); }
 
@@ -119,6 +123,7 @@ class Participant {
   std::optional<uint64_t> fetch_until_;
   RoundOutcome outcome_;
   std::vector<CompressedTensor> aggregate_;
+  std::optional<std::vector<CompressedTensor>> sparse_result_;
 
   // The stream.
   bool opened_ = false;
