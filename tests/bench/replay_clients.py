@@ -84,9 +84,9 @@ def client_main(system, address, case, together, results):
 def serve_reverb(port):
     import reverb
 
-    choose, limit = reverb.selectors, reverb.rate_limiters.MinSize(1)
+    choose, limit = reverb.selectors, reverb.rate_limiters.MinSize
     tables = [
-        reverb.Table(n, choose.Uniform(), choose.Fifo(), s, limit) for n, (_, s) in CASES.items()
+        reverb.Table(n, choose.Uniform(), choose.Fifo(), s, limit(1)) for n, (_, s) in CASES.items()
     ]
     server = reverb.Server(tables, port)
     print("ready", flush=True)
