@@ -34,7 +34,9 @@ foreach(header
     common/experience/collate.h
     common/experience/split.h
     common/experience/value.h
+    common/io/reuse.h
     common/sinkhorn/options.h
+    common/tensor/huge_pages.h
     common/tensor/layout.h
     common/tensor/tensor.h
     common/tensor/view.h

@@ -9,6 +9,7 @@ gradwire_library(gradwire_common
   compression/downlink.cc
   compression/encoded_tensor.cc
   compression/error_feedback.cc
+  compression/line_peaks.cc
   compression/link_state.cc
   compression/method.cc
   compression/methods/dgc.cc
@@ -30,6 +31,7 @@ gradwire_library(gradwire_common
   experience/value.cc
   io/archive.cc
   io/file.cc
+  io/reuse.cc
   io/safetensors.cc
   io/sha256.cc
   sinkhorn/balance.cc

@@ -1,6 +1,7 @@
 #include "proto/channel.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "grpc/impl/channel_arg_names.h"
 #include "grpcpp/server_builder.h"
@@ -12,8 +13,16 @@ constexpr int kShortestKeepaliveMs = 1000;
 // Long, because on a slow link a ping queues behind the data already in the socket.
 constexpr int kPingTimeoutMs = 20'000;
 
+// gRPC allocates a buffer for every 64 kB that it reads, and glibc would give those back to the
+// system after each message. It learns to keep twice the size of the largest block ever freed.
+void KeepReadBuffersMapped() {
+  void* volatile block = std::malloc(size_t{16} << 20);
+  std::free(block);
+}
+
 template <typename Set>
 void SetSharedArguments(absl::Duration keepalive, Set set) {
+  KeepReadBuffersMapped();
   const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(keepalive));
   set(GRPC_ARG_KEEPALIVE_TIME_MS, std::max(kShortestKeepaliveMs, keepalive_ms));
   set(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs);

@@ -8,12 +8,22 @@
 #include <utility>
 
 #include "absl/status/status.h"
+#include "absl/strings/cord.h"
 #include "common/codec/payload.h"
 #include "common/io/errors.h"
 
 namespace gradwire {
 
 inline constexpr size_t kChunkBytes = size_t{1} << 20;
+
+// Fewer bytes are quicker to copy than to share.
+inline constexpr size_t kLeastBytesToShare = 32 << 10;
+
+// `part` of `owner`. A large part is not copied, here or on its way to the socket.
+inline absl::Cord CordOf(const SharedBytes& owner, std::string_view part) {
+  return part.size() < kLeastBytesToShare ? absl::Cord(part)
+                                          : absl::MakeCordFromExternal(part, [owner] {});
+}
 
 // A head with its whole payload, which is null if there is none.
 template <typename Message>
@@ -24,7 +34,6 @@ struct Whole {
   std::string_view bytes() const { return payload ? *payload : std::string_view(); }
 };
 
-// Cuts one chunk at a time, so that a large payload is never held twice.
 template <typename Message>
 class Splitter {
  public:
@@ -36,7 +45,7 @@ class Splitter {
   // Requires !done().
   Message Next() {
     Message message = started_ ? Message() : std::move(whole_.head);
-    message.set_data(rest_.substr(0, chunk_bytes_));
+    message.set_data(CordOf(whole_.payload, rest_.substr(0, chunk_bytes_)));
     rest_.remove_prefix(message.data().size());
     if (!std::exchange(started_, true)) message.set_more_bytes(rest_.size());
     return message;
@@ -71,17 +80,17 @@ class Assembler {
     if (in_progress() != (message.head_case() == Message::HEAD_NOT_SET)) {
       return Invalid(in_progress() ? "a payload ended early" : "a message has no known head");
     }
+    const absl::Cord data = message.data();
     if (!in_progress()) {
-      payload_ = std::exchange(*message.mutable_data(), {});
-      missing_bytes_ = message.more_bytes();
-      payload_.reserve(payload_.size() + missing_bytes_);
+      missing_bytes_ = data.size() + message.more_bytes();
+      payload_ = ReusedString(missing_bytes_);
       head_ = std::move(message);
-    } else if (message.data().empty() || message.data().size() > missing_bytes_) {
+      head_.clear_data();
+    } else if (data.empty() || data.size() > missing_bytes_) {
       return Invalid("a chunk is empty or runs past the end of its payload");
-    } else {
-      payload_.append(message.data());
-      missing_bytes_ -= message.data().size();
     }
+    for (std::string_view piece : data.Chunks()) payload_.append(piece);
+    missing_bytes_ -= data.size();
     if (in_progress()) return std::nullopt;
     return Whole<Message>{std::move(head_), Share(std::exchange(payload_, {}))};
   }

@@ -30,6 +30,7 @@ set(adapters
   meetings/meeting_service.cc
   neighbors/relay_service.cc
   neighbors/topology_keeper.cc
+  replay/answer_chunks.cc
   replay/replay_service.cc
   replay/table_host.cc
   routing/routing_service.cc

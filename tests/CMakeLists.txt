@@ -23,6 +23,7 @@ gradwire_test(common_test
   common/experience_test.cc
   common/link_test.cc
   common/payload_test.cc
+  common/reuse_test.cc
   common/selection_test.cc
   common/sinkhorn_test.cc
   common/timesteps_test.cc

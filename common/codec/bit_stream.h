@@ -4,10 +4,14 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "absl/log/check.h"
+#include "absl/strings/resize_and_overwrite.h"
+#include "common/io/reuse.h"
+#include "common/tensor/kernels.h"
 
 namespace gradwire {
 
@@ -16,6 +20,7 @@ constexpr uint64_t LowBits(size_t count) {
 }
 constexpr uint64_t BytesForBits(uint64_t bits) { return (bits + 7) / 8; }
 constexpr size_t WordsForBits(size_t bits) { return (bits + 63) / 64; }
+constexpr uint64_t LastWordMask(size_t bits) { return LowBits((bits + 63) % 64 + 1); }
 
 // Appends exactly `total_bits` to a string, padded with zeros to a whole byte. The string is
 // complete once the writer is destroyed, and must not be touched before.
@@ -23,7 +28,10 @@ class BitWriter {
  public:
   BitWriter(uint64_t total_bits, std::string& out)
       : out_(out), position_(out.size() * 8), end_(position_ + total_bits) {
-    out.resize(BytesForBits(end_) + sizeof(uint64_t));
+    GrowReusing(out, BytesForBits(end_) + sizeof(uint64_t));
+    // Every byte is about to be written, so none is cleared first.
+    absl::StringResizeAndOverwrite(out, BytesForBits(end_) + sizeof(uint64_t),
+                                   [](char* /*bytes*/, size_t size) { return size; });
     data_ = out.data();
   }
   BitWriter(const BitWriter&) = delete;
@@ -39,16 +47,23 @@ class BitWriter {
   void Put(uint64_t bits, size_t count) {
     const size_t used = position_ % 8;
     const uint64_t word = partial_byte_ | (bits << used);
-    std::memcpy(data_ + position_ / 8, &word, sizeof(word));
+    char* const to = data_ + position_ / 8;
     partial_byte_ = word >> ((used + count) & ~size_t{7});
     position_ += count;
+    std::memcpy(to, &word, sizeof(word));
   }
 
-  // Like Put, for up to 64 bits.
-  void PutWord(uint64_t bits, size_t count) {
-    const size_t low = std::min<size_t>(count, 32);
-    Put(bits & LowBits(32), low);
-    Put(bits >> 32, count - low);
+  // The bits of a bitmap that another selects.
+  void PutSelected(std::span<const uint64_t> words, kernels::Masks masks) {
+    position_ = kernels::PutBits(words, masks, data_, position_);
+    partial_byte_ = static_cast<uint8_t>(data_[position_ / 8]);
+  }
+
+  // Those of the first `size` bits that `mask` selects in each word. Requires a size above 0.
+  void PutEach(std::span<const uint64_t> words, size_t size, uint64_t mask) {
+    PutSelected(words.first(words.size() - 1), {&mask, 0});
+    mask &= LastWordMask(size);
+    PutSelected(words.last(1), {&mask});
   }
 
  private:
@@ -86,11 +101,14 @@ class BitReader {
     return bits;
   }
 
-  // Like Get, for up to 64 bits.
-  uint64_t GetWord(size_t count) {
-    const size_t low = std::min<size_t>(count, 32);
-    const uint64_t bits = Get(low);
-    return bits | (Get(count - low) << 32);
+  // The reverses of BitWriter's PutSelected and PutEach.
+  void GetSelected(std::span<uint64_t> words, kernels::Masks masks) {
+    position_ = kernels::GetBits(words, masks, bytes_, position_);
+  }
+  void GetEach(std::span<uint64_t> words, size_t size, uint64_t mask) {
+    GetSelected(words.first(words.size() - 1), {&mask, 0});
+    mask &= LastWordMask(size);
+    GetSelected(words.last(1), {&mask});
   }
 
   uint64_t position() const { return position_; }

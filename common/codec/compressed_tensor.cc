@@ -76,35 +76,31 @@ CompressedTensor OwningDense(Tensor values) {
 
 SignForm SignsOf(std::span<const float> values, float scale) {
   const size_t words = WordsForBits(values.size());
-  SignForm signs = {scale, std::vector<uint64_t>(words), std::vector<uint64_t>(words)};
+  SignForm signs = {scale, Bitmap(words), Bitmap(words)};
   kernels::PackSigns(values, signs.nonzero.data(), signs.negative.data());
   return signs;
 }
 
 std::vector<uint32_t> SetBits(std::span<const uint64_t> bitmap) {
-  std::vector<uint32_t> indices;
-  indices.reserve(kernels::CountBits(bitmap));
-  for (size_t w = 0; w < bitmap.size(); ++w) {
-    for (uint64_t bits = bitmap[w]; bits != 0; bits &= bits - 1) {
-      indices.push_back(static_cast<uint32_t>(w * 64) +
-                        static_cast<uint32_t>(std::countr_zero(bits)));
-    }
-  }
+  std::vector<uint32_t> indices(kernels::CountBits(bitmap) + kernels::kCollectSlack);
+  kernels::ListBits(bitmap, 0, indices.data());
+  indices.resize(indices.size() - kernels::kCollectSlack);
   return indices;
 }
 
 SparseForm ToSparse(const SignForm& signs) {
   SparseForm sparse = {SetBits(signs.nonzero), {}, ValueCoding::kSign};
-  sparse.values.reserve(sparse.indices.size());
+  sparse.values.resize(sparse.indices.size());
   const std::array<float, 2> levels = {signs.scale, -signs.scale};
-  for (uint32_t i : sparse.indices) sparse.values.push_back(levels[BitAt(signs.negative, i)]);
+  std::ranges::transform(sparse.indices, sparse.values.begin(),
+                         [&](uint32_t i) { return levels[BitAt(signs.negative, i)]; });
   return sparse;
 }
 
 SignForm ToSigns(const SparseForm& sparse, size_t size) {
   const size_t words = WordsForBits(size);
-  SignForm signs = {sparse.values.empty() ? 1 : std::fabs(sparse.values[0]),
-                    std::vector<uint64_t>(words), std::vector<uint64_t>(words)};
+  SignForm signs = {sparse.values.empty() ? 1 : std::fabs(sparse.values[0]), Bitmap(words, 0),
+                    Bitmap(words, 0)};
   for (size_t i = 0; i < sparse.indices.size(); ++i) {
     const uint32_t index = sparse.indices[i];
     signs.nonzero[index / 64] |= uint64_t{1} << (index % 64);

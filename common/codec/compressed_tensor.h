@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "common/io/reuse.h"
 #include "common/tensor/tensor.h"
 #include "common/tensor/view.h"
 
@@ -39,11 +40,14 @@ struct SparseForm {
   ValueCoding coding = ValueCoding::kFloat32;
 };
 
+// Entry i is bit i % 64 of word i / 64. Words that are given no value are not initialised.
+using Bitmap = std::vector<uint64_t, ReusingAllocator<uint64_t>>;
+
 // Entries of -scale, 0 or +scale, as two bitmaps. `negative` is a subset of `nonzero`.
 struct SignForm {
   float scale = 1;
-  std::vector<uint64_t> nonzero;
-  std::vector<uint64_t> negative;
+  Bitmap nonzero;
+  Bitmap negative;
 };
 
 struct CompressedTensor {

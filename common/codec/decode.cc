@@ -68,6 +68,23 @@ absl::StatusOr<SparseForm> ReadListed(ValueCoding coding, int parameter, size_t 
   return sparse;
 }
 
+// Which entries have a sign, before any listed zeros are taken out.
+Bitmap ReadPositions(int positions, size_t size, BitReader& bits) {
+  Bitmap present(WordsForBits(size), ~uint64_t{0});
+  if (present.empty()) return present;
+  if (positions == record::kBitmap) bits.GetEach(present, size, ~uint64_t{0});
+  if (positions == record::kGroupedBitmap) {
+    Bitmap groups(present.size());
+    bits.GetEach(groups, size, record::kGroupFirsts);
+    for (uint64_t& word : groups) word = kernels::WholeNibbles(word);
+    groups.back() &= LastWordMask(size);
+    bits.GetSelected(present, {groups.data()});
+    for (size_t w = 0; w < present.size(); ++w) present[w] |= ~groups[w];
+  }
+  present.back() &= LastWordMask(size);
+  return present;
+}
+
 absl::StatusOr<SignForm> ReadSignPlanes(int positions, size_t size, ByteReader& in) {
   uint8_t parameter = 0;
   uint64_t zero_count = 0;
@@ -81,19 +98,12 @@ absl::StatusOr<SignForm> ReadSignPlanes(int positions, size_t size, ByteReader& 
   BitReader bits(in.rest());
   // Each of these forms spends at least a bit on every entry.
   if (bits.remaining_bits() < size) return Damaged("the data is truncated");
-  signs.nonzero.resize(WordsForBits(size));
-  for (size_t w = 0; w < signs.nonzero.size(); ++w) {
-    const size_t count = std::min<size_t>(64, size - w * 64);
-    signs.nonzero[w] = positions == record::kBitmap ? bits.GetWord(count) : LowBits(count);
-  }
+  signs.nonzero = ReadPositions(positions, size, bits);
   ABSL_ASSIGN_OR_RETURN(const std::vector<uint32_t> zeros,
                         ReadRice(zero_count, size, parameter, bits));
   for (uint32_t i : zeros) signs.nonzero[i / 64] &= ~(uint64_t{1} << (i % 64));
-  signs.negative.reserve(signs.nonzero.size());
-  for (uint64_t word : signs.nonzero) {
-    signs.negative.push_back(bits.GetWord(static_cast<size_t>(std::popcount(word))));
-  }
-  kernels::SpreadBits(signs.negative, signs.nonzero.data());
+  signs.negative.resize(signs.nonzero.size());
+  bits.GetSelected(signs.negative, {signs.nonzero.data()});
   ABSL_RETURN_IF_ERROR(EndBits(bits, in));
   return signs;
 }

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 
 #include "common/codec/golomb.h"
@@ -82,47 +84,88 @@ void AppendSparseLevels(const SparseForm& sparse, size_t size, std::string& out)
   });
 }
 
-void PutSigns(const SignForm& signs, BitWriter& out) {
-  std::vector<uint64_t> packed = signs.negative;
-  kernels::CompactBits(packed, signs.nonzero.data());
-  for (size_t w = 0; w < packed.size(); ++w) {
-    out.PutWord(packed[w], static_cast<size_t>(std::popcount(signs.nonzero[w])));
+kernels::ClearCounts CountZeros(const SignForm& signs, size_t size) {
+  if (size == 0) return {};
+  kernels::ClearCounts counts =
+      kernels::CountClearBits(std::span(signs.nonzero).first(signs.nonzero.size() - 1));
+  const uint64_t last = ~signs.nonzero.back() & LastWordMask(size);
+  counts.bits += std::popcount(last);
+  counts.bits_of_their_nibbles += std::popcount(kernels::WholeNibbles(last) & LastWordMask(size));
+  return counts;
+}
+
+// Calls `visit(nonzero, groups, count)` for successive stretches of `count` entries, where `groups`
+// has all entries of each group with a zero.
+template <typename Visit>
+void ForEachStretchOfGroups(const SignForm& signs, size_t size, Visit visit) {
+  std::array<uint64_t, 512> storage;
+  for (size_t begin = 0; begin < size; begin += 64 * storage.size()) {
+    const size_t count = std::min(64 * storage.size(), size - begin);
+    const std::span nonzero(&signs.nonzero[begin / 64], WordsForBits(count));
+    const std::span groups(storage.data(), nonzero.size());
+    for (size_t w = 0; w < groups.size(); ++w) groups[w] = kernels::WholeNibbles(~nonzero[w]);
+    const uint64_t valid = LastWordMask(count);
+    groups.back() = kernels::WholeNibbles(~nonzero.back() & valid) & valid;
+    visit(nonzero, groups, count);
   }
 }
 
-std::vector<uint32_t> ClearBits(std::vector<uint64_t> bitmap, size_t size) {
-  for (size_t w = 0; w < bitmap.size(); ++w) bitmap[w] = ~bitmap[w] & LowBits(size - w * 64);
-  return SetBits(bitmap);
+void PutGroupedBitmap(const SignForm& signs, size_t size, BitWriter& bits) {
+  ForEachStretchOfGroups(signs, size, [&](auto /*nonzero*/, auto groups, size_t count) {
+    bits.PutEach(groups, count, record::kGroupFirsts);
+  });
+  ForEachStretchOfGroups(signs, size, [&](auto nonzero, auto groups, size_t /*count*/) {
+    bits.PutSelected(nonzero, {groups.data()});
+  });
 }
 
-void AppendSignPlanes(const SignForm& signs, size_t count, size_t size, std::string& out) {
-  if (count == size) {
+// Appends the record if the list of zeros takes fewer bits than `rival_bits`.
+bool AppendIfZerosList(const SignForm& signs, size_t zero_count, size_t size, uint64_t rival_bits,
+                       std::string& out) {
+  // The bits after the last entry are listed too, at the end.
+  std::vector<uint32_t> zeros(zero_count + 64 + kernels::kCollectSlack);
+  kernels::ListBits(signs.nonzero, ~uint64_t{0}, zeros.data());
+  zeros.resize(zero_count);
+  const RiceCode code = CheapestRiceCode(zeros, size);
+  if (8 * (1 + VarintBytes(zeros.size())) + code.bits >= rival_bits) return false;
+  AppendFixed(record::Tag(ValueCoding::kSign, record::kAllButListed), out);
+  AppendFixed(static_cast<uint8_t>(code.parameter), out);
+  AppendVarint(zeros.size(), out);
+  AppendFixed(signs.scale, out);
+  BitWriter bits(code.bits + size - zeros.size(), out);
+  WriteRice(zeros, code.parameter, bits);
+  bits.PutSelected(signs.negative, {signs.nonzero.data()});
+  return true;
+}
+
+void AppendSignPlanes(const SignForm& signs, kernels::ClearCounts zeros, size_t size,
+                      std::string& out) {
+  if (zeros.bits == 0) {
     AppendFixed(record::Tag(ValueCoding::kSign, record::kAll), out);
     AppendFixed(signs.scale, out);
+    GrowReusing(out, out.size() + BytesForBits(size));
     out.append(reinterpret_cast<const char*>(signs.negative.data()), BytesForBits(size));
     return;
   }
-  if (WorthListing(size - count, size)) {
-    const std::vector<uint32_t> zeros = ClearBits(signs.nonzero, size);
-    const RiceCode code = CheapestRiceCode(zeros, size);
-    if (8 * (1 + VarintBytes(zeros.size())) + code.bits < size) {
-      AppendFixed(record::Tag(ValueCoding::kSign, record::kAllButListed), out);
-      AppendFixed(static_cast<uint8_t>(code.parameter), out);
-      AppendVarint(zeros.size(), out);
-      AppendFixed(signs.scale, out);
-      BitWriter bits(code.bits + count, out);
-      WriteRice(zeros, code.parameter, bits);
-      PutSigns(signs, bits);
-      return;
-    }
+  const uint64_t grouped_bits = (size + 3) / 4 + zeros.bits_of_their_nibbles;
+  const uint64_t bitmap_bits = std::min<uint64_t>(grouped_bits, size);
+  // Zeros that cluster, as a gradient's do, suit groups. Listing them would also take far longer.
+  if (WorthListing(zeros.bits, size) &&
+      ExpectedRiceBits(zeros.bits, size) < static_cast<double>(bitmap_bits) &&
+      AppendIfZerosList(signs, zeros.bits, size, bitmap_bits, out)) {
+    return;
   }
-  AppendFixed(record::Tag(ValueCoding::kSign, record::kBitmap), out);
+  const bool grouped = grouped_bits < size;
+  AppendFixed(record::Tag(ValueCoding::kSign, grouped ? record::kGroupedBitmap : record::kBitmap),
+              out);
   AppendFixed(signs.scale, out);
-  BitWriter bits(size + count, out);
-  for (size_t w = 0; w < signs.nonzero.size(); ++w) {
-    bits.PutWord(signs.nonzero[w], std::min<size_t>(64, size - w * 64));
+  BitWriter bits(bitmap_bits + size - zeros.bits, out);
+  if (grouped) {
+    PutGroupedBitmap(signs, size, bits);
+  } else {
+    bits.PutEach(signs.nonzero, size, ~uint64_t{0});
   }
-  PutSigns(signs, bits);
+  bits.PutSelected(signs.negative, {signs.nonzero.data()});
 }
 
 void AppendSparse(const CompressedTensor& tensor, const SparseForm& sparse, std::string& out) {
@@ -130,7 +173,8 @@ void AppendSparse(const CompressedTensor& tensor, const SparseForm& sparse, std:
   if (count == 0) {
     AppendFixed(record::kZeroTag, out);
   } else if (sparse.coding == ValueCoding::kSign && !WorthListing(count, tensor.size)) {
-    AppendSignPlanes(ToSigns(sparse, tensor.size), count, tensor.size, out);
+    const SignForm signs = ToSigns(sparse, tensor.size);
+    AppendSignPlanes(signs, CountZeros(signs, tensor.size), tensor.size, out);
   } else if (sparse.coding == ValueCoding::kSign || sparse.coding == ValueCoding::kTwoBit) {
     // Two levels and a count outweigh the plain floats of a tensor of two or three entries.
     const size_t start = out.size();
@@ -146,7 +190,11 @@ void AppendSparse(const CompressedTensor& tensor, const SparseForm& sparse, std:
 
 }  // namespace
 
-std::string StartPayload() { return {static_cast<char>(kPayloadVersion)}; }
+std::string StartPayload(size_t capacity) {
+  std::string payload = ReusedString(capacity);
+  AppendFixed(kPayloadVersion, payload);
+  return payload;
+}
 
 void AppendRecord(const CompressedTensor& tensor, std::string& payload) {
   if (const auto* dense = std::get_if<DenseForm>(&tensor.form)) {
@@ -154,11 +202,11 @@ void AppendRecord(const CompressedTensor& tensor, std::string& payload) {
   } else if (const auto* sparse = std::get_if<SparseForm>(&tensor.form)) {
     AppendSparse(tensor, *sparse, payload);
   } else if (const auto* signs = std::get_if<SignForm>(&tensor.form)) {
-    const size_t count = kernels::CountBits(signs->nonzero);
-    if (WorthListing(count, tensor.size)) {
+    const kernels::ClearCounts zeros = CountZeros(*signs, tensor.size);
+    if (WorthListing(tensor.size - zeros.bits, tensor.size)) {
       AppendRecord({tensor.size, ToSparse(*signs)}, payload);
     } else {
-      AppendSignPlanes(*signs, count, tensor.size, payload);
+      AppendSignPlanes(*signs, zeros, tensor.size, payload);
     }
   } else {
     AppendFixed(record::kAbsentTag, payload);
@@ -166,14 +214,13 @@ void AppendRecord(const CompressedTensor& tensor, std::string& payload) {
 }
 
 std::string EncodePayload(std::span<const CompressedTensor> tensors) {
-  std::string payload = StartPayload();
   size_t dense_bytes = 0;
   for (const CompressedTensor& tensor : tensors) {
     if (const auto* dense = std::get_if<DenseForm>(&tensor.form)) {
       dense_bytes += dense->values.bytes().size();
     }
   }
-  payload.reserve(1 + tensors.size() + dense_bytes);
+  std::string payload = StartPayload(1 + tensors.size() + dense_bytes);
   for (const CompressedTensor& tensor : tensors) AppendRecord(tensor, payload);
   return payload;
 }

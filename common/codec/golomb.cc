@@ -16,6 +16,12 @@ int RiceParameter(size_t count, size_t size) {
   return std::max(0, 1 + std::ilogb(ratio));
 }
 
+double ExpectedRiceBits(size_t count, size_t size) {
+  const int b = RiceParameter(count, size);
+  const double q = (static_cast<double>(count) + 1) / (static_cast<double>(size) + 1);
+  return static_cast<double>(count) * (b + 1 / (1 - std::pow(1 - q, std::ldexp(1.0, b))));
+}
+
 uint64_t RiceBits(std::span<const uint32_t> indices, int parameter) {
   if (indices.empty()) return 0;
   // The zeros skipped add up to less than the tensor's size, so 32 bits hold the sum.

@@ -10,10 +10,13 @@
 
 namespace gradwire {
 
-inline constexpr int kMaxRiceParameter = 28;
+inline constexpr int kMaxRiceParameter = 27;
 
 // The number of remainder bits that is best for `count` of `size` entries placed at random.
 int RiceParameter(size_t count, size_t size);
+
+// The mean length of that code. Requires a count below the size.
+double ExpectedRiceBits(size_t count, size_t size);
 
 // The exact length of the code for `indices` with `parameter` remainder bits.
 uint64_t RiceBits(std::span<const uint32_t> indices, int parameter);

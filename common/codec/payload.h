@@ -20,12 +20,10 @@ inline constexpr uint8_t kPayloadVersion = 1;
 // Immutable bytes that messages, rings and decoded tensors share.
 using SharedBytes = std::shared_ptr<const std::string>;
 
-inline SharedBytes Share(std::string bytes) {
-  return std::make_shared<const std::string>(std::move(bytes));
-}
+inline SharedBytes Share(std::string bytes) { return ShareForReuse(std::move(bytes)); }
 
-// A payload of no tensors, to append to.
-std::string StartPayload();
+// A payload of no tensors, with room to grow to `capacity` bytes.
+std::string StartPayload(size_t capacity = 0);
 
 // Appends the tensor's record, in the smallest form that holds it exactly.
 void AppendRecord(const CompressedTensor& tensor, std::string& payload);

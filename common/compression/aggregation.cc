@@ -5,6 +5,7 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <utility>
 
 #include "common/tensor/kernels.h"
 
@@ -15,9 +16,42 @@ bool AllAbsent(std::span<const Contribution> parts) {
   return std::ranges::all_of(parts, [](const Contribution& part) { return part.tensor->absent(); });
 }
 
+// Sums for a short stretch of a tensor. Visiting them takes time in proportion to those touched.
+class SumWindow {
+ public:
+  static constexpr size_t kSize = 32768;
+
+  explicit SumWindow(size_t tensor_size) : sums_(std::min(kSize, tensor_size)) {}
+
+  void Add(size_t offset, double value) {
+    sums_[offset] += value;
+    touched_[offset / 64] |= uint64_t{1} << (offset % 64);
+    touched_words_[offset / 4096] |= uint64_t{1} << (offset / 64 % 64);
+  }
+
+  // Calls `visit(offset, sum)` in order, and leaves the window empty.
+  template <typename Visit>
+  void Drain(Visit visit) {
+    for (size_t group = 0; group < touched_words_.size(); ++group) {
+      // One loop over both levels, because the end of an inner one could not be predicted.
+      for (uint64_t words = std::exchange(touched_words_[group], 0); words != 0;) {
+        const size_t word = 64 * group + std::countr_zero(words);
+        const size_t offset = 64 * word + std::countr_zero(touched_[word]);
+        touched_[word] &= touched_[word] - 1;
+        words &= words - (touched_[word] == 0 ? 1 : 0);
+        visit(offset, std::exchange(sums_[offset], 0));
+      }
+    }
+  }
+
+ private:
+  std::vector<double> sums_;
+  std::array<uint64_t, kSize / 64> touched_ = {};
+  std::array<uint64_t, kSize / 4096> touched_words_ = {};
+};
+
 // Merges the lists a window at a time, starting each window at the lowest index not yet summed.
 SparseForm SparseMean(std::span<const Contribution> parts, double total_weight) {
-  constexpr size_t kWindow = 16384;
   struct Cursor {
     const SparseForm* list;
     double weight;
@@ -25,34 +59,35 @@ SparseForm SparseMean(std::span<const Contribution> parts, double total_weight) 
   };
   std::vector<Cursor> cursors;
   uint64_t begin = UINT64_MAX;
+  size_t entries = 0;
   for (const Contribution& part : parts) {
     const auto* list = std::get_if<SparseForm>(&part.tensor->form);
     if (list == nullptr || list->indices.empty()) continue;
     cursors.push_back({list, part.weight, 0});
+    entries += list->indices.size();
     begin = std::min<uint64_t>(begin, list->indices[0]);
   }
   SparseForm mean;
-  std::vector<double> sums(std::min(kWindow, parts[0].tensor->size));
-  std::array<uint64_t, kWindow / 64> touched = {};
+  mean.indices.reserve(std::min(entries, parts[0].tensor->size));
+  mean.values.reserve(mean.indices.capacity());
+  SumWindow window(parts[0].tensor->size);
   while (begin != UINT64_MAX) {
     uint64_t next_begin = UINT64_MAX;
     for (auto& [list, weight, next] : cursors) {
-      for (; next < list->indices.size() && list->indices[next] < begin + kWindow; ++next) {
-        const size_t offset = list->indices[next] - begin;
-        sums[offset] += weight * list->values[next];
-        touched[offset / 64] |= uint64_t{1} << (offset % 64);
+      const uint64_t end = begin + SumWindow::kSize;
+      for (; next < list->indices.size() && list->indices[next] < end; ++next) {
+        window.Add(list->indices[next] - begin, weight * list->values[next]);
       }
       if (next < list->indices.size()) {
         next_begin = std::min<uint64_t>(next_begin, list->indices[next]);
       }
     }
-    for (uint32_t offset : SetBits(touched)) {
-      const auto value = static_cast<float>(std::exchange(sums[offset], 0) / total_weight);
-      if (value == 0) continue;
+    window.Drain([&](size_t offset, double sum) {
+      const auto value = static_cast<float>(sum / total_weight);
+      if (value == 0) return;
       mean.indices.push_back(static_cast<uint32_t>(begin + offset));
       mean.values.push_back(value);
-    }
-    touched = {};
+    });
     begin = next_begin;
   }
   return mean;

@@ -47,9 +47,7 @@ uint64_t NominalBits(const CompressedTensor& tensor, Method method) {
 
 double EstimatedStcBits(size_t count, size_t size) {
   if (count == size) return static_cast<double>(size);
-  const int b = RiceParameter(count, size);
-  const double q = (static_cast<double>(count) + 1) / (static_cast<double>(size) + 1);
-  return static_cast<double>(count) * (b + 2 + 1 / (1 - std::pow(1 - q, std::ldexp(1.0, b))));
+  return ExpectedRiceBits(count, size) + 2 * static_cast<double>(count);
 }
 
 double EntropyBits(const CompressedTensor& tensor) {

@@ -66,10 +66,10 @@ std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, uint64
       published.push_back(aggregate[i]);
     } else if (!sparse_) {
       published.push_back(OuterStep(i, aggregate[i]));
+    } else if (recipe_.has_outer_step()) {
+      published.push_back(state_.feedback[i].CompressChecked(OuterStep(i, aggregate[i]), settings));
     } else {
-      ErrorFeedback& feedback = state_.feedback[i];
-      feedback.Add(recipe_.has_outer_step() ? OuterStep(i, aggregate[i]) : aggregate[i], 1);
-      published.push_back(feedback.CompressChecked(nullptr, settings));
+      published.push_back(state_.feedback[i].CompressChecked(aggregate[i], settings));
     }
   }
   return EncodePayload(published);

@@ -1,5 +1,6 @@
 #include "common/compression/encoded_tensor.h"
 
+#include <algorithm>
 #include <array>
 #include <cfloat>
 
@@ -8,6 +9,7 @@
 #include "common/io/archive.h"
 #include "common/io/bytes.h"
 #include "common/io/errors.h"
+#include "common/tensor/kernels.h"
 
 namespace gradwire {
 namespace {
@@ -20,19 +22,37 @@ absl::StatusOr<CompressedTensor> CompressOnce(TensorView values, const Compresso
   ABSL_RETURN_IF_ERROR(Validate(compressor));
   ABSL_RETURN_IF_ERROR(ValidateShape(std::array{static_cast<int64_t>(values.size)}));
   const Update update = {values};
+  // The pass that packs signs finds their peak, which spares the check's pass.
+  if (compressor.method == Method::kSignSgd) {
+    uint32_t peak_bits = 0;
+    CompressedTensor signs =
+        FindMethod(compressor.method)
+            ->compress({values.size, &update, {}, 1, &peak_bits}, compressor, {});
+    if (peak_bits < kernels::MagnitudeBits(FLT_MAX)) return signs;
+  }
   ABSL_RETURN_IF_ERROR(update.Check(compressor.method == Method::kNone ? DBL_MAX : FLT_MAX));
   return FindMethod(compressor.method)
       ->compress({values.size, &update}, compressor,
                  {compressor.density, 0, LargestFinite(values.dtype)});
 }
 
-std::string EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape,
-                         DType dtype) {
+void EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape, DType dtype,
+                  absl::FunctionRef<char*(size_t)> allocate) {
   std::string header;
   AppendFixed(dtype, header);
   for (int64_t extent : shape) AppendVarint(static_cast<uint64_t>(extent), header);
-  const std::string payload = EncodePayload({&tensor, 1});
-  return WriteArchive(kTensorFormat, std::array<std::string_view, 2>{header, payload});
+  const SharedBytes payload = Share(EncodePayload({&tensor, 1}));
+  const std::array<std::string_view, 2> parts = {header, *payload};
+  char* out = allocate(ArchiveBytes(kTensorFormat, parts));
+  StreamArchive(kTensorFormat, parts,
+                [&](std::string_view bytes) { out = std::ranges::copy(bytes, out).out; });
+}
+
+std::string EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape,
+                         DType dtype) {
+  std::string bytes;
+  EncodeTensor(tensor, shape, dtype, [&](size_t size) { return bytes.append(size, 0).data(); });
+  return bytes;
 }
 
 absl::StatusOr<DecodedTensor> DecodeTensor(std::string_view bytes) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/codec/compressed_tensor.h"
 #include "common/compression/options.h"
@@ -19,6 +20,9 @@ absl::StatusOr<CompressedTensor> CompressOnce(TensorView values, const Compresso
 // Requires a valid shape that matches the tensor's size.
 std::string EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape,
                          DType dtype);
+// The same into the memory that `allocate` gives for that many bytes.
+void EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape, DType dtype,
+                  absl::FunctionRef<char*(size_t)> allocate);
 
 struct DecodedTensor {
   TensorSpec spec;

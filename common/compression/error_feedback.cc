@@ -2,6 +2,7 @@
 
 #include "absl/status/status_macros.h"
 #include "common/io/errors.h"
+#include "common/tensor/huge_pages.h"
 #include "common/tensor/kernels.h"
 
 namespace gradwire {
@@ -22,13 +23,14 @@ absl::StatusOr<CompressedTensor> ErrorFeedback::Compress(const Update& update,
     if (peak_bits < kernels::MagnitudeBits(kMaxUpdateMagnitude)) return signs;
   }
   ABSL_RETURN_IF_ERROR(update.Check(kMaxUpdateMagnitude, round.threads));
-  return CompressChecked(&update, round);
+  return CompressChecked(update, round);
 }
 
-CompressedTensor ErrorFeedback::CompressChecked(const Update* update, const RoundSettings& round) {
-  if (method_->sparse) residual_.resize(size_);
+CompressedTensor ErrorFeedback::CompressChecked(const Update& update, const RoundSettings& round) {
+  line_peaks_.reset();
+  if (method_->sparse && residual_.empty()) residual_ = ZerosInHugePages<float>(size_);
   CompressedTensor sent =
-      method_->compress({size_, update, residual_, round.threads}, compressor_, round);
+      method_->compress({size_, &update, residual_, round.threads}, compressor_, round);
   if (method_->sparse) {
     Add(sent, -1);
   } else {
@@ -37,10 +39,36 @@ CompressedTensor ErrorFeedback::CompressChecked(const Update* update, const Roun
   return sent;
 }
 
+CompressedTensor ErrorFeedback::CompressChecked(const CompressedTensor& update,
+                                                const RoundSettings& round) {
+  const auto* sparse = std::get_if<SparseForm>(&update.form);
+  const bool few_change =
+      sparse != nullptr && compressor_.sample_fraction == 1 &&
+      LinePeaks::Pay(size_, sparse->indices.size() + EntriesToKeep(size_, round.density));
+  if (!few_change) line_peaks_.reset();
+  Add(update, 1);
+  if (few_change && !line_peaks_) line_peaks_.emplace(residual_);
+  const Signal signal = {.size = size_,
+                         .residual = residual_,
+                         .threads = round.threads,
+                         .line_peaks = line_peaks_ ? &*line_peaks_ : nullptr};
+  CompressedTensor sent = method_->compress(signal, compressor_, round);
+  Add(sent, -1);
+  return sent;
+}
+
 void ErrorFeedback::Add(const CompressedTensor& tensor, double factor) {
   if (compressor_.method == Method::kSignSgd || tensor.absent()) return;
-  residual_.resize(size_);
+  if (residual_.empty()) residual_ = ZerosInHugePages<float>(size_);
   AddTo(tensor, factor, MutableView(residual_));
+  const auto* sparse = std::get_if<SparseForm>(&tensor.form);
+  if (sparse == nullptr) line_peaks_.reset();
+  if (line_peaks_) line_peaks_->Refresh(residual_, sparse->indices);
+}
+
+void ErrorFeedback::set_residual(std::vector<float> residual) {
+  residual_ = std::move(residual);
+  line_peaks_.reset();
 }
 
 }  // namespace gradwire

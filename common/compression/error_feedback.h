@@ -1,10 +1,12 @@
 // Compression of one tensor over many rounds: what is not sent now is sent later.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/compression/line_peaks.h"
 #include "common/compression/method.h"
 
 namespace gradwire {
@@ -20,9 +22,10 @@ class ErrorFeedback {
   // result may point into the update.
   absl::StatusOr<CompressedTensor> Compress(const Update& update, const RoundSettings& round);
 
-  // The same for an update that the caller has checked. For a sparse method it may be null, which
-  // compresses the residual alone.
-  CompressedTensor CompressChecked(const Update* update, const RoundSettings& round);
+  // The same for an update that the caller has checked. A sparse method rewinds it.
+  CompressedTensor CompressChecked(const Update& update, const RoundSettings& round);
+  // For a sparse method only. With a sparse update, its time mostly follows the entries.
+  CompressedTensor CompressChecked(const CompressedTensor& update, const RoundSettings& round);
 
   // residual += factor * tensor. With a factor of 1, this takes back what was sent and not counted.
   void Add(const CompressedTensor& tensor, double factor);
@@ -31,13 +34,14 @@ class ErrorFeedback {
   // Empty when nothing has been kept.
   std::span<const float> residual() const { return residual_; }
   // Requires no entries, or one for each of the tensor's.
-  void set_residual(std::vector<float> residual) { residual_ = std::move(residual); }
+  void set_residual(std::vector<float> residual);
 
  private:
   Compressor compressor_;
   const MethodInfo* method_;
   size_t size_;
   std::vector<float> residual_;
+  std::optional<LinePeaks> line_peaks_;  // Only for as long as they are up to date.
 };
 
 }  // namespace gradwire

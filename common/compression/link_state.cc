@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "common/io/errors.h"
+#include "common/tensor/huge_pages.h"
 
 namespace gradwire {
 namespace {
@@ -20,7 +21,7 @@ absl::Status CheckStateVector(std::string_view bytes, size_t size) {
 }
 
 std::vector<float> StateVector(std::string_view bytes) {
-  std::vector<float> values(bytes.size() / sizeof(float));
+  std::vector<float> values = ZerosInHugePages<float>(bytes.size() / sizeof(float));
   Convert(View(bytes, DType::kFloat32), MutableView(values));
   return values;
 }

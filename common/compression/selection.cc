@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "common/compression/line_peaks.h"
 #include "common/io/random.h"
 #include "common/tensor/kernels.h"
 #include "common/tensor/parallel.h"
@@ -35,9 +36,9 @@ uint32_t KeepLargest(size_t k, SparseForm& entries) {
   return cut;
 }
 
-// One pass over part of the signal: the entries that reach `threshold`, or at least
-// the k largest of them. Whenever too many
-// candidates pile up the threshold rises, so memory follows k even if all entries are equal.
+// One pass over part of the signal: the entries that reach `threshold`, or at least the k largest
+// of them. Whenever too many candidates pile up the threshold rises, so memory follows k even if
+// all entries are equal.
 SparseForm ScanPart(const Signal& signal, size_t first, size_t end, size_t k, uint32_t threshold) {
   const size_t capacity = 3 * k + kBlockSize;
   SparseForm found;
@@ -49,17 +50,14 @@ SparseForm ScanPart(const Signal& signal, size_t first, size_t end, size_t k, ui
   std::array<uint32_t, kBlockSize + kernels::kCollectSlack> hits;
   for (size_t begin = first; begin < end; begin += kBlockSize) {
     const size_t count = std::min(kBlockSize, end - begin);
-    std::span<const float> block;
-    if (signal.update != nullptr) block = signal.update->Read(begin, {scratch.data(), count});
-    size_t hit_count = 0;
-    if (signal.residual.empty()) {
-      hit_count = kernels::Collect(block, threshold, hits.data());
-    } else {
-      const std::span<float> sum = signal.residual.subspan(begin, count);
-      hit_count = block.empty() ? kernels::Collect(sum, threshold, hits.data())
-                                : kernels::AddAndCollect(sum, block.data(), threshold, hits.data());
-      block = sum;
-    }
+    const bool adds = !signal.residual.empty() && signal.update != nullptr;
+    const std::span<const float> block = signal.residual.empty()
+                                             ? signal.update->Read(begin, {scratch.data(), count})
+                                             : signal.residual.subspan(begin, count);
+    const size_t hit_count =
+        adds ? signal.update->AddAndCollect(begin, signal.residual.subspan(begin, count), threshold,
+                                            hits.data())
+             : kernels::Collect(block, threshold, hits.data());
     for (size_t i = 0; i < hit_count; ++i) {
       found.indices.push_back(static_cast<uint32_t>(begin) + hits[i]);
       found.values.push_back(block[hits[i]]);
@@ -116,6 +114,13 @@ uint32_t CautiousThreshold(const Signal& signal, size_t k, uint64_t seed) {
   return SampledThreshold(signal, static_cast<size_t>(count), static_cast<size_t>(rank), seed);
 }
 
+// For when the threshold was too high. A residual already includes the update.
+SparseForm ScanAgain(const Signal& signal, size_t k) {
+  const Signal again = {signal.size, signal.residual.empty() ? signal.update : nullptr,
+                        signal.residual, signal.threads};
+  return Scan(again, k, kAnyNonzero);
+}
+
 size_t SampleSize(size_t size, double density, double fraction) {
   const double least = std::min(std::ceil(100 / density), static_cast<double>(size));
   return std::max(EntriesToKeep(size, fraction), static_cast<size_t>(least));
@@ -130,22 +135,28 @@ size_t EntriesToKeep(size_t size, double density) {
   return static_cast<size_t>(snaps ? nearest : std::ceil(product));
 }
 
+SparseForm SelectExactly(const Signal& signal, size_t k, uint64_t seed) {
+  if (k == 0 || signal.size == 0) return {};
+  if (signal.line_peaks != nullptr) return signal.line_peaks->Select(signal.residual, k, seed);
+  const uint32_t threshold = CautiousThreshold(signal, k, seed);
+  SparseForm found = Scan(signal, k, threshold);
+  if (found.indices.size() == k || threshold == kAnyNonzero) return found;
+  return ScanAgain(signal, k);
+}
+
 SparseForm SelectLargest(const Signal& signal, double density, double sample_fraction,
                          uint64_t seed) {
   const size_t k = EntriesToKeep(signal.size, density);
-  if (k == 0) return {};
   const size_t sample_size = SampleSize(signal.size, density, sample_fraction);
-  const bool exact = sample_size == signal.size;
+  if (k == 0 || sample_size == signal.size) return SelectExactly(signal, k, seed);
   const uint32_t threshold =
-      exact ? CautiousThreshold(signal, k, seed)
-            : SampledThreshold(signal, sample_size, EntriesToKeep(sample_size, density), seed);
+      SampledThreshold(signal, sample_size, EntriesToKeep(sample_size, density), seed);
   SparseForm found = Scan(signal, k, threshold);
-  if (found.indices.size() == k || threshold == kAnyNonzero) return found;
-  if (!exact && kernels::PeakBits(found.values) != threshold) return found;
-  // The threshold was too high. A residual already includes the update.
-  const Signal again = {signal.size, signal.residual.empty() ? signal.update : nullptr,
-                        signal.residual, signal.threads};
-  return Scan(again, k, kAnyNonzero);
+  if (found.indices.size() == k || threshold == kAnyNonzero ||
+      kernels::PeakBits(found.values) != threshold) {
+    return found;
+  }
+  return ScanAgain(signal, k);
 }
 
 }  // namespace gradwire

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 
 #include "common/io/errors.h"
@@ -52,7 +53,36 @@ void ForEachBlock(const Update& update, DType dtype, Visit visit) {
   }
 }
 
+// The largest magnitude of an entry, or infinity if one is not finite.
+double PeakOf(const Update& update, int threads) {
+  std::vector<double> peaks(PartsFor(update.size(), threads));
+  ForEachPart(update.size(), peaks.size(), [&](size_t part, size_t begin, size_t end) {
+    double peak = 0;
+    const auto include = [&](size_t /*begin*/, auto entries) {
+      const double own = Peak(View(entries));
+      peak = std::isnan(own) ? INFINITY : std::max(peak, own);
+    };
+    const Update slice = update.Slice(begin, end - begin);
+    if (slice.Plain().empty()) {
+      ForEachBlock(slice, HeldAs(update.values.dtype), include);
+    } else {
+      include(0, slice.Plain());
+    }
+    peaks[part] = peak;
+  });
+  return std::ranges::max(peaks);
+}
+
 }  // namespace
+
+std::span<const float> Update::Plain() const {
+  if (base || scale != 1 || AsFloats(values) == nullptr) return {};
+  return {AsFloats(values), size()};
+}
+
+void Update::Rewind(size_t begin, size_t count) const {
+  if (writable && base) Convert(base->Slice(begin, count), writable->Slice(begin, count));
+}
 
 std::span<const float> Update::Read(size_t begin, std::span<float> scratch) const {
   if (!IsFloat32(*this)) {
@@ -70,6 +100,20 @@ std::span<const float> Update::Read(size_t begin, std::span<float> scratch) cons
   const auto factor = static_cast<float>(scale);
   for (size_t i = 0; i < scratch.size(); ++i) scratch[i] = factor * entries[i];
   return scratch;
+}
+
+size_t Update::AddAndCollect(size_t begin, std::span<float> sum, uint32_t threshold,
+                             uint32_t* indices) const {
+  if (!IsFloat32(*this)) {
+    std::array<float, kBlockSize> scratch;
+    const std::span entries = Read(begin, {scratch.data(), sum.size()});
+    Rewind(begin, sum.size());
+    return kernels::AddAndCollect(sum, {entries.data()}, threshold, indices);
+  }
+  const kernels::Addend addend = {
+      AsFloats(values) + begin, base ? AsFloats(*base) + begin : nullptr, static_cast<float>(scale),
+      writable ? static_cast<float*>(writable->data) + begin : nullptr};
+  return kernels::AddAndCollect(sum, addend, threshold, indices);
 }
 
 void Update::CopyTo(MutableTensorView out) const {
@@ -106,16 +150,13 @@ double Update::SquaredNorm() const {
 }
 
 absl::Status Update::Check(double limit, int threads) const {
-  std::vector<double> peaks(PartsFor(size(), threads));
-  ForEachPart(size(), peaks.size(), [&](size_t part, size_t begin, size_t end) {
-    double peak = 0;
-    ForEachBlock(Slice(begin, end - begin), HeldAs(values.dtype), [&](size_t, auto block) {
-      const double block_peak = Peak(View(block));
-      peak = std::isnan(block_peak) ? INFINITY : std::max(peak, block_peak);
-    });
-    peaks[part] = peak;
-  });
-  const double peak = std::ranges::max(peaks);
+  // The values alone usually show that all is well. A quarter leaves room for every rounding.
+  const double room = std::min(limit, double{FLT_MAX}) / 4 / std::max(1.0, std::fabs(scale));
+  const bool bounded = !base || base_bound <= std::min<double>(room, LargestFinite(values.dtype));
+  if (bounded && std::fabs(scale) <= FLT_MAX && PeakOf({values}, threads) <= room) {
+    return absl::OkStatus();
+  }
+  const double peak = PeakOf(*this, threads);
   if (!std::isfinite(peak)) return Invalid("a value is not finite");
   if (peak > limit) return Invalid("a value of magnitude ", peak, " is over the limit of ", limit);
   return absl::OkStatus();

@@ -17,6 +17,7 @@ namespace {
 CompressedTensor CompressBuffer(const Update& update) {
   Tensor values(update.size(), HeldAs(update.values.dtype));
   update.CopyTo(values.mutable_view());
+  update.Rewind(0, update.size());
   if (Peak(values.view()) == 0) return {update.size(), SparseForm{}};
   return OwningDense(std::move(values));
 }
@@ -69,7 +70,7 @@ double Uplink::ClipFactor(std::span<const TensorUpdate> updates) const {
 CompressedTensor Uplink::CompressParameter(size_t tensor, Update update,
                                            const RoundSettings& round) {
   std::vector<float>& momentum = state_.momentum[tensor];
-  if (compressor_.momentum == 0) return state_.feedback[tensor].CompressChecked(&update, round);
+  if (compressor_.momentum == 0) return state_.feedback[tensor].CompressChecked(update, round);
 
   momentum.resize(update.size());
   std::array<float, kBlockSize> scratch;
@@ -77,9 +78,10 @@ CompressedTensor Uplink::CompressParameter(size_t tensor, Update update,
     const size_t count = std::min(kBlockSize, momentum.size() - begin);
     kernels::DecayAndAdd({&momentum[begin], count}, static_cast<float>(compressor_.momentum),
                          update.Read(begin, {scratch.data(), count}).data());
+    update.Rewind(begin, count);
   }
   update = {View(momentum)};
-  CompressedTensor sent = state_.feedback[tensor].CompressChecked(&update, round);
+  CompressedTensor sent = state_.feedback[tensor].CompressChecked(update, round);
   // Momentum that outlived the entry it was sent with would push in a stale direction.
   if (const auto* sparse = std::get_if<SparseForm>(&sent.form)) {
     for (uint32_t index : sparse->indices) momentum[index] = 0;
@@ -92,8 +94,8 @@ absl::StatusOr<std::string> Uplink::Encode(std::span<const TensorUpdate> updates
   ABSL_RETURN_IF_ERROR(Check(updates, threads));
   const double clip_factor = ClipFactor(updates);
   SeededRandom seeds(seed, round);
-  std::string payload = StartPayload();
-  if (compressor_.method == Method::kNone) payload.reserve(MaxPayloadBytes(layout_));
+  std::string payload =
+      StartPayload(compressor_.method == Method::kNone ? MaxPayloadBytes(layout_) : 0);
   for (size_t i = 0; i < updates.size(); ++i) {
     const RoundSettings settings = {DensityInRound(compressor_, round), seeds.Next(),
                                     LargestFinite(layout_[i].dtype),

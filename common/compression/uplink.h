@@ -24,7 +24,8 @@ class Uplink {
   // Requires a valid compressor and layout. Updates are refused above `max_magnitude`.
   Uplink(Layout layout, const Compressor& compressor, int world_size, double max_magnitude);
 
-  // Compresses one update a tensor for round `round`. An error changes nothing.
+  // Compresses one update a tensor for round `round`. An error changes nothing. A sparse
+  // compressor rewinds every update; see Update::Rewind.
   absl::StatusOr<std::string> Encode(std::span<const TensorUpdate> updates, uint64_t round,
                                      uint64_t seed, int threads = 1);
 

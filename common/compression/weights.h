@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/codec/compressed_tensor.h"
+#include "common/compression/update.h"
 #include "common/tensor/layout.h"
 
 namespace gradwire {
@@ -24,6 +25,13 @@ class Weights {
 
   // Adds a round's decoded result.
   void Apply(std::span<const CompressedTensor> result);
+
+  // The change that training has made to a model's tensor.
+  Update ChangeOf(size_t index, TensorView values) const;
+
+  // Whether `values` have this tensor's type, and its bits in one of 64 parts, which `turn`
+  // chooses.
+  bool Resembles(size_t index, TensorView values, uint64_t turn) const;
 
   // Overwrites the tensors of a model that FromModel accepted, rounding to their types.
   void CopyTo(std::span<const MutableTensorView> model) const;
@@ -44,6 +52,7 @@ class Weights {
   Weights() = default;
 
   std::vector<Tensor> tensors_;
+  std::vector<double> bounds_;  // No magnitude in a tensor is above its bound.
 };
 
 // Refuses tensors of another number, size or type than the layout's.

@@ -1,7 +1,8 @@
 #include "common/experience/collate.h"
 
 #include <algorithm>
-#include <cstring>
+#include <bit>
+#include <cstddef>
 #include <set>
 
 #include "absl/status/status_macros.h"
@@ -69,7 +70,23 @@ Array Joined(const Column& column, ElementType type, std::vector<int64_t> shape)
   return joined;
 }
 
-Array JoinRows(const Column& column, FieldKind kind) {
+// Where the column's arrays start in `memory`, if they are one aligned stretch of it. A short one
+// is not worth keeping the rest for.
+char* JoinedAlready(const Column& column, std::string& memory) {
+  const char* first = nullptr;
+  size_t bytes = 0;
+  for (const Value* value : column) {
+    const auto* array = value->As<Array>();
+    if (array == nullptr) continue;
+    if (first == nullptr) first = array->data;
+    if (array->data != first + bytes) return nullptr;
+    bytes += array->bytes().size();
+  }
+  const bool aligned = std::bit_cast<uintptr_t>(first) % alignof(std::max_align_t) == 0;
+  return aligned && bytes > memory.size() / 4 ? memory.data() + (first - memory.data()) : nullptr;
+}
+
+Array JoinRows(const Column& column, FieldKind kind, const std::shared_ptr<std::string>& memory) {
   std::vector<int64_t> shape = {0, 3};
   ElementType type = {};
   int64_t rows = 0;
@@ -81,7 +98,9 @@ Array JoinRows(const Column& column, FieldKind kind) {
     rows += kind == FieldKind::kPatches ? array->shape[0] : static_cast<int64_t>(array->size() / 3);
   }
   shape[0] = rows;
-  return Joined(column, type, shape);
+  char* const joined = memory ? JoinedAlready(column, *memory) : nullptr;
+  return joined != nullptr ? Array{type, shape, joined, {memory, joined}}
+                           : Joined(column, type, shape);
 }
 
 template <typename T>
@@ -116,7 +135,8 @@ Value CollateInfo(const Column& column) {
 
 }  // namespace
 
-absl::StatusOr<Experience> Collate(std::span<const Experience> items, Packing packing) {
+absl::StatusOr<Experience> Collate(std::span<const Experience> items, Packing packing,
+                                   const std::shared_ptr<std::string>& memory) {
   if (items.empty()) return Invalid("there are no items to collate");
   Schema schema;
   std::set<std::string_view> info_names;
@@ -132,7 +152,7 @@ absl::StatusOr<Experience> Collate(std::span<const Experience> items, Packing pa
       batch.fields.emplace(field.name, Listed(column));
     } else {
       batch.fields.emplace(field.name,
-                           field.padded() ? PadLeft(column) : JoinRows(column, field.kind));
+                           field.padded() ? PadLeft(column) : JoinRows(column, field.kind, memory));
     }
   }
   for (std::string_view name : info_names) {

@@ -1,10 +1,11 @@
 #include "common/experience/item_format.h"
 
+#include <algorithm>
 #include <bit>
 
-#include "common/experience/fields.h"
 #include "common/io/bytes.h"
 #include "common/io/errors.h"
+#include "common/io/reuse.h"
 #include "common/tensor/layout.h"
 
 namespace gradwire::experience {
@@ -92,7 +93,7 @@ class ItemWriter {
 
 class ItemReader {
  public:
-  explicit ItemReader(std::string_view bytes) : reader_(bytes) {}
+  ItemReader(std::string_view bytes, Patches* cut_out) : reader_(bytes), cut_out_(cut_out) {}
 
   absl::StatusOr<Experience> Read() {
     ABSL_ASSIGN_OR_RETURN(const uint8_t format, reader_.Fixed<uint8_t>());
@@ -102,6 +103,9 @@ class ItemReader {
       ABSL_ASSIGN_OR_RETURN(const uint64_t count, reader_.Varint());
       for (uint64_t i = 0; i < count; ++i) {
         ABSL_ASSIGN_OR_RETURN(const auto name, fields == &item.info ? Sized() : FieldName());
+        const auto* medium = std::ranges::find(kMedia, name, &Medium::patches);
+        const bool apart = cut_out_ != nullptr && fields == &item.fields && medium != kMedia.end();
+        elements_ = apart ? &cut_out_->at(medium - kMedia.begin()) : nullptr;
         ABSL_ASSIGN_OR_RETURN(Value value, ReadValue(0));
         if (!fields->emplace(name, std::move(value)).second) return Damaged("a name comes twice");
       }
@@ -122,6 +126,14 @@ class ItemReader {
     return kFields.at(field).name;
   }
 
+  absl::StatusOr<std::string_view> Elements(size_t bytes) {
+    if (elements_ == nullptr) return reader_.Take(bytes);
+    ByteReader apart(*elements_);
+    absl::StatusOr<std::string_view> taken = apart.Take(bytes);
+    *elements_ = apart.rest();
+    return taken;
+  }
+
   absl::StatusOr<Value> ReadArray() {
     Array array;
     ABSL_ASSIGN_OR_RETURN(array.type, reader_.Fixed<ElementType>());
@@ -132,7 +144,7 @@ class ItemReader {
       ABSL_ASSIGN_OR_RETURN(extent, reader_.Varint());
     }
     ABSL_RETURN_IF_ERROR(ValidateShape(array.shape));
-    ABSL_ASSIGN_OR_RETURN(const auto bytes, reader_.Take(array.size() * ElementBytes(array.type)));
+    ABSL_ASSIGN_OR_RETURN(const auto bytes, Elements(array.size() * ElementBytes(array.type)));
     array.data = std::to_address(bytes.begin());
     return array;
   }
@@ -178,8 +190,16 @@ class ItemReader {
   }
 
   ByteReader reader_;
+  Patches* cut_out_;
+  std::string_view* elements_ = nullptr;  // Of the present field, if they are not in the item.
   size_t values_ = 0;
 };
+
+absl::StatusOr<Experience> ReadItem(std::string_view bytes, Patches* cut_out) {
+  absl::StatusOr<Experience> item = ItemReader(bytes, cut_out).Read();
+  if (!item.ok()) return Damaged("bad item: ", item.status().message());
+  return item;
+}
 
 }  // namespace
 
@@ -191,8 +211,7 @@ absl::StatusOr<std::string> EncodeItems(std::span<const Experience> items) {
     ABSL_RETURN_IF_ERROR(measure.Write(item));
     total += VarintBytes(sizes.emplace_back(measure.size())) + measure.size();
   }
-  std::string bytes;
-  bytes.reserve(total);
+  std::string bytes = ReusedString(total);
   for (size_t i = 0; i < items.size(); ++i) {
     AppendVarint(sizes[i], bytes);
     ABSL_RETURN_IF_ERROR(ItemWriter(&bytes).Write(items[i]));
@@ -211,10 +230,20 @@ absl::StatusOr<std::vector<std::string_view>> SeparateItems(std::string_view byt
   return items;
 }
 
-absl::StatusOr<Experience> DecodeItem(std::string_view bytes) {
-  absl::StatusOr<Experience> item = ItemReader(bytes).Read();
-  if (!item.ok()) return Damaged("bad item: ", item.status().message());
-  return item;
+absl::StatusOr<Experience> DecodeItem(std::string_view bytes) { return ReadItem(bytes, nullptr); }
+
+absl::StatusOr<Experience> DecodeItem(std::string_view bytes, Patches& patches) {
+  return ReadItem(bytes, &patches);
+}
+
+Patches PatchesIn(std::string_view item) {
+  const Experience decoded = DecodeItem(item).value();
+  Patches patches;
+  std::ranges::transform(kMedia, patches.begin(), [&](const Medium& medium) {
+    const Array* array = FindArray(decoded, medium.patches);
+    return array != nullptr ? array->bytes() : item.substr(item.size());
+  });
+  return patches;
 }
 
 }  // namespace gradwire::experience

@@ -1,12 +1,14 @@
 // The bytes that an item travels and is stored as; docs/wire-format.md is the specification.
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/experience/fields.h"
 #include "common/experience/value.h"
 
 namespace gradwire::experience {
@@ -22,5 +24,13 @@ absl::StatusOr<std::vector<std::string_view>> SeparateItems(std::string_view byt
 
 // Checks the format; Schema checks the contents. The arrays borrow from `bytes`.
 absl::StatusOr<Experience> DecodeItem(std::string_view bytes);
+
+// For each of kMedia, the elements of the patches of one or more items.
+using Patches = std::array<std::string_view, kMedia.size()>;
+
+// Where they are within a valid item. Those that it lacks are empty, at its end.
+Patches PatchesIn(std::string_view item);
+// DecodeItem for an item that they have been cut out of. It takes them from the front of `patches`.
+absl::StatusOr<Experience> DecodeItem(std::string_view bytes, Patches& patches);
 
 }  // namespace gradwire::experience

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/log/check.h"
+#include "common/io/reuse.h"
 
 namespace gradwire::experience {
 namespace {
@@ -58,7 +59,9 @@ std::optional<DType> AsFloatType(ElementType type) {
 }
 
 Array Array::Allocate(ElementType type, std::vector<int64_t> shape) {
-  std::shared_ptr<char[]> memory(new char[ProductOf(shape) * ElementBytes(type)]);
+  const size_t bytes = ProductOf(shape) * ElementBytes(type);
+  const std::shared_ptr<char[]> memory(ReusedMemory(bytes),
+                                       [bytes](char* unused) { KeepForReuse(unused, bytes); });
   return {type, std::move(shape), memory.get(), memory};
 }
 

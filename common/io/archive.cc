@@ -29,11 +29,15 @@ void StreamArchive(const ArchiveFormat& format, std::span<const std::string_view
   sink(field);
 }
 
-std::string WriteArchive(const ArchiveFormat& format, std::span<const std::string_view> parts) {
+size_t ArchiveBytes(const ArchiveFormat& format, std::span<const std::string_view> parts) {
   size_t total = format.magic.size() + 1 + sizeof(uint32_t);
   for (std::string_view part : parts) total += VarintBytes(part.size()) + part.size();
+  return total;
+}
+
+std::string WriteArchive(const ArchiveFormat& format, std::span<const std::string_view> parts) {
   std::string out;
-  out.reserve(total);
+  out.reserve(ArchiveBytes(format, parts));
   StreamArchive(format, parts, [&](std::string_view bytes) { out.append(bytes); });
   return out;
 }

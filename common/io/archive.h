@@ -24,6 +24,7 @@ struct ArchiveFormat {
 // Hands the archive to `sink` a little at a time, without copying the parts.
 void StreamArchive(const ArchiveFormat& format, std::span<const std::string_view> parts,
                    absl::FunctionRef<void(std::string_view)> sink);
+size_t ArchiveBytes(const ArchiveFormat& format, std::span<const std::string_view> parts);
 std::string WriteArchive(const ArchiveFormat& format, std::span<const std::string_view> parts);
 
 // The parts, which point into `bytes`. Refuses damage, and any version other than `format`'s.

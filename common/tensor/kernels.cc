@@ -1,6 +1,8 @@
 #include "common/tensor/kernels.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <numeric>
 
 #include "absl/crc/crc32c.h"
@@ -27,20 +29,32 @@ using Ints = hn::RebindToSigned<Floats>;
 // own prefetcher stops.
 constexpr size_t kPrefetchDistance = 1024;
 
-HWY_INLINE void PrefetchAhead(const float* x) {
+template <typename T>
+HWY_INLINE void PrefetchAhead(const T* x, size_t distance = kPrefetchDistance) {
   // The address may lie beyond the array, which a prefetch allows and pointer arithmetic does not.
-  hwy::Prefetch(
-      std::bit_cast<const float*>(std::bit_cast<uintptr_t>(x) + kPrefetchDistance * sizeof(float)));
+  hwy::Prefetch(std::bit_cast<const T*>(std::bit_cast<uintptr_t>(x) + distance * sizeof(T)));
+}
+
+// Calls `visit(begin)` for each whole run of 64 entries, in no fixed order. One core reads memory
+// faster from several places at once.
+template <typename Visit>
+HWY_INLINE void ForEachRun(const float* x, size_t n, Visit visit) {
+  constexpr size_t kPlaces = 4;
+  // Places that are a multiple of a page apart would compete for the same lines of the cache.
+  const size_t runs = n > 8 * 2048 ? (n / 64 / kPlaces - 1) | 1 : 0;
+  for (size_t run = 0; run < runs; ++run) {
+    for (size_t place = 0; place < kPlaces; ++place) {
+      const size_t begin = 64 * (place * runs + run);
+      HWY_UNROLL(4)
+      for (size_t line = 0; line < 64; line += 16) PrefetchAhead(x + begin + line, 256);
+      visit(begin);
+    }
+  }
+  for (size_t begin = 64 * kPlaces * runs; begin + 64 <= n; begin += 64) visit(begin);
 }
 
 HWY_INLINE hn::Vec<Ints> Magnitudes(hn::Vec<Floats> x) {
   return hn::And(hn::BitCast(Ints(), x), hn::Set(Ints(), 0x7fffffff));
-}
-
-HWY_INLINE uint64_t MaskToBits(hn::Mask<Ints> mask) {
-  uint64_t bits = 0;
-  hn::StoreMaskBits(Ints(), mask, reinterpret_cast<uint8_t*>(&bits));
-  return bits;
 }
 
 HWY_INLINE hn::Mask<Floats> BitsToMask(uint64_t bits) {
@@ -53,11 +67,14 @@ uint32_t PeakBitsImpl(const float* x, size_t n) {
   const Floats d;
   const size_t lanes = hn::Lanes(d);
   auto peak = hn::Zero(Ints());
-  size_t i = 0;
-  for (; i + lanes <= n; i += lanes) {
-    PrefetchAhead(x + i);
-    peak = hn::Max(peak, Magnitudes(hn::LoadU(d, x + i)));
-  }
+  ForEachRun(x, n, [&](size_t begin) HWY_ATTR {
+    HWY_UNROLL(8)
+    for (size_t i = 0; i < 64; i += lanes) {
+      peak = hn::Max(peak, Magnitudes(hn::LoadU(d, x + begin + i)));
+    }
+  });
+  size_t i = n / 64 * 64;
+  for (; i + lanes <= n; i += lanes) peak = hn::Max(peak, Magnitudes(hn::LoadU(d, x + i)));
   if (i < n) peak = hn::Max(peak, Magnitudes(hn::LoadN(d, x + i, n - i)));
   return static_cast<uint32_t>(hn::ReduceMax(Ints(), peak));
 }
@@ -103,19 +120,24 @@ size_t CollectImpl(const float* x, size_t n, uint32_t threshold, uint32_t* indic
   });
 }
 
-size_t AddAndCollectImpl(float* sum, const float* x, size_t n, uint32_t threshold,
-                         uint32_t* indices) {
+size_t AddAndCollectImpl(float* sum, Addend x, size_t n, uint32_t threshold, uint32_t* indices) {
   return CollectFrom(n, threshold, indices, [sum, x](size_t i, size_t count) HWY_ATTR {
     const Floats d;
-    if (count == hn::Lanes(d)) {
-      PrefetchAhead(sum + i);
-      PrefetchAhead(x + i);
-      const auto total = hn::Add(hn::LoadU(d, sum + i), hn::LoadU(d, x + i));
-      hn::StoreU(total, d, sum + i);
-      return total;
+    const auto load = [&](const float* from) HWY_ATTR {
+      PrefetchAhead(from + i, kPrefetchDistance / 2);
+      return count == hn::Lanes(d) ? hn::LoadU(d, from + i) : hn::LoadN(d, from + i, count);
+    };
+    const auto store = [&](hn::Vec<Floats> v, float* to) HWY_ATTR {
+      count == hn::Lanes(d) ? hn::StoreU(v, d, to + i) : hn::StoreN(v, d, to + i, count);
+    };
+    auto entries = load(x.values);
+    if (x.base != nullptr) {
+      const auto base = load(x.base);
+      entries = hn::Sub(entries, base);
+      if (x.rewound != nullptr) store(base, x.rewound);
     }
-    const auto total = hn::Add(hn::LoadN(d, sum + i, count), hn::LoadN(d, x + i, count));
-    hn::StoreN(total, d, sum + i, count);
+    const auto total = hn::Add(load(sum), hn::Mul(hn::Set(d, x.scale), entries));
+    store(total, sum);
     return total;
   });
 }
@@ -145,24 +167,27 @@ uint32_t PackSignsImpl(const float* x, size_t n, uint64_t* nonzero, uint64_t* ne
   const Floats d;
   const Ints di;
   auto peak = hn::Zero(di);
-  const auto pack_word = [&](size_t begin, size_t count) HWY_ATTR {
-    uint64_t any = 0;
+  const auto pack = [&](const float* run, size_t word) HWY_ATTR {
+    uint64_t zero = 0;
     uint64_t sign = 0;
-    HWY_UNROLL(4)
-    for (size_t i = 0; i < count; i += hn::Lanes(d)) {
-      PrefetchAhead(x + begin + i);
-      const auto v =
-          count == 64 ? hn::LoadU(d, x + begin + i) : hn::LoadN(d, x + begin + i, count - i);
+    HWY_UNROLL(8)
+    for (size_t i = 0; i < 64; i += hn::Lanes(d)) {
+      const auto v = hn::LoadU(d, run + i);
       peak = hn::Max(peak, Magnitudes(v));
-      any |= MaskToBits(hn::Gt(Magnitudes(v), hn::Zero(di))) << i;
-      sign |= MaskToBits(hn::Lt(hn::BitCast(di, v), hn::Zero(di))) << i;
+      zero |= hn::BitsFromMask(di, hn::Eq(Magnitudes(v), hn::Zero(di))) << i;
+      sign |= hn::BitsFromMask(di, hn::IsNegative(hn::BitCast(di, v))) << i;
     }
-    nonzero[begin / 64] = any;
-    negative[begin / 64] = sign & any;
+    PrefetchAhead(nonzero + word, 16);
+    PrefetchAhead(negative + word, 16);
+    nonzero[word] = ~zero;
+    negative[word] = sign & ~zero;
   };
-  size_t begin = 0;
-  for (; begin + 64 <= n; begin += 64) pack_word(begin, 64);
-  if (begin < n) pack_word(begin, n - begin);
+  ForEachRun(x, n, [&](size_t begin) HWY_ATTR { pack(x + begin, begin / 64); });
+  if (n % 64 != 0) {
+    std::array<float, 64> last = {};
+    std::copy_n(x + n / 64 * 64, n % 64, last.begin());
+    pack(last.data(), n / 64);
+  }
   return static_cast<uint32_t>(hn::ReduceMax(di, peak));
 }
 
@@ -194,6 +219,37 @@ size_t CountBitsImpl(const uint64_t* words, size_t n) {
   return count;
 }
 
+ClearCounts CountClearBitsImpl(const uint64_t* words, size_t n) {
+  ClearCounts counts;
+  for (size_t i = 0; i < n; ++i) {
+    counts.bits += hwy::PopCount(~words[i]);
+    counts.bits_of_their_nibbles += hwy::PopCount(WholeNibbles(~words[i]));
+  }
+  return counts;
+}
+
+void ListBitsImpl(const uint64_t* words, size_t n, uint64_t flip, uint32_t* indices) {
+  constexpr size_t kStretch = 32;
+  for (size_t begin = 0; begin < n; begin += kStretch) {
+    const size_t end = std::min(n, begin + kStretch);
+    uint64_t any = 0;
+    for (size_t w = begin; w < end; ++w) any |= words[w] ^ flip;
+    for (size_t w = begin; any != 0 && w < end; ++w) {
+      uint64_t bits = words[w] ^ flip;
+      uint32_t* const next = indices + hwy::PopCount(bits);
+      // Three at a time, even if there are fewer, spares a branch that could not be predicted.
+      do {
+        HWY_UNROLL(3)
+        for (int i = 0; i < 3; ++i, bits &= bits - 1) {
+          const size_t bit = hwy::Num0BitsBelowLS1Bit_Nonzero64(bits | uint64_t{1} << 63);
+          *indices++ = static_cast<uint32_t>(64 * w + bit);
+        }
+      } while (bits != 0);
+      indices = next;
+    }
+  }
+}
+
 // Highway has no portable form of BMI2's bit gather and scatter, which its AVX2 target includes.
 #if HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX2
 HWY_INLINE uint64_t CompactWord(uint64_t word, uint64_t mask) { return _pext_u64(word, mask); }
@@ -215,24 +271,72 @@ HWY_INLINE uint64_t SpreadWord(uint64_t word, uint64_t mask) {
 }
 #endif
 
+HWY_INLINE uint64_t WordAt(const char* bytes) {
+  uint64_t word = 0;
+  std::memcpy(&word, bytes, sizeof(word));
+  return word;
+}
+
 uint32_t ExtendCrc32cImpl(uint32_t crc, std::string_view bytes) {
 #if HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX2
+  // The instruction takes three cycles, in which it can start on two other stretches.
+  if (const size_t third = bytes.size() / 24 * 8; third >= 4096) {
+    std::array<uint64_t, 3> states = {~crc, ~0U, ~0U};
+    for (size_t i = 0; i < third; i += 8) {
+      HWY_UNROLL(3)
+      for (size_t s = 0; s < 3; ++s) {
+        states[s] = _mm_crc32_u64(states[s], WordAt(bytes.data() + s * third + i));
+      }
+    }
+    const auto of = [&](size_t s) { return absl::crc32c_t{~static_cast<uint32_t>(states[s])}; };
+    crc = uint32_t{absl::ConcatCrc32c(absl::ConcatCrc32c(of(0), of(1), third), of(2), third)};
+    bytes.remove_prefix(3 * third);
+  }
   uint64_t state = ~crc;
-  for (uint64_t word = 0; bytes.size() >= sizeof(word); bytes.remove_prefix(sizeof(word))) {
-    hwy::CopyBytes<sizeof(word)>(bytes.data(), &word);
-    state = _mm_crc32_u64(state, word);
+  for (; bytes.size() >= 8; bytes.remove_prefix(8)) {
+    state = _mm_crc32_u64(state, WordAt(bytes.data()));
   }
   crc = ~static_cast<uint32_t>(state);
 #endif
   return static_cast<uint32_t>(absl::ExtendCrc32c(absl::crc32c_t{crc}, bytes));
 }
 
-void CompactBitsImpl(uint64_t* words, size_t n, const uint64_t* masks) {
-  for (size_t i = 0; i < n; ++i) words[i] = CompactWord(words[i], masks[i]);
+uint64_t PutBitsImpl(const uint64_t* words, size_t n, Masks masks, char* stream,
+                     uint64_t position) {
+  // Whole words are counted from the byte that the stream ends in.
+  char* const out = stream + position / 8;
+  uint64_t length = position % 8;
+  uint64_t partial = length == 0 ? 0 : static_cast<uint8_t>(*out);
+  for (size_t w = 0; w < n; ++w) {
+    const uint64_t mask = masks.first[w * masks.stride];
+    const uint64_t bits = CompactWord(words[w], mask);
+    const uint64_t used = length % 64;
+    const uint64_t word = partial | bits << used;
+    std::memcpy(out + length / 64 * 8, &word, sizeof(word));
+    const uint64_t count = hwy::PopCount(mask);
+    const uint64_t full = 0 - (used + count) / 64;
+    partial = (word & ~full) | (bits >> 1 >> (63 - used));
+    length += count;
+  }
+  std::memcpy(out + length / 64 * 8, &partial, sizeof(partial));
+  return position / 8 * 8 + length;
 }
 
-void SpreadBitsImpl(uint64_t* words, size_t n, const uint64_t* masks) {
-  for (size_t i = 0; i < n; ++i) words[i] = SpreadWord(words[i], masks[i]);
+uint64_t GetBitsImpl(uint64_t* words, size_t n, Masks masks, std::string_view stream,
+                     uint64_t position) {
+  for (size_t w = 0; w < n; ++w) {
+    std::array<char, 16> near = {};
+    if (position / 8 + near.size() <= stream.size()) {
+      std::memcpy(near.data(), stream.data() + position / 8, near.size());
+    } else if (position / 8 < stream.size()) {
+      stream.copy(near.data(), near.size(), position / 8);
+    }
+    const uint64_t used = position % 8;
+    const uint64_t mask = masks.first[w * masks.stride];
+    words[w] = SpreadWord(WordAt(near.data()) >> used | WordAt(&near[8]) << 1 << (63 - used), mask);
+    position += hwy::PopCount(mask);
+  }
+  return position;
 }
 
 }  // namespace
@@ -253,8 +357,10 @@ HWY_EXPORT(PackSignsImpl);
 HWY_EXPORT(AddSignsImpl);
 HWY_EXPORT(CountBitsImpl);
 HWY_EXPORT(ExtendCrc32cImpl);
-HWY_EXPORT(CompactBitsImpl);
-HWY_EXPORT(SpreadBitsImpl);
+HWY_EXPORT(CountClearBitsImpl);
+HWY_EXPORT(ListBitsImpl);
+HWY_EXPORT(PutBitsImpl);
+HWY_EXPORT(GetBitsImpl);
 
 int64_t ActiveTarget() { return HWY_DYNAMIC_DISPATCH(ActiveTargetImpl)(); }
 
@@ -274,7 +380,7 @@ size_t Collect(std::span<const float> x, uint32_t threshold, uint32_t* indices) 
   return HWY_DYNAMIC_DISPATCH(CollectImpl)(x.data(), x.size(), threshold, indices);
 }
 
-size_t AddAndCollect(std::span<float> sum, const float* x, uint32_t threshold, uint32_t* indices) {
+size_t AddAndCollect(std::span<float> sum, const Addend& x, uint32_t threshold, uint32_t* indices) {
   return HWY_DYNAMIC_DISPATCH(AddAndCollectImpl)(sum.data(), x, sum.size(), threshold, indices);
 }
 
@@ -299,12 +405,21 @@ size_t CountBits(std::span<const uint64_t> words) {
   return HWY_DYNAMIC_DISPATCH(CountBitsImpl)(words.data(), words.size());
 }
 
-void CompactBits(std::span<uint64_t> words, const uint64_t* masks) {
-  HWY_DYNAMIC_DISPATCH(CompactBitsImpl)(words.data(), words.size(), masks);
+ClearCounts CountClearBits(std::span<const uint64_t> words) {
+  return HWY_DYNAMIC_DISPATCH(CountClearBitsImpl)(words.data(), words.size());
 }
 
-void SpreadBits(std::span<uint64_t> words, const uint64_t* masks) {
-  HWY_DYNAMIC_DISPATCH(SpreadBitsImpl)(words.data(), words.size(), masks);
+void ListBits(std::span<const uint64_t> words, uint64_t flip, uint32_t* indices) {
+  HWY_DYNAMIC_DISPATCH(ListBitsImpl)(words.data(), words.size(), flip, indices);
+}
+
+uint64_t PutBits(std::span<const uint64_t> words, Masks masks, char* stream, uint64_t position) {
+  return HWY_DYNAMIC_DISPATCH(PutBitsImpl)(words.data(), words.size(), masks, stream, position);
+}
+
+uint64_t GetBits(std::span<uint64_t> words, Masks masks, std::string_view stream,
+                 uint64_t position) {
+  return HWY_DYNAMIC_DISPATCH(GetBitsImpl)(words.data(), words.size(), masks, stream, position);
 }
 
 uint32_t ExtendCrc32c(uint32_t crc, std::string_view bytes) {

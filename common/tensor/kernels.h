@@ -31,8 +31,16 @@ double SumOfSquares(std::span<const double> x);
 // returns how many there are.
 size_t Collect(std::span<const float> x, uint32_t threshold, uint32_t* indices);
 
+// scale * (values - base), where a null `base` is zero.
+struct Addend {
+  const float* values;
+  const float* base = nullptr;
+  float scale = 1;
+  float* rewound = nullptr;  // If set, it gets a copy of `base`. It may be `values`.
+};
+
 // sum += x, then Collect(sum), in one pass.
-size_t AddAndCollect(std::span<float> sum, const float* x, uint32_t threshold, uint32_t* indices);
+size_t AddAndCollect(std::span<float> sum, const Addend& x, uint32_t threshold, uint32_t* indices);
 
 // out = a - b.
 void Subtract(const float* a, const float* b, std::span<float> out);
@@ -48,9 +56,34 @@ void AddSigns(std::span<float> sum, float scale, const uint64_t* nonzero, const 
 
 size_t CountBits(std::span<const uint64_t> words);
 
-// Moves, in each word, the bits that its mask selects down to the low end; and back.
-void CompactBits(std::span<uint64_t> words, const uint64_t* masks);
-void SpreadBits(std::span<uint64_t> words, const uint64_t* masks);
+// All four bits of each nibble that has one set.
+constexpr uint64_t WholeNibbles(uint64_t word) {
+  word |= word >> 2;
+  return ((word | word >> 1) & 0x1111'1111'1111'1111) * 15;
+}
+
+struct ClearCounts {
+  size_t bits = 0;
+  size_t bits_of_their_nibbles = 0;
+};
+ClearCounts CountClearBits(std::span<const uint64_t> words);
+
+// Writes the ascending indices of the bits that are set in word ^ flip, and up to kCollectSlack
+// more.
+void ListBits(std::span<const uint64_t> words, uint64_t flip, uint32_t* indices);
+
+// One mask for each word, or with a stride of 0 the same for all.
+struct Masks {
+  const uint64_t* first;
+  size_t stride = 1;
+};
+
+// Appends the bits that the masks select to a stream of `position` bits, and returns its new
+// length. The stream needs 8 bytes of room beyond its end.
+uint64_t PutBits(std::span<const uint64_t> words, Masks masks, char* stream, uint64_t position);
+// The reverse, which clears the other bits. It reads zeros beyond the end.
+uint64_t GetBits(std::span<uint64_t> words, Masks masks, std::string_view stream,
+                 uint64_t position);
 
 // Continues a CRC32C. conda-forge's Abseil is built without the processor's instruction for it.
 uint32_t ExtendCrc32c(uint32_t crc, std::string_view bytes);

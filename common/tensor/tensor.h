@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "common/tensor/huge_pages.h"
 #include "common/tensor/view.h"
 
 namespace gradwire {
@@ -12,7 +13,8 @@ class Tensor {
  public:
   Tensor() = default;
   // `size` zeros.
-  Tensor(size_t size, DType dtype) : bytes_(size * ByteWidth(dtype)), size_(size), dtype_(dtype) {}
+  Tensor(size_t size, DType dtype)
+      : bytes_(ZerosInHugePages<std::byte>(size * ByteWidth(dtype))), size_(size), dtype_(dtype) {}
 
   TensorView view() const { return {bytes_.data(), size_, dtype_}; }
   MutableTensorView mutable_view() { return {bytes_.data(), size_, dtype_}; }

@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "common/io/clock.h"
+#include "common/io/reuse.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
 
@@ -158,6 +159,7 @@ void ExchangeHost::CheckStored(const absl::Status& status) {
 
 void ExchangeHost::Unload() {
   coordinator_.reset();
+  DropSpareBuffers();
 #ifdef __GLIBC__
   malloc_trim(0);
 #endif

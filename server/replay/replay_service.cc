@@ -2,49 +2,12 @@
 
 #include <utility>
 
-#include "common/io/bytes.h"
+#include "server/replay/answer_chunks.h"
 #include "server/replay/table_host.h"
 #include "server/runtime/server_stream.h"
 
 namespace gradwire::server {
 namespace {
-
-// Cuts an answer into chunks straight from the table's items, which are never joined.
-class AnswerChunks {
- public:
-  explicit AnswerChunks(TableAnswer answer) : answer_(std::move(answer)) {
-    for (const SharedBytes& item : answer_.items) {
-      __builtin_prefetch(item->data());
-      missing_bytes_ += VarintBytes(item->size()) + item->size();
-    }
-  }
-
-  std::optional<v1::UseResponse> Next() {
-    if (started_ && missing_bytes_ == 0) return std::nullopt;
-    v1::UseResponse chunk = started_ ? v1::UseResponse() : std::move(answer_.head);
-    std::string& data = *chunk.mutable_data();
-    data.reserve(std::min<uint64_t>(missing_bytes_, kChunkBytes + 16));
-    while (data.size() < std::min<uint64_t>(missing_bytes_, kChunkBytes)) {
-      if (rest_.empty()) {
-        rest_ = *answer_.items[next_item_++];
-        AppendVarint(rest_.size(), data);
-      }
-      const size_t taken = std::min(rest_.size(), kChunkBytes - std::min(kChunkBytes, data.size()));
-      data.append(rest_.substr(0, taken));
-      rest_.remove_prefix(taken);
-    }
-    missing_bytes_ -= data.size();
-    if (!std::exchange(started_, true)) chunk.set_more_bytes(missing_bytes_);
-    return chunk;
-  }
-
- private:
-  TableAnswer answer_;
-  uint64_t missing_bytes_ = 0;
-  size_t next_item_ = 0;
-  std::string_view rest_;
-  bool started_ = false;
-};
 
 class UseStream : public ServerStream<v1::UseRequest, v1::UseResponse> {
  public:

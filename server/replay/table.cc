@@ -27,6 +27,10 @@ absl::Status CheckPriorities(const google::protobuf::RepeatedField<double>& prio
   return Invalid("priorities must be from 0 to ", experience::kMaxPriority);
 }
 
+std::shared_ptr<std::string> CopyOfItem(std::string_view bytes) {
+  return ShareForReuse(std::move(ReusedString(bytes.size()).append(bytes)));
+}
+
 absl::Status CheckCallSize(size_t items) {
   if (items <= kMaxItemsInCall) return absl::OkStatus();
   return OverLimit("a call takes up to ", kMaxItemsInCall, " items, not ", items);
@@ -61,7 +65,7 @@ absl::Status Table::PrepareItems(std::span<const std::string_view> items,
     ABSL_ASSIGN_OR_RETURN(const experience::Experience item, experience::DecodeItem(bytes));
     ABSL_RETURN_IF_ERROR(prepared.schema.Admit(item));
     ABSL_ASSIGN_OR_RETURN(auto memory, memory_.Reserve(bytes.size() + kItemOverheadBytes));
-    prepared.items.push_back({std::make_shared<std::string>(bytes), std::move(memory)});
+    prepared.items.push_back({CopyOfItem(bytes), std::move(memory)});
   }
   return absl::OkStatus();
 }
@@ -156,7 +160,7 @@ void Table::Normalize(const v1::Changed& moments) {
   if (moments.weight() == 0) return;
   for (Item& item : items_) {
     // An answer that is still being sent keeps the old values.
-    if (item.bytes.use_count() > 1) item.bytes = std::make_shared<std::string>(*item.bytes);
+    if (item.bytes.use_count() > 1) item.bytes = CopyOfItem(*item.bytes);
     std::atomic_thread_fence(std::memory_order_acquire);
     experience::NormalizeAdvantages(moments.mean(), moments.variance(), *item.bytes);
   }

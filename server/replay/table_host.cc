@@ -111,6 +111,7 @@ absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& reques
     series_.sampled.Increment(static_cast<double>(selection.items.size()));
     *answer.head.mutable_items() = std::move(selection.head);
     answer.items = std::move(selection.items);
+    answer.patches_first = head.patches_first();
   }
   return answer;
 }

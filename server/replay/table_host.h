@@ -17,6 +17,7 @@ namespace gradwire::server {
 struct TableAnswer {
   v1::UseResponse head;
   std::vector<SharedBytes> items = {};
+  bool patches_first = false;  // Whether the client allows that.
 };
 
 struct TableCall {

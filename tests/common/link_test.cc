@@ -82,6 +82,31 @@ TEST(Uplink, ABadValueInTheLastTensorChangesNoState) {
   }
 }
 
+TEST(Update, TheCheckLooksAtTheDifferenceWhenTheBoundsAloneCannotTell) {
+  const Values large = {1e20F, 0};
+  const Values small = {1, 0};
+  EXPECT_THAT(Update({View(large), View(large), 1, 1e20}).Check(1e10), IsOk());
+  EXPECT_THAT(Update({View(small), View(large), 1, 1e20}).Check(1e10), FailsWith("over the limit"));
+  EXPECT_THAT(Update({View(small), View(large)}).Check(1e10), FailsWith("over the limit"));
+  EXPECT_THAT(Update({View(small), {}, -1e11}).Check(1e10), FailsWith("over the limit"));
+  EXPECT_THAT(Update({View(small), {}, NAN}).Check(1e10), FailsWith("not finite"));
+}
+
+TEST(Uplink, SparseCompressorsRewindWritableValuesAndSendTheSame) {
+  const Values base = Gaussian(5003, 1);
+  const Values stepped = Gaussian(base.size(), 2);
+  for (const Compressor& compressor : {Stc(0.01), Stc(1), DgcWith(0.01, 0.9, 1)}) {
+    const auto encode = [&](const Update& update) {
+      Uplink uplink(LayoutOf({base.size()}), compressor, 1, kMaxUpdateMagnitude);
+      return uplink.Encode(std::array{TensorUpdate{update, 1}}, 1, 0).value();
+    };
+    Values model = stepped;
+    EXPECT_EQ(encode({.values = View(model), .base = View(base), .writable = MutableView(model)}),
+              encode({View(stepped), View(base)}));
+    EXPECT_EQ(model, base);
+  }
+}
+
 TEST(Uplink, DgcCorrectsAndMasksMomentum) {
   Uplink uplink(LayoutOf({2}), DgcWith(0.5, 0.5), 1, kMaxUpdateMagnitude);
   EXPECT_THAT(Send(uplink, {4, 2}), ElementsAre(4, 0));    // u = v = (0, 2) afterwards.

@@ -80,6 +80,10 @@ std::map<std::string, CompressedTensor> GoldenTensors() {
   };
   Tensor wide(3, DType::kFloat64);
   Convert(View(std::vector<double>{0.5, -3, 0x1p100}), wide.mutable_view());
+  Values clustered(299);
+  for (size_t i = 0; i < 298; ++i) {
+    if (i / 8 % 5 != 0) clustered[i] = i % 3 == 0 ? -1 : 1;
+  }
   return {{"zero", make(Stc(0.5), 100)},
           {"float32-all", make(Dense(), 0)},
           {"float32-listed", make(Dgc(0.05), 0)},
@@ -90,6 +94,7 @@ std::map<std::string, CompressedTensor> GoldenTensors() {
           {"sign-listed", make(Stc(0.02), 0)},
           {"sign-all", make(SignSgd(), 0)},
           {"sign-all-but-listed", make(SignSgd(), 5)},
+          {"sign-grouped-bitmap", CompressOnce(View(clustered), SignSgd()).value()},
           {"sign-bitmap", make(SignSgd(), 50)}};
 }
 
@@ -152,6 +157,21 @@ TEST(Payload, SignsCostOneBitWithoutZerosAndNeverOverTwo) {
   for (float cut : {0.001F, 0.1F, 0.32F, 0.7F, 1.15F, 1.2F, 3.0F}) {
     for (float& x : values) x = std::fabs(x) < cut ? 0 : x;
     EXPECT_LE(PayloadOf(values, SignSgd()).size(), kHeaderBytes + 20'000) << cut;
+  }
+}
+
+TEST(Payload, SignsWithRunsOfZerosTravelInGroupsAtAnySize) {
+  for (size_t size : {255, 256, 257, 32'768, 32'769, 70'002}) {
+    Values signs = AwkwardTensor(5, size, size);
+    for (size_t i = 0; i < size; ++i) signs[i] *= (size - 1 - i) % 101 < 23 ? 0 : 2;
+    const std::string payload = PayloadOf(signs, SignSgd());
+    EXPECT_EQ(payload[1] & 31, 28) << size;
+    EXPECT_LT(8 * payload.size(), 64 + size * 14 / 10);
+    EXPECT_EQ(DecodeValues(payload, size), signs);
+    EXPECT_EQ(SlowValues(payload, size), signs);
+    for (size_t kept : {payload.size() / 4, payload.size() * 9 / 10, payload.size() - 1}) {
+      EXPECT_THAT(DecodePayload(payload.substr(0, kept), LayoutOf({size})), FailsWith("truncated"));
+    }
   }
 }
 

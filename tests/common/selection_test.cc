@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "absl/crc/crc32c.h"
 #include "common/compression/bit_counts.h"
 #include "common/compression/error_feedback.h"
 #include "common/io/random.h"
@@ -69,6 +70,28 @@ RC_GTEST_PROP(Selection, ExactSelectionEqualsSorting, ()) {
   const double density = *rc::gen::element(1e-9, 0.001, 0.01, 0.07, 0.5, 1.0);
   RC_ASSERT(Select(values, density, 1, seed).indices ==
             SelectBySorting(values, EntriesToKeep(size, density)));
+}
+
+RC_GTEST_PROP(Selection, SparseUpdatesSelectAsTheirDenseFormsDo, ()) {
+  const size_t size = *rc::gen::element<size_t>(1000, 4099);
+  const RoundSettings round = {.density = *rc::gen::element(0.001, 0.004)};
+  const Compressor compressor = *rc::gen::element(Stc(round.density), Dgc(round.density));
+  ErrorFeedback sparse(compressor, size);
+  ErrorFeedback dense(compressor, size);
+  for (int turn = 0; turn < 6; ++turn) {
+    // The one large update makes it drop its line peaks, and measure them again afterwards.
+    const Values values =
+        AwkwardTensor(*rc::gen::element(0, 4, 5), size, *rc::gen::arbitrary<uint64_t>());
+    Values thinned(size);
+    for (size_t i = 0; i < size; i += turn == 3 ? 2 : 397) {
+      thinned[size - 1 - i] = values[i];
+      thinned[i / 397] = values[i];
+    }
+    const CompressedTensor update = {size, Select(thinned, 1)};
+    RC_ASSERT(ValuesOf(sparse.CompressChecked(update, round)) ==
+              ValuesOf(dense.CompressChecked(Update{View(thinned)}, round)));
+    RC_ASSERT(std::ranges::equal(sparse.residual(), dense.residual()));
+  }
 }
 
 TEST(Selection, ASampleThatMisleadsCostsASecondPassButNotExactness) {
@@ -155,7 +178,24 @@ TEST(Selection, SeveralThreadsGiveTheSameBytesAndResidualAndFindTheSameBadValue)
   }
 }
 
-TEST(Kernels, TheChecksumIsCrc32c) { EXPECT_EQ(kernels::ExtendCrc32c(0, "123456789"), 0xe3069283); }
+TEST(Kernels, TheChecksumIsCrc32c) {
+  EXPECT_EQ(kernels::ExtendCrc32c(0, "123456789"), 0xe3069283);
+  const Values noise = Gaussian(100'000, 6);
+  for (size_t size : {7, 4097, 65'536, 399'999}) {
+    const std::string_view bytes = View(noise).bytes().substr(1, size);
+    EXPECT_EQ(absl::crc32c_t{kernels::ExtendCrc32c(5, bytes)},
+              absl::ExtendCrc32c(absl::crc32c_t{5}, bytes));
+  }
+}
+
+TEST(Kernels, APeakIsFoundWhereverItIs) {
+  Values values(20'011, 1);
+  for (size_t i = 0; i < values.size(); i += i < 19'900 ? 61 : 1) {
+    values[i] = -2;
+    ASSERT_EQ(Peak(View(values)), 2) << i;
+    values[i] = 1;
+  }
+}
 
 TEST(Kernels, EveryHighwayTargetGivesTheSameBytesAsTheScalarCode) {
   const auto use = [](int64_t target) {

@@ -10,6 +10,8 @@ namespace gradwire::experience {
 namespace {
 
 void FuzzItem(std::string bytes) {
+  Patches patches = {"the elements of some patches", ""};
+  DecodeItem(bytes, patches).IgnoreError();
   const absl::StatusOr<Experience> item = DecodeItem(bytes);
   if (!item.ok()) return;
   // An empty array can claim many rows, and splitting it takes memory for each.
@@ -17,6 +19,7 @@ void FuzzItem(std::string bytes) {
     Split(*item, Packing::kPadded).IgnoreError();
   }
   if (!Schema().Admit(*item).ok()) return;
+  for (std::string_view part : PatchesIn(bytes)) CHECK_LE(part.size(), bytes.size());
   Moments moments;
   moments.Add(bytes);
   NormalizeAdvantages(moments.mean, moments.variance(), bytes);

@@ -221,6 +221,23 @@ def test_a_bad_batch_is_refused_whole_with_the_field_named(group, fields, cause)
     assert contents(buffer) == [1, 4]
 
 
+def test_large_patches_are_sampled_whole_and_stay_valid(buffer):
+    # Rows of image patches and of video patches. Some items lack one kind, or both.
+    for number, rows in enumerate([(300, 2), (0, 90), (0, 0), (1, 0)], 1):
+        fields = {"labels": [f"item {number}"]}
+        kinds = ("pixel_values", "image_grid_thws"), ("pixel_values_videos", "video_grid_thws")
+        for count, (patches, grids), dtype in zip(rows, kinds, ("float", "half"), strict=True):
+            if count:
+                fields[patches] = torch.rand(count, 1001, dtype=getattr(torch, dtype))
+                fields[grids] = torch.tensor([[1, 1, count]])
+        buffer.append(batch_of([number], **fields))
+    items = {item["labels"]: item for item in buffer}
+    for batch in [buffer.sample() for _ in range(8)]:
+        expected = buffer.collate([items[label] for label in batch["labels"]])
+        for name in ("sequences", "pixel_values", "pixel_values_videos", "video_grid_thws"):
+            torch.testing.assert_close(batch[name], expected[name], rtol=0, atol=0)
+
+
 def test_only_advantages_are_normalised_and_clearing_frees_the_dtypes(buffer):
     buffer.append(batch_of([1, 3]))
     with pytest.raises(ValueError, match='not "returns"'):

@@ -74,7 +74,9 @@ TEST_F(BadRequests, DamagedPayloadsAreRefused) {
   EXPECT_THAT(Outcome({Open(spec_), Push(payload.substr(0, payload.size() - 1))}),
               FailsWith("truncated"));
   v1::RunRequest corrupt = Push(payload);
-  corrupt.mutable_data()->back() ^= 1;
+  std::string damaged(corrupt.data());
+  damaged.back() ^= 1;
+  corrupt.set_data(damaged);
   EXPECT_THAT(Outcome({Open(spec_), corrupt}), FailsWith("does not match its digest"));
   const auto push_entry = [&](uint32_t index, float value) {
     const CompressedTensor tensor = {64, SparseForm{{index}, {value}}};

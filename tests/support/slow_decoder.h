@@ -28,7 +28,7 @@ class SlowDecoder {
     const uint64_t values = tag / 32;
     const uint64_t positions = tag % 32;
     const uint64_t b = positions == 29 ? Bits(8) : positions;
-    const uint64_t count = positions <= 29 ? Varint() : 0;
+    const uint64_t count = positions <= 27 || positions == 29 ? Varint() : 0;
     const double small = values >= 4 ? Float32() : 0;
     const double large = values == 5 ? Float32() : 0;
 
@@ -38,6 +38,9 @@ class SlowDecoder {
       index += Bits(b);
       sent.at(index) = positions != 29;
     }
+    std::vector<bool> has_zero((size + 3) / 4);
+    for (size_t i = 0; positions == 28 && i < has_zero.size(); ++i) has_zero[i] = Bits(1) == 1;
+    for (size_t i = 0; positions == 28 && i < size; ++i) sent[i] = !has_zero[i / 4] || Bits(1) == 1;
     for (size_t i = 0; positions == 30 && i < size; ++i) sent[i] = Bits(1) == 1;
     if (values < 4) Align();
     for (size_t i = 0; i < size; ++i) {

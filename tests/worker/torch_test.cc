@@ -1,4 +1,5 @@
 // The LibTorch API against a real server.
+#include "absl/strings/str_cat.h"
 #include "tests/support/checks.h"
 #include "tests/support/local_cluster.h"
 #include "torch/nn.h"
@@ -96,6 +97,30 @@ TEST(Torch, TheLosslessModeEqualsPlainTrainingInAnyTypeAndStrides) {
       EXPECT_TRUE(torch::allclose(Flat(*net), Flat(*alone), 0, 1e-12)) << dtype;
     });
   }
+}
+
+TEST(Torch, FusedStepsTrainAsTheOptimizersOwnDo) {
+  LocalCluster().Run(2, [](Group& group) {
+    // Weight decay needs the optimizer's own step.
+    for (const double decay : {0.0, 0.1}) {
+      std::vector<torch::Tensor> weights;
+      for (const bool fused : {false, true}) {
+        nn::Sequential net = SmallNet();
+        SGD sgd(net->parameters(), SGDOptions(0.1).weight_decay(decay));
+        const TrainingOptions options = {
+            .compressor = Stc(0.2), .name = absl::StrCat("m", decay, fused), .fused = fused};
+        auto optimizer = DistributedOptimizer::Create(sgd, *net, group, options).value();
+        for (int step = 0; step < 10; ++step) {
+          sgd.zero_grad();
+          LossOn(net, step, 8L * group.rank(), 8L * group.rank() + 8).backward();
+          ASSERT_OK(optimizer->Step());
+        }
+        weights.push_back(Flat(*net));
+      }
+      EXPECT_TRUE(torch::allclose(weights[0], weights[1], 0, decay == 0 ? 1e-6 : 0));
+      EXPECT_FALSE(torch::allclose(weights[1], Flat(*SmallNet()), 0, 1e-2));
+    }
+  });
 }
 
 // DGC as the paper has it, on one weight vector with gradient `slope` + `decay` * weights.

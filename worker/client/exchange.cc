@@ -3,7 +3,6 @@
 #include <utility>
 #include <vector>
 
-#include "common/compression/method.h"
 #include "common/io/sha256.h"
 #include "common/tensor/kernels.h"
 #include "proto/convert.h"
@@ -42,8 +41,9 @@ Exchange::Exchange(std::unique_ptr<client::Driver> driver) : driver_(std::move(d
 
 Exchange::~Exchange() = default;
 
-absl::Status Exchange::CheckSlots(std::span<const Slot> slots) const {
+absl::Status Exchange::Accept(std::span<const Slot> slots) {
   ABSL_RETURN_IF_ERROR(driver_->session().Check());
+  driver_->participant().ForgetModel();
   return CheckFitsLayout(spec().layout, ViewsOf(slots));
 }
 
@@ -63,7 +63,7 @@ absl::StatusOr<RoundOutcome> Exchange::Finish(std::span<Slot> slots) {
   client::Participant& participant = driver_->participant();
   ABSL_RETURN_IF_ERROR(driver_->Run());
   ABSL_RETURN_IF_ERROR(driver_->Timed([&] {
-    if (participant.weights()) participant.weights()->CopyTo(ViewsOf(slots));
+    participant.WriteModel(ViewsOf(slots));
     const std::vector<CompressedTensor> aggregate = participant.TakeAggregate();
     for (size_t i = 0; i < aggregate.size(); ++i) {
       slots[i].present = !aggregate[i].absent();
@@ -75,42 +75,21 @@ absl::StatusOr<RoundOutcome> Exchange::Finish(std::span<Slot> slots) {
   return participant.outcome();
 }
 
-// Puts the published weights back while the push travels, so that little is left to do afterwards.
-absl::StatusOr<RoundOutcome> Exchange::FinishSparse(std::span<Slot> slots) {
-  client::Participant& participant = driver_->participant();
-  const uint64_t before = participant.version();
-  ABSL_RETURN_IF_ERROR(driver_->Start());
-  ABSL_RETURN_IF_ERROR(driver_->Timed([&] {
-    participant.weights()->CopyTo(ViewsOf(slots));
-    MeasureResidual();
-    return absl::OkStatus();
-  }));
-  ABSL_RETURN_IF_ERROR(driver_->Run());
-  const auto result = participant.TakeSparseResult();
-  if (!result || participant.version() != before + 1) return Finish(slots);
-  ABSL_RETURN_IF_ERROR(driver_->Timed([&] {
-    participant.weights()->CopyChanged(*result, ViewsOf(slots));
-    return absl::OkStatus();
-  }));
-  return participant.outcome();
-}
-
 absl::Status Exchange::Sync(std::span<Slot> slots) {
-  ABSL_RETURN_IF_ERROR(CheckSlots(slots));
+  ABSL_RETURN_IF_ERROR(Accept(slots));
   ABSL_RETURN_IF_ERROR(driver_->participant().Sync(ViewsOf(slots)));
   return Finish(slots).status();
 }
 
 absl::StatusOr<RoundOutcome> Exchange::Step(std::span<Slot> slots, const StepOptions& options) {
-  ABSL_RETURN_IF_ERROR(CheckSlots(slots));
+  ABSL_RETURN_IF_ERROR(Accept(slots));
   ABSL_RETURN_IF_ERROR(driver_->Timed([&] { return driver_->participant().Push(slots, options); }));
-  const bool sparse = FindMethod(spec().recipe.downlink.method)->sparse;
-  return sparse && spec().kind == ExchangeKind::kWeights ? FinishSparse(slots) : Finish(slots);
+  return Finish(slots);
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> Exchange::StepAhead(std::span<Slot> slots,
                                                                 const StepOptions& options) {
-  ABSL_RETURN_IF_ERROR(CheckSlots(slots));
+  ABSL_RETURN_IF_ERROR(Accept(slots));
   if (spec().kind != ExchangeKind::kWeights || options.undo_if_skipped ||
       driver_->session().options().participation != 1) {
     return Invalid("overlap needs a weights exchange in which every rank takes part in each round");
@@ -135,7 +114,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Exchange::StepAhead(std::span<Slot> 
   ABSL_RETURN_IF_ERROR(driver_->Start());
   ahead_ = true;
   ABSL_RETURN_IF_ERROR(driver_->Timed([&] {
-    participant.weights()->CopyTo(ViewsOf(slots));
+    participant.WriteModel(ViewsOf(slots));
     MeasureResidual();
     return absl::OkStatus();
   }));
@@ -143,7 +122,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Exchange::StepAhead(std::span<Slot> 
 }
 
 absl::StatusOr<RoundOutcome> Exchange::Skip(std::span<Slot> slots, const std::string& reason) {
-  ABSL_RETURN_IF_ERROR(CheckSlots(slots));
+  ABSL_RETURN_IF_ERROR(Accept(slots));
   if (ahead_) ABSL_RETURN_IF_ERROR(Finish(slots).status());
   ABSL_RETURN_IF_ERROR(driver_->participant().Skip(reason));
   return Finish(slots);
@@ -151,9 +130,14 @@ absl::StatusOr<RoundOutcome> Exchange::Skip(std::span<Slot> slots, const std::st
 
 absl::Status Exchange::AwaitTurn(std::span<Slot> slots, uint64_t until_round) {
   if (driver_->session().options().participation == 1) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(CheckSlots(slots));
+  ABSL_RETURN_IF_ERROR(Accept(slots));
   ABSL_RETURN_IF_ERROR(driver_->participant().AwaitTurn(until_round));
   return Finish(slots).status();
+}
+
+bool Exchange::CanFuse(std::span<const Slot> slots) const {
+  return !unfinished() && CheckFitsLayout(spec().layout, ViewsOf(slots)).ok() &&
+         driver_->participant().CanFuse(slots);
 }
 
 uint64_t Exchange::round() const { return driver_->participant().version(); }

@@ -51,6 +51,10 @@ class Exchange {
   // Otherwise it returns at once.
   absl::Status AwaitTurn(std::span<Slot> slots, uint64_t until_round);
 
+  // Whether the next step may take the slots' gradients. They must be for float32 or float64
+  // weights that nothing else has changed, of which it checks another 64th in each round.
+  bool CanFuse(std::span<const Slot> slots) const;
+
   // The number of finished rounds that this worker knows of.
   uint64_t round() const;
   bool unfinished() const;
@@ -69,9 +73,8 @@ class Exchange {
 
  private:
   explicit Exchange(std::unique_ptr<client::Driver> driver);
-  absl::Status CheckSlots(std::span<const Slot> slots) const;
+  absl::Status Accept(std::span<const Slot> slots);
   absl::StatusOr<RoundOutcome> Finish(std::span<Slot> slots);
-  absl::StatusOr<RoundOutcome> FinishSparse(std::span<Slot> slots);
   void MeasureResidual();
 
   std::unique_ptr<client::Driver> driver_;

@@ -1,11 +1,13 @@
 #include "worker/client/participant.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <utility>
 
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
+#include "common/compression/method.h"
 #include "common/io/archive.h"
 #include "common/io/errors.h"
 #include "proto/convert.h"
@@ -15,6 +17,18 @@ namespace gradwire::client {
 namespace {
 
 absl::Status OutOfTurn() { return Damaged("the server sent a message out of turn"); }
+
+// Whether any two slots share memory, as parameters that were tied through their data do.
+bool Overlap(std::span<const Slot> slots) {
+  std::vector<std::pair<uintptr_t, size_t>> extents;
+  for (const Slot& slot : slots) {
+    const std::string_view bytes = TensorView(slot.values).bytes();
+    if (!bytes.empty()) extents.emplace_back(std::bit_cast<uintptr_t>(bytes.data()), bytes.size());
+  }
+  std::ranges::sort(extents);
+  const auto meet = [](const auto& a, const auto& b) { return a.first + a.second > b.first; };
+  return std::ranges::adjacent_find(extents, meet) != extents.end();
+}
 
 }  // namespace
 
@@ -82,11 +96,15 @@ absl::StatusOr<Whole<v1::Push>> Participant::Compress(std::span<const Slot> slot
   if (!pending_) ABSL_RETURN_IF_ERROR(CheckReady());
   v1::Push head;
   if (spec_.recipe.aggregation == Aggregation::kWeightedMean) head.set_examples(options.examples);
+  const bool rewinds =
+      weights_ && FindMethod(spec_.recipe.uplink.method)->sparse && !Overlap(slots);
   std::vector<TensorUpdate> updates(slots.size());
   for (size_t i = 0; i < slots.size(); ++i) {
     if (!slots[i].present) continue;
-    updates[i] = {Update{slots[i].values}, slots[i].rate};
-    if (weights_ && i < spec_.layout.size()) updates[i].update->base = weights_->tensor(i);
+    Update update = weights_ ? weights_->ChangeOf(i, slots[i].values) : Update{slots[i].values};
+    if (rewinds) update.writable = slots[i].values;
+    if (const auto& gradient = slots[i].gradient) update = {*gradient, {}, -slots[i].rate};
+    updates[i] = {update, slots[i].rate};
   }
   if (options.undo_if_skipped) {
     undo_ = uplink_.state();
@@ -96,7 +114,29 @@ absl::StatusOr<Whole<v1::Push>> Participant::Compress(std::span<const Slot> slot
   const uint64_t round = earlier_rounds_ + version_ + (pending_ ? 2 : 1);
   ABSL_ASSIGN_OR_RETURN(std::string payload,
                         uplink_.Encode(updates, round, open_.rank(), options.threads));
+  for (size_t i = 0; rewinds && i < slots.size(); ++i) {
+    if (!slots[i].present) Convert(weights_->tensor(i), slots[i].values);
+  }
+  model_lacks_.reset();
+  if (rewinds) model_lacks_.emplace();
   return Whole<v1::Push>{std::move(head), Share(std::move(payload))};
+}
+
+bool Participant::CanFuse(std::span<const Slot> slots) const {
+  if (!weights_ || Overlap(slots)) return false;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i].gradient && !weights_->Resembles(i, slots[i].values, version_)) return false;
+  }
+  return true;
+}
+
+void Participant::WriteModel(std::span<const MutableTensorView> model) {
+  if (!weights_) return;
+  if (const auto lacks = std::exchange(model_lacks_, std::nullopt); !lacks) {
+    weights_->CopyTo(model);
+  } else if (!lacks->empty()) {
+    weights_->CopyChanged(*lacks, model);
+  }
 }
 
 absl::Status Participant::Submit(Whole<v1::Push> push) {
@@ -169,7 +209,7 @@ absl::Status Participant::Handle(const Whole<v1::RunResponse>& response) {
   if (head.has_snapshot()) {
     ABSL_ASSIGN_OR_RETURN(weights_, Weights::Decode(spec_.layout, response.bytes()));
     version_ = head.snapshot().version();
-    sparse_result_.reset();
+    model_lacks_.reset();
     standing_ = Standing::kInStep;
     return absl::OkStatus();
   }
@@ -224,18 +264,14 @@ absl::Status Participant::OnResult(const v1::Result& result, const SharedBytes& 
 
 absl::Status Participant::Apply(const v1::Result& result, const SharedBytes& payload) {
   aggregate_.clear();
-  sparse_result_.reset();
   if (!result.has_skip_reason()) {
     ABSL_ASSIGN_OR_RETURN(auto tensors, DecodePayload(payload, layout()));
     meter_.CountPayload(Direction::kDown, CountBits(tensors, layout(), spec_.recipe.downlink.method,
                                                     payload->size()));
     if (weights_) {
       weights_->Apply(tensors);
-      const auto sparse = [](const CompressedTensor& tensor) {
-        return tensor.absent() || std::holds_alternative<SparseForm>(tensor.form) ||
-               tensor.size <= kBlockSize;
-      };
-      if (std::ranges::all_of(tensors, sparse)) sparse_result_ = std::move(tensors);
+      const bool rewound = model_lacks_ && model_lacks_->empty();
+      model_lacks_ = rewound ? std::optional(std::move(tensors)) : std::nullopt;
     } else {
       aggregate_ = std::move(tensors);
     }

@@ -67,10 +67,12 @@ class Participant {
   const std::optional<Weights>& weights() const { return weights_; }
   const Uplink& uplink() const { return uplink_; }
   const RoundOutcome& outcome() const { return outcome_; }
-  // The last result that the weights took, if it was sparse and has not been taken yet.
-  std::optional<std::vector<CompressedTensor>> TakeSparseResult() {
-    return std::exchange(sparse_result_, std::nullopt);
-  }
+  // See Exchange.
+  bool CanFuse(std::span<const Slot> slots) const;
+  // Overwrites the model with the published weights, if there are any. Compress has often done most
+  // of that; call ForgetModel if the model may have changed since.
+  void WriteModel(std::span<const MutableTensorView> model);
+  void ForgetModel() { model_lacks_.reset(); }
   // The last round's aggregate, in a reduce exchange.
   std::vector<CompressedTensor> TakeAggregate() { return std::exchange(aggregate_, {}); }
 
@@ -123,7 +125,8 @@ class Participant {
   std::optional<uint64_t> fetch_until_;
   RoundOutcome outcome_;
   std::vector<CompressedTensor> aggregate_;
-  std::optional<std::vector<CompressedTensor>> sparse_result_;
+  // Set while the model differs from the published weights by this result at most.
+  std::optional<std::vector<CompressedTensor>> model_lacks_;
 
   // The stream.
   bool opened_ = false;

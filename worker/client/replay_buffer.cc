@@ -1,9 +1,11 @@
 #include "worker/client/replay_buffer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/experience/item_format.h"
 #include "common/experience/selectors.h"
+#include "common/io/bytes.h"
 #include "common/io/random.h"
 #include "proto/policy.h"
 #include "worker/client/group_access.h"
@@ -21,24 +23,35 @@ absl::Status CheckItemCount(std::string_view what, int64_t count, int64_t least)
 
 // The items borrow from the response.
 absl::StatusOr<std::vector<Experience>> ItemsOf(const Whole<v1::UseResponse>& response) {
+  const auto& patch_bytes = response.head.items().patch_bytes();
+  ByteReader payload(response.bytes());
+  experience::Patches patches;
+  for (int i = 0; i < std::min<int>(patch_bytes.size(), patches.size()); ++i) {
+    ABSL_ASSIGN_OR_RETURN(patches.at(i), payload.Take(patch_bytes[i]));
+  }
   ABSL_ASSIGN_OR_RETURN(const auto encoded,
-                        experience::SeparateItems(response.bytes(), kMaxItemsInCall));
+                        experience::SeparateItems(payload.rest(), kMaxItemsInCall));
   std::vector<Experience> items;
   for (std::string_view bytes : encoded) {
-    ABSL_ASSIGN_OR_RETURN(items.emplace_back(), experience::DecodeItem(bytes));
+    ABSL_ASSIGN_OR_RETURN(items.emplace_back(), patch_bytes.empty()
+                                                    ? experience::DecodeItem(bytes)
+                                                    : experience::DecodeItem(bytes, patches));
   }
   return items;
 }
 
 absl::StatusOr<Sampled> Fetch(client::TableLines& lines, v1::UseRequest request,
                               experience::Packing packing) {
+  request.set_patches_first(true);
   ABSL_ASSIGN_OR_RETURN(const auto response, lines.Call({std::move(request)}));
   ABSL_ASSIGN_OR_RETURN(const auto items, ItemsOf(response));
   const v1::Items& head = response.head.items();
   Sampled sampled = {
       {}, {head.ids().begin(), head.ids().end()}, {head.weights().begin(), head.weights().end()}};
   if (!items.empty()) {
-    ABSL_ASSIGN_OR_RETURN(sampled.batch, experience::Collate(items, packing));
+    // Nothing else holds the payload.
+    const auto memory = std::const_pointer_cast<std::string>(response.payload);
+    ABSL_ASSIGN_OR_RETURN(sampled.batch, experience::Collate(items, packing, memory));
   }
   return sampled;
 }

@@ -64,6 +64,7 @@ Replica::Replica(std::unique_ptr<Exchange> exchange, const TrainingOptions& opti
     : exchange_(std::move(exchange)),
       local_steps_(static_cast<uint64_t>(options.local_steps)),
       overlap_(options.overlap),
+      fused_(options.fused && options.local_steps == 1),
       replaces_momentum_(replaces_momentum) {
   ForgetSteps();
 }

@@ -27,6 +27,9 @@ struct TrainingOptions {
   std::string name = "model";  // Of the exchange. Each model of a job needs its own.
   // Lets each round run during the next round's steps; see Exchange::StepAhead.
   bool overlap = false;
+  // Lets gradwire take the steps of plain SGD itself, straight from the gradients, which is faster.
+  // For models that only the optimizer changes; see docs/compression.md.
+  bool fused = false;
 };
 
 // The momentum of the user's optimizer.
@@ -60,6 +63,10 @@ class Replica {
   // skip the round, and this one gets an error.
   absl::StatusOr<std::optional<RoundOutcome>> AfterStep(std::span<Slot> model, uint64_t examples,
                                                         int threads = 1);
+  // Whether a plain SGD step can be left to AfterStep, which is then given these slots with their
+  // gradients.
+  bool CanFuse(std::span<const Slot> model) const { return fused_ && exchange_->CanFuse(model); }
+  bool fused() const { return fused_; }
   // Whether the next AfterStep runs a round.
   bool round_is_due() const { return steps_ + 1 >= local_steps_; }
 
@@ -77,6 +84,7 @@ class Replica {
   std::unique_ptr<Exchange> exchange_;
   uint64_t local_steps_;
   bool overlap_;
+  bool fused_;
   bool replaces_momentum_;
 
   // Since the last round.

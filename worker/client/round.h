@@ -16,6 +16,9 @@ struct Slot {
   bool present = true;
   // The learning rate that went into the update. signsgd steps by it, and clipping divides it out.
   double rate = 1;
+  // For a weights exchange that CanFuse: `values` have not been stepped, and the update is
+  // -rate * gradient.
+  std::optional<TensorView> gradient = std::nullopt;
 };
 
 struct StepOptions {

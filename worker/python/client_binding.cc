@@ -165,7 +165,19 @@ void BindReplica(py::module_& module) {
             Replica::Create(group, ToLayout(layout), options, {has_momentum, plain_momentum}));
       }))
       .def_property_readonly("replaces_momentum", &Replica::replaces_momentum)
+      .def_property_readonly("fused", &Replica::fused)
       .def_property_readonly("exchange", &Replica::exchange)
+      // Whether it took the step.
+      .def("step_fused",
+           [](Replica& replica, const SlotTuples& tuples,
+              const std::vector<std::optional<MutableTensorView>>& gradients, uint64_t examples,
+              int threads) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             for (size_t i = 0; i < slots.size(); ++i) slots[i].gradient = gradients.at(i);
+             if (!replica.CanFuse(slots)) return false;
+             Check(Unlocked([&] { return replica.AfterStep(slots, examples, threads); }));
+             return true;
+           })
       .def("after_step",
            [](Replica& replica, const SlotTuples& tuples, uint64_t examples, int threads) {
              std::vector<Slot> slots = ToSlots(tuples);
@@ -183,7 +195,7 @@ void BindClient(py::module_& module) {
       .finalize();
   py::class_<TrainingOptions>(module, "TrainingOptions")
       .def(py::init<Compressor, std::optional<Compressor>, std::optional<Aggregation>, int, double,
-                    double, std::string, bool>());
+                    double, std::string, bool, bool>());
   py::native_enum<Measure>(module, "Measure", "enum.Enum")
       .value("loss", Measure::kLoss)
       .value("accuracy", Measure::kAccuracy)

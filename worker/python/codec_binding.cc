@@ -15,13 +15,27 @@ namespace {
 
 using Shape = std::vector<int64_t>;
 
-py::bytes Encode(MutableTensorView values, const Shape& shape, const Compressor& compressor) {
+// Encodes what `compress` gives straight into a Python object.
+template <typename Compress>
+py::bytes EncodeAsBytes(const Shape& shape, DType dtype, Compress compress) {
   Check(ValidateShape(shape));
-  return Check(Unlocked([&]() -> absl::StatusOr<std::string> {
-    const absl::StatusOr<CompressedTensor> tensor = CompressOnce(values, compressor);
-    if (!tensor.ok()) return InContext("tensor", tensor.status());
-    return EncodeTensor(*tensor, shape, values.dtype);
+  py::bytes bytes;
+  Check(Unlocked([&] {
+    const absl::StatusOr<CompressedTensor> tensor = compress();
+    if (!tensor.ok()) return tensor.status();
+    EncodeTensor(*tensor, shape, dtype, [&](size_t size) {
+      const py::gil_scoped_acquire acquire;
+      bytes = py::bytes(nullptr, size);
+      return PyBytes_AsString(bytes.ptr());
+    });
+    return absl::OkStatus();
   }));
+  return bytes;
+}
+
+py::bytes Encode(MutableTensorView values, const Shape& shape, const Compressor& compressor) {
+  return EncodeAsBytes(shape, values.dtype,
+                       [&] { return InContext("tensor", CompressOnce(values, compressor)); });
 }
 
 // `allocate(shape, dtype)` gives the view to decode into.
@@ -46,13 +60,9 @@ py::object CountNominalBits(MutableTensorView values, const Compressor& compress
 
 py::bytes EncodeWithFeedback(ErrorFeedback& feedback, MutableTensorView values, const Shape& shape,
                              double density, uint64_t seed, int threads) {
-  Check(ValidateShape(shape));
-  return Check(Unlocked([&]() -> absl::StatusOr<std::string> {
-    const absl::StatusOr<CompressedTensor> tensor =
-        feedback.Compress({values}, {density, seed, LargestFinite(values.dtype), 1, threads});
-    if (!tensor.ok()) return InContext("update", tensor.status());
-    return EncodeTensor(*tensor, shape, values.dtype);
-  }));
+  const RoundSettings round = {density, seed, LargestFinite(values.dtype), 1, threads};
+  return EncodeAsBytes(shape, values.dtype,
+                       [&] { return InContext("update", feedback.Compress({values}, round)); });
 }
 
 }  // namespace

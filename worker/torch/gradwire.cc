@@ -1,5 +1,6 @@
 #include "worker/torch/gradwire.h"
 
+#include <typeinfo>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -93,6 +94,29 @@ struct DistributedOptimizer::Parts {
     return absl::OkStatus();
   }
 
+  // Gives the slots their gradients, if the optimizer's step only subtracts a multiple of those.
+  bool AddGradients(std::span<Slot> slots) const {
+    if (typeid(inner) != typeid(optim::SGD)) return false;
+    const auto plain = [](const at::Tensor& tensor) {
+      return tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
+             tensor.scalar_type() == at::kFloat;
+    };
+    for (const optim::OptimizerParamGroup& group : inner.param_groups()) {
+      const auto& sgd = static_cast<const optim::SGDOptions&>(group.options());
+      if (sgd.weight_decay() != 0 || (sgd.momentum() != 0 && !replica->replaces_momentum())) {
+        return false;
+      }
+      for (const at::Tensor& parameter : group.params()) {
+        const at::Tensor& gradient = parameter.grad();
+        if (!gradient.defined()) continue;
+        if (!plain(parameter) || !plain(gradient)) return false;
+        slots[places.at(parameter.unsafeGetTensorImpl())].gradient = {
+            gradient.const_data_ptr(), static_cast<size_t>(gradient.numel())};
+      }
+    }
+    return true;
+  }
+
   // Runs `call` on the model's tensors as slots.
   template <typename Call>
   std::invoke_result_t<Call, std::span<Slot>> WithSlots(Call call) const {
@@ -136,6 +160,15 @@ absl::StatusOr<std::unique_ptr<DistributedOptimizer>> DistributedOptimizer::Crea
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Step(uint64_t examples) {
+  if (parts_->replica->fused()) {
+    bool fuses = false;
+    auto outcome = parts_->WithSlots([&](std::span<Slot> slots) {
+      fuses = parts_->AddGradients(slots) && parts_->replica->CanFuse(slots);
+      return fuses ? parts_->replica->AfterStep(slots, examples, at::get_num_threads())
+                   : std::optional<RoundOutcome>();
+    });
+    if (fuses) return outcome;
+  }
   if (parts_->replica->replaces_momentum()) {
     StepWithoutMomentum(parts_->inner);
   } else {

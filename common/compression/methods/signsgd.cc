@@ -13,14 +13,17 @@ namespace {
 CompressedTensor CompressSigns(const Signal& signal, const Compressor& /*compressor*/,
                                const RoundSettings& round) {
   const size_t words = WordsForBits(signal.size);
-  SignForm signs = {round.rate, std::vector<uint64_t>(words), std::vector<uint64_t>(words)};
+  SignForm signs = {round.rate, Bitmap(words), Bitmap(words)};
   std::vector<uint32_t> peaks(PartsFor(signal.size, signal.threads));
   ForEachPart(signal.size, peaks.size(), [&](size_t part, size_t first, size_t end) {
     std::array<float, kBlockSize> scratch;
     uint32_t peak = 0;
-    for (size_t begin = first; begin < end; begin += kBlockSize) {
-      const std::span block =
-          signal.update->Read(begin, {scratch.data(), std::min(kBlockSize, end - begin)});
+    const std::span plain = signal.update->Plain();
+    const size_t step = plain.empty() ? kBlockSize : end - first;
+    for (size_t begin = first; begin < end; begin += step) {
+      const size_t count = std::min(step, end - begin);
+      const std::span block = plain.empty() ? signal.update->Read(begin, {scratch.data(), count})
+                                            : plain.subspan(begin, count);
       peak = std::max(
           peak, kernels::PackSigns(block, &signs.nonzero[begin / 64], &signs.negative[begin / 64]));
     }

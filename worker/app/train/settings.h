@@ -13,7 +13,7 @@ namespace gradwire::app {
 
 struct TrainSettings {
   GroupOptions group;
-  TrainingOptions training;
+  TrainingOptions training = {.fused = true};
 
   std::string model = "mlp";
   std::vector<int64_t> hidden = {256, 128};

@@ -71,6 +71,7 @@ class TrainingOptions:
         outer_momentum: float,
         name: str,
         overlap: bool,
+        fused: bool,
         /,
     ) -> None: ...
 
@@ -93,6 +94,7 @@ class Exchange(Stateful):
 
 class Replica(Stateful):
     replaces_momentum: bool
+    fused: bool
     exchange: Exchange
     def __init__(
         self,
@@ -103,6 +105,9 @@ class Replica(Stateful):
         plain_momentum: float | None,
         /,
     ) -> None: ...
+    def step_fused(
+        self, slots: list[Slot], gradients: list[View | None], examples: int, threads: int, /
+    ) -> bool: ...
     def after_step(self, slots: list[Slot], examples: int, threads: int, /) -> None: ...
 
 class Memory:

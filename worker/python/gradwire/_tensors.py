@@ -26,6 +26,19 @@ def exchanged_dtype(name: str, tensor: torch.Tensor) -> torch.dtype:
     return dtype
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is an array of float32 in host memory, which `view` can show as it is."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.dtype is torch.float32
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and tensor.is_contiguous()
+        and tensor.data_ptr() != 0
+    )
+
+
 def on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's own memory if that is contiguous and of its exchanged type, and else a copy."""
     dtype = exchanged_dtype(name, tensor)
@@ -71,7 +84,7 @@ def slots(
     tensors: Mapping[str, torch.Tensor], rates: Sequence[float | None] | None = None
 ) -> Iterator["list[_native.Slot]"]:
     """The tensors as slots, written back afterwards. A rate of None means "no gradient"."""
-    hosts = [on_host(name, tensor) for name, tensor in tensors.items()]
+    hosts = [t if is_plain(t) else on_host(name, t) for name, t in tensors.items()]
     try:
         yield [
             (view(host), rate is not None, rate or 0.0)

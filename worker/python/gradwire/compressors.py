@@ -79,6 +79,7 @@ def training_options(
     outer_rate: float = 1.0,
     outer_momentum: float = 0.0,
     overlap: bool = False,
+    fused: bool = False,
 ) -> _native.TrainingOptions:
     known = list(_native.Aggregation.__members__)
     if aggregation is not None and aggregation not in known:
@@ -92,4 +93,5 @@ def training_options(
         real("outer_momentum", outer_momentum),
         instance("name", name, str),
         bool(overlap),
+        bool(fused),
     )

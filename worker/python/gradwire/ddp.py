@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 
-from gradwire import _momentum, _native, _tensors, compressors
+from gradwire import _native, _sgd, _tensors, compressors
 from gradwire._arguments import instance, real
 from gradwire.compressors import Compressor, SignSGD
 from gradwire.errors import ArgumentError, Error
@@ -171,7 +171,7 @@ def _hook(state: HookState, bucket: GradBucket) -> Future:
 def _check_momentum(optimizer: torch.optim.Optimizer | None) -> None:
     if optimizer is None:
         raise ArgumentError("optimizer must be given when the compressor has momentum")
-    if _momentum.present(instance("optimizer", optimizer, torch.optim.Optimizer)):
+    if _sgd.has_momentum(instance("optimizer", optimizer, torch.optim.Optimizer)):
         raise ArgumentError(
             "momentum is set in both the compressor and the optimizer, and would be applied twice"
         )

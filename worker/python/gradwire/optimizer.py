@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradwire import _momentum, _native, _tensors
+from gradwire import _native, _sgd, _tensors
 from gradwire._arguments import instance, whole
 from gradwire.compressors import STC, Compressor, training_options
 from gradwire.errors import ArgumentError, Error
@@ -45,6 +45,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     With `overlap`, each round runs while the next steps are computed, from weights that are then
     one round old. Call `sync` after the last step.
+
+    With `fused`, gradwire takes the steps of plain SGD itself, which is faster; neither `inner.step`
+    nor its hooks then run. It is for models that only the optimizer changes.
     """
 
     # GradScaler then calls step even after an overflow, so that no rank is left waiting.
@@ -64,6 +67,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         outer_momentum: float = 0.0,
         name: str = "model",
         overlap: bool = False,
+        fused: bool = False,
     ) -> None:
         self.inner = instance("inner", inner, torch.optim.Optimizer)
         self._group = instance("group", group, Group)
@@ -79,6 +83,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             outer_rate,
             outer_momentum,
             overlap,
+            fused,
         )
         tensors = self._tensors()
         self._rates(tensors)
@@ -87,7 +92,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             for key, (module, attribute) in self._places.items()
         ]
         self._replica = _native.Replica(
-            group._native, layout, options, _momentum.present(inner), _momentum.plain(inner)
+            group._native, layout, options, _sgd.has_momentum(inner), _sgd.plain_momentum(inner)
         )
         # Sets up the base class's hooks; its __init__ would replace the shared groups and state.
         super().__setstate__({})
@@ -119,11 +124,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
             with self._slots() as slots:
                 self._replica.exchange.skip(slots, "a gradient overflowed")
             return None
+        if closure is None and not overflowed and self._step_fused(examples):
+            return None
         loss = None
         if not overflowed:
             with contextlib.ExitStack() as stack:
                 if self._replica.replaces_momentum:
-                    stack.enter_context(_momentum.turned_off(self.inner))
+                    stack.enter_context(_sgd.without_momentum(self.inner))
                 loss = self.inner.step() if closure is None else self.inner.step(closure)
         with self._slots(stepped=not overflowed) as slots:
             self._replica.after_step(slots, examples, torch.get_num_threads())
@@ -172,6 +179,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 _tensors.load_state(self._replica, state_dict["gradwire"])
             self.sync()
         self.inner.load_state_dict(inner_state)
+
+    def _step_fused(self, examples: int) -> bool:
+        """Leaves the step to the extension if that can take it, and says whether it did."""
+        if not self._replica.fused:
+            return False
+        gradients = _sgd.plain_gradients(self.inner, self._replica.replaces_momentum)
+        if gradients is None:
+            return False
+        views = [gradients.get(id(tensor)) for tensor in self._tensors().values()]
+        # A scheduler that was given `inner` would otherwise warn that it has never stepped.
+        vars(self.inner)["_opt_called"] = True
+        with self._slots(stepped=True) as slots:
+            return self._replica.step_fused(slots, views, examples, torch.get_num_threads())
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {name: getattr(*place) for name, place in self._places.items()}
