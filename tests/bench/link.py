@@ -1,6 +1,7 @@
 """784-1024-1024-10 on Fashion-MNIST over shaped links: two workers, batch 64, one thread each."""
 
 import functools
+import statistics
 from typing import NamedTuple
 
 from tests.bench.link_site import Site
@@ -13,13 +14,14 @@ LINKS = ["unshaped", "1 Gbit/s", "100 Mbit/s", "10 Mbit/s", "100 Mbit/s, 40 ms"]
 DELAYED, AT_100, AT_10 = 4, 2, 3
 # Lengths of a run, and learning rates. The search starts in the middle of each.
 LENGTHS = [512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096]
-RATES = [0.0125, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8]
+RATES = [0.0125, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6]
 MODEL_BITS = 32 * 1_863_690
 
-STC = {"kind": "gradwire", "density": 0.0025, "momentum": 0}
+STC = {"kind": "gradwire", "density": 0.0025, "momentum": 0, "fused": True}
 LOCAL_STC = {"kind": "gradwire", "density": 0.03, "period": 32}
 METHODS = {
     "gradwire STC": STC,
+    "gradwire STC, not fused": STC | {"fused": False},
     "gradwire STC, overlap": STC | {"overlap": True},
     "gradwire STC 0.03, 32 local steps": LOCAL_STC,
     "DDP": {"kind": "ddp"},
@@ -30,6 +32,13 @@ METHODS = {
     "local SGD, 256 steps": {"kind": "local", "period": 256},
 }
 ALONE, CPP, FLOWER = "no communication", "gradwire STC, from C++", "Flower FedAvg, 256 steps"
+# These take the same steps as another method, up to rounding.
+TUNED_AS = {
+    "gradwire STC, not fused": "gradwire STC",
+    "DDP, fp16": "DDP",
+    FLOWER: "local SGD, 256 steps",
+}
+TURNS = 5
 
 
 class Tuned(NamedTuple):
@@ -58,32 +67,47 @@ def tune(site, method):
     return Tuned(rate, steps, accuracy(rate, 512))
 
 
-def measure(cluster):
-    """The tuned settings; and for each link, seconds and bytes each way for one step."""
+def time_everything(near, far, tuned):
+    """For each method and link: seconds, bytes sent and bytes received, for one step."""
     flower = python_with("flwr==1.42.0")
-    tuned, steps, cpp_alone = {}, {}, None
+
+    def time_on(name, site, speeds):
+        if name == FLOWER:
+            return [site.time_flower(flower, 256, megabits) for megabits in speeds]
+        if name == CPP:
+            return [site.time_cpp(megabits, 400 if site is near else 100) for megabits in speeds]
+        method = METHODS.get(name, {"kind": "alone", "momentum": 0})
+        return site.time_steps(method, tuned.get(name, tuned["DDP"]).rate / 4, speeds)
+
+    steps = {
+        name: time_on(name, near, SPEEDS) + time_on(name, far, [100])
+        for name in (ALONE, *METHODS, FLOWER, CPP)
+    }
+    # The targets are ratios at 100 Mbit/s, so a slow spell of the machine must hit all alike.
+    turns = {name: [links[AT_100]] for name, links in steps.items() if links[AT_100][0] < 0.1}
+    for _ in range(TURNS - 1):
+        for name, figures in turns.items():
+            figures += time_on(name, near, [100])
+    for name, figures in turns.items():
+        steps[name][AT_100] = statistics.median_low(figures)
+    return steps
+
+
+def measure(cluster):
     with Site(cluster) as near, Site(cluster, round_trip_seconds=0.04) as far:
         header("Method", "Best rate", "Accuracy after 512 steps", f"Steps to {TARGET}")
+        tuned = {}
         for name, method in METHODS.items():
-            # Rounding gradients to fp16 does not change which settings suit them.
-            tuned[name] = tuned["DDP"] if method["kind"] == "fp16" else tune(near, method)
-            row(name, tuned[name].rate, f"{tuned[name].accuracy:.4f}", tuned[name].steps)
-        # FedAvg of two equal clients takes the steps of local SGD.
-        tuned[FLOWER] = tuned["local SGD, 256 steps"]
-        for name, method in {ALONE: {"kind": "alone", "momentum": 0}, **METHODS}.items():
-            rate = tuned.get(name, tuned["DDP"]).rate / 4
-            steps[name] = near.time_steps(method, rate, SPEEDS) + far.time_steps(
-                method, rate, [100]
-            )
-        places = [(near, megabits) for megabits in SPEEDS] + [(far, 100)]
-        steps[FLOWER] = [site.time_flower(flower, 256, megabits) for site, megabits in places]
-        cpp = [site.time_cpp(megabits, 400 if site is near else 100) for site, megabits in places]
-        steps[CPP], cpp_alone = [figures for figures, _ in cpp], cpp[AT_100][1]
+            if name not in TUNED_AS:
+                tuned[name] = tune(near, method)
+                row(name, tuned[name].rate, f"{tuned[name].accuracy:.4f}", tuned[name].steps)
+        tuned |= {name: tuned[other] for name, other in TUNED_AS.items()}
+        steps = time_everything(near, far, tuned)
         print("\nWhole runs on a shaped link, to check the products below:\n")
         for name in ("gradwire STC", "gradwire STC 0.03, 32 local steps"):
             seconds, accuracy = near.train(METHODS[name], *tuned[name][:2], megabits=10)
             print(f"- {name} at 10 Mbit/s took {seconds:.1f} s, and reached {accuracy:.4f}.")
-    return tuned, steps, cpp_alone
+    return tuned, steps
 
 
 def plot(seconds):
@@ -98,7 +122,7 @@ def plot(seconds):
 
 
 def run(cluster):
-    tuned, steps, cpp_alone = measure(cluster)
+    tuned, steps = measure(cluster)
     print("\nMilliseconds a step; and one worker's bytes a step at 100 Mbit/s:\n")
     header("Method", *LINKS, "Bytes sent", "Bytes received")
     for name, links in steps.items():
@@ -122,10 +146,10 @@ def run(cluster):
     header(
         "STC from", "× faster than DDP", "× PowerSGD's speed", "× no communication", "× fewer bytes"
     )
-    for name, alone in (("gradwire STC", step(ALONE)), (CPP, cpp_alone)):
+    alone = step(ALONE)
+    for name, language in (("gradwire STC", "Python"), (CPP, "C++")):
         ddp, power = (step(peer) / step(name) for peer in ("DDP", "PowerSGD, rank 1"))
         fewer = steps["PowerSGD, rank 1"][AT_100][1] / steps[name][AT_100][1]
-        language = "C++" if name == CPP else "Python"
         row(language, f"{ddp:.0f}", f"{power:.2f}", f"{step(name) / alone:.2f}", f"{fewer:.1f}")
         yield f"{language} 35× faster than DDP", ddp >= 35
         yield f"{language} 1.4× faster than PowerSGD", power >= 1.4

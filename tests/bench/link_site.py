@@ -69,13 +69,13 @@ class Site:
             results.append(sorted(self.call("advance", steps=steps)[0] for _ in range(3))[1])
         return results
 
-    def time_cpp(self, megabits, rounds=400, **flags):
+    def time_cpp(self, megabits, rounds):
         """As time_steps, for the second of two gradwire-workers, which downloads no weights."""
         job = f"cpp-{len(self.cluster.processes)}"
         summary = self.cluster.folder / f"{job}.json"
         command = ["gradwire-worker", "train", "--server", f"{SERVER}:7070", "--job", job]
         command += ["--hidden=1024,1024", "--batch-size=64", "--lr=0.2", f"--rounds={rounds}"]
-        command += ["--world-size=2", *(f"--{name}" for name in flags)]
+        command += ["--world-size=2"]
         self.network.shape(megabits)
         pid = self.network.workers[1].pid
         before = interface_bytes(pid)
@@ -90,8 +90,7 @@ class Site:
         moved = [
             (now - was) / rounds for was, now in zip(before, interface_bytes(pid), strict=True)
         ]
-        times = json.loads(summary.read_text())
-        return [times["train_seconds"] / rounds, *moved], times["compute_seconds"] / rounds
+        return [json.loads(summary.read_text())["train_seconds"] / rounds, *moved]
 
     def time_flower(self, python, period, megabits):
         self.network.shape(megabits)

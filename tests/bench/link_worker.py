@@ -23,7 +23,7 @@ class Worker:
         self.group = None
         dist.init_process_group("gloo", f"tcp://{WORKERS[0]}:29500", rank=rank, world_size=2)
 
-    def start(self, kind, rate, steps, momentum=0.9, period=1, rank=1, density=1, overlap=False):
+    def start(self, kind, rate, steps, momentum=0.9, period=1, rank=1, density=1, **options):
         if self.group:
             self.group.close()
         trainer = self.trainer = Trainer(self.rank, self.train, rate, momentum, steps)
@@ -48,7 +48,7 @@ class Worker:
                 self.group,
                 gradwire.STC(density),
                 period,
-                overlap=overlap,
+                **options,
             )
 
     @torch.no_grad()
