@@ -151,9 +151,7 @@ void ExchangeHost::OnTick(bool idle) {
 // next Open starts again from the store.
 void ExchangeHost::CheckStored(const absl::Status& status) {
   if (status.ok()) return;
-  const absl::Status closed = job_->closed();
-  coordinator_->FailAll(closed.ok() ? InContext("the server cannot store the round", status)
-                                    : closed);
+  coordinator_->FailAll(job_->Explain(InContext("the server cannot store the round", status)));
   Unload();
 }
 

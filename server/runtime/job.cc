@@ -66,6 +66,20 @@ absl::Status Job::closed() const {
   return closed_;
 }
 
+absl::Status Job::Remove(absl::FunctionRef<absl::Status()> erase, const absl::Status& status) {
+  const absl::MutexLock lock(removal_mutex_);
+  ABSL_RETURN_IF_ERROR(erase());
+  Close(status);
+  return absl::OkStatus();
+}
+
+absl::Status Job::Explain(const absl::Status& failure) const {
+  const absl::MutexLock lock(removal_mutex_);
+  absl::Status cause = closed();
+  cause.Update(failure);
+  return cause;
+}
+
 v1::JobInfo Job::Describe(absl::Time now) const {
   v1::JobInfo info;
   info.set_name(name());

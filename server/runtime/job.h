@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -67,6 +68,10 @@ class Job {
   void Close(const absl::Status& status);
   // The status given to Close, or OK.
   absl::Status closed() const;
+  // Closes the job if `erase` manages to take it out of the store.
+  absl::Status Remove(absl::FunctionRef<absl::Status()> erase, const absl::Status& status);
+  // What to tell workers of a failed write: the job's removal, if that was the cause. It may block.
+  absl::Status Explain(const absl::Status& failure) const;
 
   v1::JobInfo Describe(absl::Time now) const;
 
@@ -83,6 +88,7 @@ class Job {
   absl::Time last_attended_;
   absl::Time last_tick_;
 
+  mutable absl::Mutex removal_mutex_;
   mutable absl::Mutex mutex_;
   std::map<std::string, std::map<std::string, std::shared_ptr<JobPart>>> parts_
       ABSL_GUARDED_BY(mutex_);

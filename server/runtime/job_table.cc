@@ -80,15 +80,15 @@ absl::StatusOr<std::shared_ptr<Job>> JobTable::Admit(const v1::Join& join) {
 
 absl::Status JobTable::Restart(const std::string& name) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Job> old, Find(name));
-  ABSL_RETURN_IF_ERROR(Create(name, old->policy()).status());
-  old->Close(absl::AbortedError(absl::StrCat("job ", Quote(name), " was restarted")));
-  return absl::OkStatus();
+  return old->Remove([&] { return Create(name, old->policy()).status(); },
+                     absl::AbortedError(absl::StrCat("job ", Quote(name), " was restarted")));
 }
 
 absl::Status JobTable::Delete(const std::string& name) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Find(name));
-  ABSL_RETURN_IF_ERROR(InContext("the server cannot delete the job", store_.DeleteJob(name)));
-  job->Close(absl::AbortedError(absl::StrCat("job ", Quote(name), " was deleted")));
+  ABSL_RETURN_IF_ERROR(job->Remove(
+      [&] { return InContext("the server cannot delete the job", store_.DeleteJob(name)); },
+      absl::AbortedError(absl::StrCat("job ", Quote(name), " was deleted"))));
   LOG(INFO) << "job " << Quote(name) << " is deleted";
   const absl::MutexLock lock(mutex_);
   jobs_.erase(name);

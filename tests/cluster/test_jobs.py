@@ -2,9 +2,11 @@
 
 import json
 
+import pytest
 import safetensors.torch
 import torch
 
+import gradwire
 from tests.support.cluster import wait_until
 
 
@@ -46,3 +48,20 @@ def test_a_deleted_job_stays_gone_with_its_metrics_and_disk_space(cluster, tmp_p
     assert sum(file.stat().st_size for file in state.iterdir()) < 200_000
     server.process.kill()
     assert server.start().metric("gradwire_jobs") == 0
+
+
+@pytest.mark.parametrize(("command", "cause"), [("delete", "deleted"), ("restart", "restarted")])
+def test_a_worker_whose_round_is_being_stored_hears_why_its_job_ended(
+    cluster, tmp_path, command, cause
+):
+    server = cluster.server(state_dir=tmp_path / "state")
+    for turn in range(15):
+        with gradwire.connect(server.address, f"job{turn}", 0, 1) as group:
+            model = torch.nn.Linear(300, 300)
+            sgd = torch.optim.SGD(model.parameters())
+            optimizer = gradwire.DistributedOptimizer(sgd, model, group)
+            ending = server.jobs(command, f"job{turn}")
+            with pytest.raises(gradwire.Error, match=cause):
+                while True:
+                    optimizer.step()
+            ending.succeeds()

@@ -102,7 +102,10 @@ def test_metrics_equal_the_workers_counts_and_a_relay_sees_little_more(cluster, 
             metric = server.metric(f"gradwire_{count}_bits_total", **labels)
             assert metric == pytest.approx(own[f"{count}_bits"], abs=1)
         assert own["dense_bits"] == 8 * sum(s["dense_bytes"] for s in summaries)
-        assert 0 < own["entropy_bits"] < own["payload_bits"] < 8 * own["round_bytes"]
+        assert 0 < own["payload_bits"] < 8 * own["round_bytes"]
+        # The entropy is that of positions at random, and the zeros among signs come in runs.
+        least, most = (0.9, 1.1) if compressor == "signsgd" else (1, 1.2)
+        assert least < own["payload_bits"] / own["entropy_bits"] < most
         counted = server.metric("gradwire_wire_bits_total", **labels) / 8
         assert counted <= relay.bytes[direction] <= 1.01 * counted + 100 * own["messages"]
     assert server.metric("gradwire_round_duration_seconds_count") == 200
