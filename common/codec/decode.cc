@@ -75,7 +75,7 @@ Bitmap ReadPositions(int positions, size_t size, BitReader& bits) {
   if (positions == record::kBitmap) bits.GetEach(present, size, ~uint64_t{0});
   if (positions == record::kGroupedBitmap) {
     Bitmap groups(present.size());
-    bits.GetEach(groups, size, record::kGroupFirsts);
+    bits.GetEach(groups, size, kernels::kNibbleFirsts);
     for (uint64_t& word : groups) word = kernels::WholeNibbles(word);
     groups.back() &= LastWordMask(size);
     bits.GetSelected(present, {groups.data()});

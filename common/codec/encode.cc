@@ -84,14 +84,12 @@ void AppendSparseLevels(const SparseForm& sparse, size_t size, std::string& out)
   });
 }
 
-kernels::ClearCounts CountZeros(const SignForm& signs, size_t size) {
-  if (size == 0) return {};
-  kernels::ClearCounts counts =
-      kernels::CountClearBits(std::span(signs.nonzero).first(signs.nonzero.size() - 1));
-  const uint64_t last = ~signs.nonzero.back() & LastWordMask(size);
-  counts.bits += std::popcount(last);
-  counts.bits_of_their_nibbles += std::popcount(kernels::WholeNibbles(last) & LastWordMask(size));
-  return counts;
+// Requires a size above 0.
+uint64_t GroupedBitmapBits(const SignForm& signs, size_t size) {
+  const std::span whole = std::span(signs.nonzero).first(signs.nonzero.size() - 1);
+  const uint64_t valid = LastWordMask(size);
+  const uint64_t last = kernels::WholeNibbles(~signs.nonzero.back() & valid) & valid;
+  return (size + 3) / 4 + 4 * kernels::CountNibbles(whole, ~uint64_t{0}) + std::popcount(last);
 }
 
 // Calls `visit(nonzero, groups, count)` for successive stretches of `count` entries, where `groups`
@@ -112,7 +110,7 @@ void ForEachStretchOfGroups(const SignForm& signs, size_t size, Visit visit) {
 
 void PutGroupedBitmap(const SignForm& signs, size_t size, BitWriter& bits) {
   ForEachStretchOfGroups(signs, size, [&](auto /*nonzero*/, auto groups, size_t count) {
-    bits.PutEach(groups, count, record::kGroupFirsts);
+    bits.PutEach(groups, count, kernels::kNibbleFirsts);
   });
   ForEachStretchOfGroups(signs, size, [&](auto nonzero, auto groups, size_t /*count*/) {
     bits.PutSelected(nonzero, {groups.data()});
@@ -138,28 +136,28 @@ bool AppendIfZerosList(const SignForm& signs, size_t zero_count, size_t size, ui
   return true;
 }
 
-void AppendSignPlanes(const SignForm& signs, kernels::ClearCounts zeros, size_t size,
-                      std::string& out) {
-  if (zeros.bits == 0) {
+void AppendSignPlanes(const SignForm& signs, size_t count, size_t size, std::string& out) {
+  const size_t zeros = size - count;
+  if (zeros == 0) {
     AppendFixed(record::Tag(ValueCoding::kSign, record::kAll), out);
     AppendFixed(signs.scale, out);
     GrowReusing(out, out.size() + BytesForBits(size));
     out.append(reinterpret_cast<const char*>(signs.negative.data()), BytesForBits(size));
     return;
   }
-  const uint64_t grouped_bits = (size + 3) / 4 + zeros.bits_of_their_nibbles;
+  const uint64_t grouped_bits = GroupedBitmapBits(signs, size);
   const uint64_t bitmap_bits = std::min<uint64_t>(grouped_bits, size);
   // Zeros that cluster, as a gradient's do, suit groups. Listing them would also take far longer.
-  if (WorthListing(zeros.bits, size) &&
-      ExpectedRiceBits(zeros.bits, size) < static_cast<double>(bitmap_bits) &&
-      AppendIfZerosList(signs, zeros.bits, size, bitmap_bits, out)) {
+  if (WorthListing(zeros, size) &&
+      ExpectedRiceBits(zeros, size) < static_cast<double>(bitmap_bits) &&
+      AppendIfZerosList(signs, zeros, size, bitmap_bits, out)) {
     return;
   }
   const bool grouped = grouped_bits < size;
   AppendFixed(record::Tag(ValueCoding::kSign, grouped ? record::kGroupedBitmap : record::kBitmap),
               out);
   AppendFixed(signs.scale, out);
-  BitWriter bits(bitmap_bits + size - zeros.bits, out);
+  BitWriter bits(bitmap_bits + count, out);
   if (grouped) {
     PutGroupedBitmap(signs, size, bits);
   } else {
@@ -173,8 +171,7 @@ void AppendSparse(const CompressedTensor& tensor, const SparseForm& sparse, std:
   if (count == 0) {
     AppendFixed(record::kZeroTag, out);
   } else if (sparse.coding == ValueCoding::kSign && !WorthListing(count, tensor.size)) {
-    const SignForm signs = ToSigns(sparse, tensor.size);
-    AppendSignPlanes(signs, CountZeros(signs, tensor.size), tensor.size, out);
+    AppendSignPlanes(ToSigns(sparse, tensor.size), count, tensor.size, out);
   } else if (sparse.coding == ValueCoding::kSign || sparse.coding == ValueCoding::kTwoBit) {
     // Two levels and a count outweigh the plain floats of a tensor of two or three entries.
     const size_t start = out.size();
@@ -202,11 +199,11 @@ void AppendRecord(const CompressedTensor& tensor, std::string& payload) {
   } else if (const auto* sparse = std::get_if<SparseForm>(&tensor.form)) {
     AppendSparse(tensor, *sparse, payload);
   } else if (const auto* signs = std::get_if<SignForm>(&tensor.form)) {
-    const kernels::ClearCounts zeros = CountZeros(*signs, tensor.size);
-    if (WorthListing(tensor.size - zeros.bits, tensor.size)) {
+    const size_t count = kernels::CountBits(signs->nonzero);
+    if (WorthListing(count, tensor.size)) {
       AppendRecord({tensor.size, ToSparse(*signs)}, payload);
     } else {
-      AppendSignPlanes(*signs, zeros, tensor.size, payload);
+      AppendSignPlanes(*signs, count, tensor.size, payload);
     }
   } else {
     AppendFixed(record::kAbsentTag, payload);

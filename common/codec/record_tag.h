@@ -17,9 +17,6 @@ inline constexpr int kAllButListed = 29;
 inline constexpr int kBitmap = 30;
 inline constexpr int kAll = 31;
 
-// In a word of a grouped bitmap, the first entry of each group of four.
-inline constexpr uint64_t kGroupFirsts = 0x1111'1111'1111'1111;
-
 constexpr uint8_t Tag(ValueCoding coding, int positions) {
   return static_cast<uint8_t>(static_cast<int>(coding) << 5 | positions);
 }

@@ -24,6 +24,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::CappedTag<float, kCollectSlack>;
 using Ints = hn::RebindToSigned<Floats>;
+using Words = hn::CappedTag<uint64_t, 8>;
 
 // Asking for memory this many floats ahead crosses the page boundaries at which the hardware's
 // own prefetcher stops.
@@ -213,28 +214,43 @@ void AddSignsImpl(float* sum, size_t n, float scale, const uint64_t* nonzero,
   }
 }
 
-size_t CountBitsImpl(const uint64_t* words, size_t n) {
-  size_t count = 0;
-  for (size_t i = 0; i < n; ++i) count += hwy::PopCount(words[i]);
-  return count;
+// The sum of the bits that are set in `transform(word ^ flip)`, which must keep zero at zero.
+template <typename Transform>
+HWY_INLINE size_t CountAfter(const uint64_t* words, size_t n, uint64_t flip, Transform transform) {
+  const Words d;
+  const auto flips = hn::Set(d, flip);
+  auto counts = hn::Zero(d);
+  const auto add = [&](hn::Vec<Words> some) HWY_ATTR {
+    counts = hn::Add(counts, hn::PopulationCount(transform(hn::Xor(some, flips))));
+  };
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= n; i += hn::Lanes(d)) add(hn::LoadU(d, words + i));
+  if (i < n) add(hn::LoadNOr(flips, d, words + i, n - i));
+  return hn::ReduceSum(d, counts);
 }
 
-ClearCounts CountClearBitsImpl(const uint64_t* words, size_t n) {
-  ClearCounts counts;
-  for (size_t i = 0; i < n; ++i) {
-    counts.bits += hwy::PopCount(~words[i]);
-    counts.bits_of_their_nibbles += hwy::PopCount(WholeNibbles(~words[i]));
-  }
-  return counts;
+size_t CountBitsImpl(const uint64_t* words, size_t n) {
+  return CountAfter(words, n, 0, [](hn::Vec<Words> some) HWY_ATTR { return some; });
+}
+
+size_t CountNibblesImpl(const uint64_t* words, size_t n, uint64_t flip) {
+  return CountAfter(words, n, flip, [](hn::Vec<Words> some) HWY_ATTR {
+    some = hn::Or(some, hn::ShiftRight<2>(some));
+    return hn::And(hn::Or(some, hn::ShiftRight<1>(some)), hn::Set(Words(), kNibbleFirsts));
+  });
 }
 
 void ListBitsImpl(const uint64_t* words, size_t n, uint64_t flip, uint32_t* indices) {
-  constexpr size_t kStretch = 32;
-  for (size_t begin = 0; begin < n; begin += kStretch) {
-    const size_t end = std::min(n, begin + kStretch);
-    uint64_t any = 0;
-    for (size_t w = begin; w < end; ++w) any |= words[w] ^ flip;
-    for (size_t w = begin; any != 0 && w < end; ++w) {
+  const Words d;
+  const auto flips = hn::Set(d, flip);
+  for (size_t begin = 0; begin < n; begin += 64) {
+    const size_t count = std::min<size_t>(64, n - begin);
+    uint64_t with_bits = count < 64 ? (uint64_t{1} << count) - 1 : 0;
+    for (size_t i = 0; count == 64 && i < 64; i += hn::Lanes(d)) {
+      with_bits |= hn::BitsFromMask(d, hn::Ne(hn::LoadU(d, words + begin + i), flips)) << i;
+    }
+    for (; with_bits != 0; with_bits &= with_bits - 1) {
+      const size_t w = begin + hwy::Num0BitsBelowLS1Bit_Nonzero64(with_bits);
       uint64_t bits = words[w] ^ flip;
       uint32_t* const next = indices + hwy::PopCount(bits);
       // Three at a time, even if there are fewer, spares a branch that could not be predicted.
@@ -307,6 +323,16 @@ uint64_t PutBitsImpl(const uint64_t* words, size_t n, Masks masks, char* stream,
   char* const out = stream + position / 8;
   uint64_t length = position % 8;
   uint64_t partial = length == 0 ? 0 : static_cast<uint8_t>(*out);
+  if (masks.stride == 0 && length == 0 && hwy::PopCount(*masks.first) % 8 == 0) {
+    const uint64_t mask = *masks.first;
+    const size_t bytes = hwy::PopCount(mask) / 8;
+    for (size_t w = 0; w < n; ++w) {
+      const uint64_t bits = CompactWord(words[w], mask);
+      std::memcpy(out + w * bytes, &bits, sizeof(bits));
+    }
+    out[n * bytes] = 0;
+    return position + 8 * n * bytes;
+  }
   for (size_t w = 0; w < n; ++w) {
     const uint64_t mask = masks.first[w * masks.stride];
     const uint64_t bits = CompactWord(words[w], mask);
@@ -357,7 +383,7 @@ HWY_EXPORT(PackSignsImpl);
 HWY_EXPORT(AddSignsImpl);
 HWY_EXPORT(CountBitsImpl);
 HWY_EXPORT(ExtendCrc32cImpl);
-HWY_EXPORT(CountClearBitsImpl);
+HWY_EXPORT(CountNibblesImpl);
 HWY_EXPORT(ListBitsImpl);
 HWY_EXPORT(PutBitsImpl);
 HWY_EXPORT(GetBitsImpl);
@@ -405,8 +431,8 @@ size_t CountBits(std::span<const uint64_t> words) {
   return HWY_DYNAMIC_DISPATCH(CountBitsImpl)(words.data(), words.size());
 }
 
-ClearCounts CountClearBits(std::span<const uint64_t> words) {
-  return HWY_DYNAMIC_DISPATCH(CountClearBitsImpl)(words.data(), words.size());
+size_t CountNibbles(std::span<const uint64_t> words, uint64_t flip) {
+  return HWY_DYNAMIC_DISPATCH(CountNibblesImpl)(words.data(), words.size(), flip);
 }
 
 void ListBits(std::span<const uint64_t> words, uint64_t flip, uint32_t* indices) {

@@ -56,17 +56,16 @@ void AddSigns(std::span<float> sum, float scale, const uint64_t* nonzero, const 
 
 size_t CountBits(std::span<const uint64_t> words);
 
+inline constexpr uint64_t kNibbleFirsts = 0x1111'1111'1111'1111;
+
 // All four bits of each nibble that has one set.
 constexpr uint64_t WholeNibbles(uint64_t word) {
   word |= word >> 2;
-  return ((word | word >> 1) & 0x1111'1111'1111'1111) * 15;
+  return ((word | word >> 1) & kNibbleFirsts) * 15;
 }
 
-struct ClearCounts {
-  size_t bits = 0;
-  size_t bits_of_their_nibbles = 0;
-};
-ClearCounts CountClearBits(std::span<const uint64_t> words);
+// The nibbles of word ^ flip that have a bit set.
+size_t CountNibbles(std::span<const uint64_t> words, uint64_t flip);
 
 // Writes the ascending indices of the bits that are set in word ^ flip, and up to kCollectSlack
 // more.
