@@ -8,6 +8,7 @@
 
 #include "absl/log/check.h"
 #include "common/codec/bit_stream.h"
+#include "common/tensor/bit_kernels.h"
 #include "common/tensor/kernels.h"
 
 namespace gradwire {
@@ -82,9 +83,9 @@ SignForm SignsOf(std::span<const float> values, float scale) {
 }
 
 std::vector<uint32_t> SetBits(std::span<const uint64_t> bitmap) {
-  std::vector<uint32_t> indices(kernels::CountBits(bitmap) + kernels::kCollectSlack);
+  std::vector<uint32_t> indices(kernels::CountBits(bitmap) + kernels::kListSlack);
   kernels::ListBits(bitmap, 0, indices.data());
-  indices.resize(indices.size() - kernels::kCollectSlack);
+  indices.resize(indices.size() - kernels::kListSlack);
   return indices;
 }
 

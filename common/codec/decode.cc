@@ -8,7 +8,7 @@
 #include "common/codec/record_tag.h"
 #include "common/io/bytes.h"
 #include "common/io/errors.h"
-#include "common/tensor/kernels.h"
+#include "common/tensor/bit_kernels.h"
 
 namespace gradwire {
 namespace {

@@ -7,7 +7,7 @@
 #include "common/codec/payload.h"
 #include "common/codec/record_tag.h"
 #include "common/io/bytes.h"
-#include "common/tensor/kernels.h"
+#include "common/tensor/bit_kernels.h"
 
 namespace gradwire {
 namespace {
@@ -121,7 +121,7 @@ void PutGroupedBitmap(const SignForm& signs, size_t size, BitWriter& bits) {
 bool AppendIfZerosList(const SignForm& signs, size_t zero_count, size_t size, uint64_t rival_bits,
                        std::string& out) {
   // The bits after the last entry are listed too, at the end.
-  std::vector<uint32_t> zeros(zero_count + 64 + kernels::kCollectSlack);
+  std::vector<uint32_t> zeros(zero_count + 64 + kernels::kListSlack);
   kernels::ListBits(signs.nonzero, ~uint64_t{0}, zeros.data());
   zeros.resize(zero_count);
   const RiceCode code = CheapestRiceCode(zeros, size);

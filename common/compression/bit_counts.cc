@@ -7,7 +7,7 @@
 
 #include "common/codec/golomb.h"
 #include "common/compression/method.h"
-#include "common/tensor/kernels.h"
+#include "common/tensor/bit_kernels.h"
 
 namespace gradwire {
 namespace {

@@ -6,7 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "common/codec/payload.h"
 #include "common/io/errors.h"
-#include "common/tensor/kernels.h"
+#include "common/tensor/bit_kernels.h"
 
 namespace gradwire {
 

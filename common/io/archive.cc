@@ -2,7 +2,7 @@
 
 #include "common/io/bytes.h"
 #include "common/io/errors.h"
-#include "common/tensor/kernels.h"
+#include "common/tensor/bit_kernels.h"
 
 namespace gradwire {
 

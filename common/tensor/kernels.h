@@ -1,5 +1,5 @@
-// The hot loops, dispatched at run time to the best instruction set of this processor. Every
-// target gives the same bits: nothing here reorders a sum or fuses a multiply with an add.
+// The hot loops over floats, dispatched at run time to the best instruction set of this processor.
+// Every target gives the same bits: nothing here reorders a sum or fuses a multiply with an add.
 //
 // Magnitudes are compared as the bit patterns of their absolute values, which order as the numbers
 // do and put NaN above infinity. In a bitmap, entry i is bit i % 64 of word i / 64.
@@ -9,7 +9,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string_view>
 
 namespace gradwire::kernels {
 
@@ -53,39 +52,6 @@ uint32_t PackSigns(std::span<const float> x, uint64_t* nonzero, uint64_t* negati
 
 // sum += ±scale at the entries set in `nonzero`. Other entries keep their bits.
 void AddSigns(std::span<float> sum, float scale, const uint64_t* nonzero, const uint64_t* negative);
-
-size_t CountBits(std::span<const uint64_t> words);
-
-inline constexpr uint64_t kNibbleFirsts = 0x1111'1111'1111'1111;
-
-// All four bits of each nibble that has one set.
-constexpr uint64_t WholeNibbles(uint64_t word) {
-  word |= word >> 2;
-  return ((word | word >> 1) & kNibbleFirsts) * 15;
-}
-
-// The nibbles of word ^ flip that have a bit set.
-size_t CountNibbles(std::span<const uint64_t> words, uint64_t flip);
-
-// Writes the ascending indices of the bits that are set in word ^ flip, and up to kCollectSlack
-// more.
-void ListBits(std::span<const uint64_t> words, uint64_t flip, uint32_t* indices);
-
-// One mask for each word, or with a stride of 0 the same for all.
-struct Masks {
-  const uint64_t* first;
-  size_t stride = 1;
-};
-
-// Appends the bits that the masks select to a stream of `position` bits, and returns its new
-// length. The stream needs 8 bytes of room beyond its end.
-uint64_t PutBits(std::span<const uint64_t> words, Masks masks, char* stream, uint64_t position);
-// The reverse, which clears the other bits. It reads zeros beyond the end.
-uint64_t GetBits(std::span<uint64_t> words, Masks masks, std::string_view stream,
-                 uint64_t position);
-
-// Continues a CRC32C. conda-forge's Abseil is built without the processor's instruction for it.
-uint32_t ExtendCrc32c(uint32_t crc, std::string_view bytes);
 
 // The k-th largest of `keys` (k from 1), which it reorders.
 uint32_t KthLargest(std::span<uint32_t> keys, size_t k);

@@ -60,12 +60,14 @@ std::optional<v1::UseResponse> AnswerChunks::Next() {
   while (data.size() + copied.size() < wanted) {
     Piece& piece = pieces_[next_piece_];
     const std::string_view part = piece.bytes.substr(0, wanted - data.size() - copied.size());
-    if (const auto length = std::exchange(piece.length, std::nullopt))
+    if (const auto length = std::exchange(piece.length, std::nullopt)) {
       AppendVarint(*length, copied);
+    }
     if (part.size() < kLeastBytesToShare) {
       copied.append(part);
     } else {
-      data.Append(std::exchange(copied, {}));
+      data.Append(copied);
+      copied.clear();
       data.Append(CordOf(answer_.items[piece.item], part));
     }
     piece.bytes.remove_prefix(part.size());

@@ -54,6 +54,10 @@ def test_a_deleted_job_stays_gone_with_its_metrics_and_disk_space(cluster, tmp_p
 def test_a_worker_whose_round_is_being_stored_hears_why_its_job_ended(
     cluster, tmp_path, command, cause
 ):
+    def keep_stepping(optimizer):
+        for _ in range(100_000):
+            optimizer.step()
+
     server = cluster.server(state_dir=tmp_path / "state")
     for turn in range(15):
         with gradwire.connect(server.address, f"job{turn}", 0, 1) as group:
@@ -62,6 +66,5 @@ def test_a_worker_whose_round_is_being_stored_hears_why_its_job_ended(
             optimizer = gradwire.DistributedOptimizer(sgd, model, group)
             ending = server.jobs(command, f"job{turn}")
             with pytest.raises(gradwire.Error, match=cause):
-                while True:
-                    optimizer.step()
+                keep_stepping(optimizer)
             ending.succeeds()

@@ -7,6 +7,7 @@
 #include "common/compression/bit_counts.h"
 #include "common/compression/error_feedback.h"
 #include "common/io/random.h"
+#include "common/tensor/bit_kernels.h"
 #include "common/tensor/kernels.h"
 #include "hwy/targets.h"
 #include "nlohmann/json.hpp"

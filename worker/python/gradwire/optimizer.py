@@ -46,8 +46,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     With `overlap`, each round runs while the next steps are computed, from weights that are then
     one round old. Call `sync` after the last step.
 
-    With `fused`, gradwire takes the steps of plain SGD itself, which is faster; neither `inner.step`
-    nor its hooks then run. It is for models that only the optimizer changes.
+    With `fused`, gradwire takes the steps of plain SGD itself, which is faster. Neither
+    `inner.step` nor its hooks then run. It is for models that only the optimizer changes.
     """
 
     # GradScaler then calls step even after an overflow, so that no rank is left waiting.
