@@ -21,7 +21,7 @@ constexpr uint64_t WholeNibbles(uint64_t word) {
 // The nibbles of word ^ flip that have a bit set.
 size_t CountNibbles(std::span<const uint64_t> words, uint64_t flip);
 
-inline constexpr size_t kListSlack = 2;
+inline constexpr size_t kListSlack = 3;
 
 // Writes the ascending indices of the bits that are set in word ^ flip, and up to kListSlack
 // more.
