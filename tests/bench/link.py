@@ -19,9 +19,10 @@ MODEL_BITS = 32 * 1_863_690
 
 STC = {"kind": "gradwire", "density": 0.0025, "momentum": 0, "fused": True}
 LOCAL_STC = {"kind": "gradwire", "density": 0.03, "period": 32}
+UNFUSED = "gradwire STC, not fused"  # It is only timed.
 METHODS = {
     "gradwire STC": STC,
-    "gradwire STC, not fused": STC | {"fused": False},
+    UNFUSED: STC | {"fused": False},
     "gradwire STC, overlap": STC | {"overlap": True},
     "gradwire STC 0.03, 32 local steps": LOCAL_STC,
     "DDP": {"kind": "ddp"},
@@ -34,7 +35,7 @@ METHODS = {
 ALONE, CPP, FLOWER = "no communication", "gradwire STC, from C++", "Flower FedAvg, 256 steps"
 # These take the same steps as another method, up to rounding.
 TUNED_AS = {
-    "gradwire STC, not fused": "gradwire STC",
+    UNFUSED: "gradwire STC",
     "DDP, fp16": "DDP",
     FLOWER: "local SGD, 256 steps",
 }
@@ -131,7 +132,7 @@ def run(cluster):
     seconds = {
         name: [found.steps * link[0] for link in steps[name]]
         for name, found in tuned.items()
-        if found.steps
+        if found.steps and name != UNFUSED
     }
     print(f"\nSeconds to {TARGET}, as steps times the time of one:\n")
     header("Method", *LINKS)
