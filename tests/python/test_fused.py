@@ -129,3 +129,22 @@ def test_after_each_sparse_round_the_model_holds_the_published_weights(group, dt
         assert torch.equal(stepped, flat(net))
     assert net[2].tolist() == [1, 1, 1]
     assert 50 <= (net[0] != 1).sum() <= 150
+
+
+def test_a_grad_scaler_unscales_before_a_fused_step_and_an_overflow_skips_it(group):
+    def run(fused):
+        net = small_net()
+        sgd, scaler = SGD(net.parameters(), 0.1), torch.amp.GradScaler("cpu")
+        steps = counting_steps(sgd)
+        optimizer = DistributedOptimizer(sgd, net, group, STC(0.1), name=f"{fused}", fused=fused)
+        for step in range(6):
+            optimizer.zero_grad()
+            scaler.scale(loss_on(net, step)).backward()
+            if step == 2:
+                net[0].bias.grad[0] = torch.inf
+            scaler.step(optimizer)
+            scaler.update()
+        assert len(steps) == (0 if fused else 5)
+        return flat(net)
+
+    assert_close(run(True), run(False))
