@@ -48,13 +48,6 @@ void EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape
                 [&](std::string_view bytes) { out = std::ranges::copy(bytes, out).out; });
 }
 
-std::string EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape,
-                         DType dtype) {
-  std::string bytes;
-  EncodeTensor(tensor, shape, dtype, [&](size_t size) { return bytes.append(size, 0).data(); });
-  return bytes;
-}
-
 absl::StatusOr<DecodedTensor> DecodeTensor(std::string_view bytes) {
   ABSL_ASSIGN_OR_RETURN(const auto parts, ReadArchive(kTensorFormat, bytes));
   if (parts.size() != 2) return Damaged("the encoded tensor has ", parts.size(), " parts, not 2");

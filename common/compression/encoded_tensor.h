@@ -17,10 +17,8 @@ namespace gradwire {
 // Compresses `values` once: no residual, momentum or warm-up.
 absl::StatusOr<CompressedTensor> CompressOnce(TensorView values, const Compressor& compressor);
 
-// Requires a valid shape that matches the tensor's size.
-std::string EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape,
-                         DType dtype);
-// The same into the memory that `allocate` gives for that many bytes.
+// Writes into the memory that `allocate` gives for that many bytes. Requires a valid shape that
+// matches the tensor's size.
 void EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape, DType dtype,
                   absl::FunctionRef<char*(size_t)> allocate);
 

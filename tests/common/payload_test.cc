@@ -211,7 +211,10 @@ TEST(EncodedTensor, AStoredOneOpensWithItsShapeAndType) {
   EXPECT_THAT(decoded.spec.shape, ElementsAre(2, 3));
   EXPECT_EQ(decoded.spec.dtype, DType::kFloat16);
   EXPECT_THAT(ValuesOf(decoded.tensor), ElementsAre(0, -4, 0, 0, 0, 4));
-  EXPECT_EQ(EncodeTensor(decoded.tensor, decoded.spec.shape, decoded.spec.dtype), stored);
+  std::string encoded;
+  EncodeTensor(decoded.tensor, decoded.spec.shape, decoded.spec.dtype,
+               [&](size_t size) { return encoded.append(size, 0).data(); });
+  EXPECT_EQ(encoded, stored);
 }
 
 TEST(EncodedTensor, AnyChangedByteIsNoticed) {
