@@ -13,7 +13,7 @@ if(SKBUILD)
 endif()
 
 set(programs gradwire-jobs gradwire-server)
-set(libraries gradwire_client gradwire_common gradwire_proto gradwire_schema)
+set(libraries gradwire_client gradwire_common gradwire_proto gradwire_rpc gradwire_schema)
 if(GRADWIRE_TORCH)
   list(APPEND programs gradwire-worker)
   list(APPEND libraries gradwire_torch)
@@ -23,41 +23,10 @@ foreach(target IN LISTS programs libraries)
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${short_name} INSTALL_RPATH "$ORIGIN/../lib")
 endforeach()
 install(TARGETS ${programs} ${libraries} EXPORT gradwire
-  ARCHIVE DESTINATION lib RUNTIME DESTINATION bin INCLUDES DESTINATION include/gradwire)
+  ARCHIVE DESTINATION lib RUNTIME DESTINATION bin INCLUDES DESTINATION include include/gradwire)
 
-# The public headers, and those that they include.
-foreach(header
-    common/codec/compressed_tensor.h
-    common/compression/bit_counts.h
-    common/compression/options.h
-    common/compression/recipe.h
-    common/experience/collate.h
-    common/experience/split.h
-    common/experience/value.h
-    common/io/reuse.h
-    common/sinkhorn/options.h
-    common/tensor/huge_pages.h
-    common/tensor/layout.h
-    common/tensor/tensor.h
-    common/tensor/view.h
-    common/timesteps/timestep_sampler.h
-    common/topology/diffusion.h
-    common/topology/graph.h
-    worker/client/exchange.h
-    worker/client/group.h
-    worker/client/neighbor_mixer.h
-    worker/client/options.h
-    worker/client/replay_buffer.h
-    worker/client/replica.h
-    worker/client/round.h
-    worker/client/stats.h
-    worker/torch/gradwire.h
-    worker/torch/neighbors.h
-    worker/torch/replay.h
-    worker/torch/routing.h)
-  cmake_path(GET header PARENT_PATH folder)
-  install(FILES ${header} DESTINATION include/gradwire/${folder})
-endforeach()
+install(DIRECTORY include/gradwire DESTINATION include)
+include(cmake/released_headers.cmake)
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(gradwire-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -1,58 +1,7 @@
 # Mathematics and formats. It links neither gRPC nor LibTorch.
-gradwire_library(gradwire_common
-  codec/compressed_tensor.cc
-  codec/decode.cc
-  codec/encode.cc
-  codec/golomb.cc
-  compression/aggregation.cc
-  compression/bit_counts.cc
-  compression/downlink.cc
-  compression/encoded_tensor.cc
-  compression/error_feedback.cc
-  compression/line_peaks.cc
-  compression/link_state.cc
-  compression/method.cc
-  compression/methods/dgc.cc
-  compression/methods/none.cc
-  compression/methods/signsgd.cc
-  compression/methods/stc.cc
-  compression/options.cc
-  compression/recipe.cc
-  compression/selection.cc
-  compression/update.cc
-  compression/uplink.cc
-  compression/weights.cc
-  experience/advantages.cc
-  experience/collate.cc
-  experience/fields.cc
-  experience/item_format.cc
-  experience/selectors.cc
-  experience/split.cc
-  experience/value.cc
-  io/archive.cc
-  io/file.cc
-  io/reuse.cc
-  io/safetensors.cc
-  io/sha256.cc
-  sinkhorn/balance.cc
-  sinkhorn/collective.cc
-  sinkhorn/gates.cc
-  sinkhorn/gradients.cc
-  sinkhorn/matrix_kernels.cc
-  sinkhorn/route.cc
-  sinkhorn/shard.cc
-  tensor/bit_kernels.cc
-  tensor/kernels.cc
-  tensor/layout.cc
-  tensor/view.cc
-  timesteps/timestep_sampler.cc
-  topology/builders.cc
-  topology/diffusion.cc
-  topology/edge_list.cc
-  topology/graph.cc
-  topology/mixing.cc
-  topology/regression.cc
-  topology/spectrum.cc)
+gradwire_sources(sources base codec compression experience round sinkhorn tensor timesteps topology)
+list(REMOVE_ITEM sources base/program.cc)
+gradwire_library(gradwire_common ${sources})
 target_link_libraries(gradwire_common
   PUBLIC absl::check absl::cleanup absl::status absl::status_macros absl::statusor absl::strings
   PRIVATE absl::crc32c hwy::hwy hwy::hwy_contrib OpenSSL::Crypto
@@ -70,3 +19,15 @@ set_property(SOURCE tensor/bit_kernels.cc tensor/kernels.cc PROPERTY COMPILE_DEF
   HWY_COMPILE_ALL_ATTAINABLE "HWY_DISABLED_TARGETS=(${unused_targets})")
 set_property(SOURCE sinkhorn/matrix_kernels.cc PROPERTY COMPILE_DEFINITIONS
   "HWY_DISABLED_TARGETS=(${unused_targets}|HWY_SSE4|HWY_AVX3_ZEN4)")
+
+# Channels, transfers and the serving of streams, for both ends.
+gradwire_sources(sources rpc)
+gradwire_library(gradwire_rpc ${sources})
+target_link_libraries(gradwire_rpc PUBLIC gradwire_proto absl::log PRIVATE OpenSSL::Crypto)
+
+gradwire_library(gradwire_program base/program.cc)
+gradwire_unoptimised(gradwire_program)
+target_compile_definitions(gradwire_program PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(gradwire_program
+  PUBLIC CLI11::CLI11 absl::status absl::log
+  PRIVATE absl::log_initialize absl::log_sink_registry)

@@ -42,21 +42,5 @@ set_source_files_properties(${message_sources} PROPERTIES HEADER_FILE_ONLY ON)
 # The stubs only set calls up; the code that carries messages is instantiated in our own files.
 gradwire_unoptimised(gradwire_stubs)
 
-gradwire_library(gradwire_proto
-  channel.cc
-  convert.cc
-  credentials.cc
-  policy.cc
-  serving/delivery.cc
-  serving/grpc_server.cc
-  serving/listen.cc
-  serving/mailbox.cc
-  serving/token_check.cc)
-target_link_libraries(gradwire_proto PUBLIC gradwire_common gradwire_schema PRIVATE OpenSSL::Crypto)
-
-gradwire_library(gradwire_program program.cc)
-gradwire_unoptimised(gradwire_program)
-target_compile_definitions(gradwire_program PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(gradwire_program
-  PUBLIC CLI11::CLI11 absl::status absl::log
-  PRIVATE absl::log_initialize absl::log_sink_registry)
+gradwire_library(gradwire_proto convert.cc policy.cc)
+target_link_libraries(gradwire_proto PUBLIC gradwire_common gradwire_schema)

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "common/compression/recipe.h"
 #include "common/sinkhorn/collective.h"
+#include "gradwire/compression.h"
 #include "gradwire/v1/meetings.pb.h"
 #include "gradwire/v1/spec.pb.h"
 

@@ -4,8 +4,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "common/base/errors.h"
 #include "common/compression/selection.h"
-#include "common/io/errors.h"
 
 namespace gradwire {
 

@@ -11,8 +11,8 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-#include "common/io/file.h"
-#include "proto/program.h"
+#include "common/base/file.h"
+#include "common/base/program.h"
 #include "server/server.h"
 
 namespace gradwire::server {

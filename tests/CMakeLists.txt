@@ -6,7 +6,7 @@ target_compile_definitions(gradwire_test_main PUBLIC GRADWIRE_TEST_DATA="${CMAKE
 target_link_libraries(gradwire_test_main PUBLIC
   absl::log_initialize GTest::gmock gradwire_common)
 
-# Test and benchmark programs stay off the PATH of `./run exec`.
+# Test programs stay off the PATH of `./run exec`.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 function(gradwire_test name)
@@ -18,48 +18,25 @@ function(gradwire_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
-gradwire_test(common_test
-  common/diffusion_test.cc
-  common/experience_test.cc
-  common/link_test.cc
-  common/payload_test.cc
-  common/reuse_test.cc
-  common/selection_test.cc
-  common/sinkhorn_test.cc
-  common/timesteps_test.cc
+gradwire_sources(sources common)
+gradwire_test(common_test ${sources}
   LINK hwy::hwy nlohmann_json::nlohmann_json ${RAPIDCHECK_LIBRARY})
-gradwire_test(service_test
-  proto/chunks_test.cc
-  server/bad_requests_test.cc
-  server/ledger_test.cc
-  server/membership_test.cc
-  server/rendezvous_test.cc
-  server/simulation_test.cc
-  worker/client_test.cc
-  worker/services_test.cc
-  worker/shard_test.cc
-  LINK gradwire_app_files gradwire_client gradwire_server_core)
+gradwire_sources(sources rpc server)
+gradwire_test(server_test ${sources} LINK gradwire_client gradwire_server_core)
+gradwire_sources(sources worker)
+gradwire_test(worker_test ${sources} LINK gradwire_app_files gradwire_client gradwire_server_core)
 
 if(GRADWIRE_TORCH)
-  gradwire_test(torch_test worker/torch_services_test.cc worker/torch_test.cc
-    LINK gradwire_server_core gradwire_torch)
-  find_package(benchmark CONFIG REQUIRED)
-  gradwire_program(codec_bench bench/codec_bench.cc)
-  set_target_properties(codec_bench PROPERTIES EXCLUDE_FROM_ALL ON)
-  target_link_libraries(codec_bench PRIVATE benchmark::benchmark gradwire_common torch)
+  gradwire_sources(sources torch)
+  gradwire_test(torch_test ${sources} LINK gradwire_server_core gradwire_torch)
 endif()
-
-gradwire_program(load_bench bench/load_bench.cc)
-set_target_properties(load_bench PROPERTIES EXCLUDE_FROM_ALL ON)
-target_link_libraries(load_bench PRIVATE
-  gradwire_client gradwire_proto nlohmann_json::nlohmann_json)
 
 # Declared even without libFuzzer, so that the linter knows how to compile them.
 foreach(parser array item payload stored)
   add_library(${parser}_fuzzer_code OBJECT fuzz/${parser}_fuzzer.cc)
   gradwire_target(${parser}_fuzzer_code)
   set_target_properties(${parser}_fuzzer_code PROPERTIES EXCLUDE_FROM_ALL ON)
-  target_link_libraries(${parser}_fuzzer_code PUBLIC gradwire_app_files gradwire_client gradwire_proto)
+  target_link_libraries(${parser}_fuzzer_code PUBLIC gradwire_app_files gradwire_client gradwire_rpc)
   if(GRADWIRE_FUZZERS)
     target_compile_options(${parser}_fuzzer_code PRIVATE -fsanitize=fuzzer-no-link)
     add_executable(${parser}_fuzzer)

@@ -1,29 +1,7 @@
 # The client: connections, retries and error feedback, without LibTorch.
-gradwire_library(gradwire_client
-  client/driver.cc
-  client/endpoint.cc
-  client/exchange.cc
-  client/group.cc
-  client/jobs_client.cc
-  client/meeting.cc
-  client/meter.cc
-  client/neighbor_mixer.cc
-  client/neighbors/carriers.cc
-  client/neighbors/neighborhood.cc
-  client/neighbors/peer_port.cc
-  client/neighbors/post_office.cc
-  client/options.cc
-  client/participant.cc
-  client/participant_state.cc
-  client/replay_buffer.cc
-  client/replica.cc
-  client/session.cc
-  client/table_lines.cc)
-target_link_libraries(gradwire_client PUBLIC gradwire_common PRIVATE gradwire_proto)
-
-gradwire_program(gradwire-jobs app/jobs_main.cc)
-gradwire_unoptimised(gradwire-jobs)
-target_link_libraries(gradwire-jobs PRIVATE gradwire_client gradwire_program gradwire_proto)
+gradwire_sources(client client)
+gradwire_library(gradwire_client ${client})
+target_link_libraries(gradwire_client PUBLIC gradwire_common PRIVATE gradwire_rpc)
 
 # The files that gradwire-worker reads.
 gradwire_library(gradwire_app_files
@@ -39,8 +17,8 @@ target_link_libraries(gradwire_app_files
 if(GRADWIRE_TORCH)
   find_package(indicators CONFIG REQUIRED)
 
-  gradwire_library(gradwire_torch
-    torch/gradwire.cc torch/neighbors.cc torch/replay.cc torch/routing.cc)
+  gradwire_sources(torch_layer torch)
+  gradwire_library(gradwire_torch ${torch_layer})
   # It only presents tensors, and LibTorch's headers are slow to optimise.
   gradwire_unoptimised(gradwire_torch)
   target_link_libraries(gradwire_torch PUBLIC gradwire_client torch)
@@ -68,7 +46,7 @@ if(GRADWIRE_TORCH)
   set_source_files_properties(${with_torch} PROPERTIES UNITY_GROUP torch)
   set_source_files_properties(${plain} PROPERTIES UNITY_GROUP plain)
   target_link_libraries(gradwire-worker PRIVATE
-    gradwire_app_files gradwire_program gradwire_proto gradwire_torch indicators::indicators
+    gradwire_app_files gradwire_program gradwire_rpc gradwire_torch indicators::indicators
     nlohmann_json::nlohmann_json)
 endif()
 

@@ -7,9 +7,9 @@
 #include <variant>
 #include <vector>
 
-#include "common/io/reuse.h"
+#include "common/base/reuse.h"
 #include "common/tensor/tensor.h"
-#include "common/tensor/view.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire {
 

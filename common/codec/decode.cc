@@ -3,11 +3,11 @@
 #include <cfloat>
 #include <cmath>
 
+#include "common/base/bytes.h"
+#include "common/base/errors.h"
 #include "common/codec/golomb.h"
 #include "common/codec/payload.h"
 #include "common/codec/record_tag.h"
-#include "common/io/bytes.h"
-#include "common/io/errors.h"
 #include "common/tensor/bit_kernels.h"
 
 namespace gradwire {

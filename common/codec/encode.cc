@@ -3,10 +3,10 @@
 #include <bit>
 #include <cmath>
 
+#include "common/base/bytes.h"
 #include "common/codec/golomb.h"
 #include "common/codec/payload.h"
 #include "common/codec/record_tag.h"
-#include "common/io/bytes.h"
 #include "common/tensor/bit_kernels.h"
 
 namespace gradwire {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire {
 

@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/codec/compressed_tensor.h"
-#include "common/tensor/layout.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire {
 

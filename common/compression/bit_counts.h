@@ -6,8 +6,9 @@
 #include <vector>
 
 #include "common/codec/compressed_tensor.h"
-#include "common/compression/options.h"
-#include "common/tensor/layout.h"
+#include "gradwire/compression.h"
+#include "gradwire/stats.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire {
 
@@ -21,13 +22,6 @@ double EstimatedStcBits(size_t count, size_t size);
 
 // log2 C(size, entries sent), plus the bits of their signs or values.
 double EntropyBits(const CompressedTensor& tensor);
-
-struct BitCounts {
-  uint64_t payload_bits = 0;
-  uint64_t dense_bits = 0;  // Every tensor of the layout as float32.
-  uint64_t nominal_bits = 0;
-  double entropy_bits = 0;
-};
 
 // The counts of a payload of `payload_bytes` that decoded to `tensors`; no tensors for a skipped
 // round. Buffers count as uncompressed.

@@ -9,8 +9,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/codec/compressed_tensor.h"
-#include "common/compression/options.h"
-#include "common/tensor/layout.h"
+#include "gradwire/compression.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire {
 

@@ -1,7 +1,7 @@
 #include "common/compression/error_feedback.h"
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 #include "common/tensor/huge_pages.h"
 #include "common/tensor/kernels.h"
 
@@ -27,7 +27,7 @@ absl::StatusOr<CompressedTensor> ErrorFeedback::Compress(const Update& update,
 }
 
 CompressedTensor ErrorFeedback::CompressChecked(const Update& update, const RoundSettings& round) {
-  line_peaks_.reset();
+  block_maxima_.reset();
   if (method_->sparse && residual_.empty()) residual_ = ZerosInHugePages<float>(size_);
   CompressedTensor sent =
       method_->compress({size_, &update, residual_, round.threads}, compressor_, round);
@@ -44,14 +44,14 @@ CompressedTensor ErrorFeedback::CompressChecked(const CompressedTensor& update,
   const auto* sparse = std::get_if<SparseForm>(&update.form);
   const bool few_change =
       sparse != nullptr && compressor_.sample_fraction == 1 &&
-      LinePeaks::Pay(size_, sparse->indices.size() + EntriesToKeep(size_, round.density));
-  if (!few_change) line_peaks_.reset();
+      BlockMaxima::SaveTime(size_, sparse->indices.size() + EntriesToKeep(size_, round.density));
+  if (!few_change) block_maxima_.reset();
   Add(update, 1);
-  if (few_change && !line_peaks_) line_peaks_.emplace(residual_);
+  if (few_change && !block_maxima_) block_maxima_.emplace(residual_);
   const Signal signal = {.size = size_,
                          .residual = residual_,
                          .threads = round.threads,
-                         .line_peaks = line_peaks_ ? &*line_peaks_ : nullptr};
+                         .block_maxima = block_maxima_ ? &*block_maxima_ : nullptr};
   CompressedTensor sent = method_->compress(signal, compressor_, round);
   Add(sent, -1);
   return sent;
@@ -62,13 +62,13 @@ void ErrorFeedback::Add(const CompressedTensor& tensor, double factor) {
   if (residual_.empty()) residual_ = ZerosInHugePages<float>(size_);
   AddTo(tensor, factor, MutableView(residual_));
   const auto* sparse = std::get_if<SparseForm>(&tensor.form);
-  if (sparse == nullptr) line_peaks_.reset();
-  if (line_peaks_) line_peaks_->Refresh(residual_, sparse->indices);
+  if (sparse == nullptr) block_maxima_.reset();
+  if (block_maxima_) block_maxima_->Refresh(residual_, sparse->indices);
 }
 
 void ErrorFeedback::set_residual(std::vector<float> residual) {
   residual_ = std::move(residual);
-  line_peaks_.reset();
+  block_maxima_.reset();
 }
 
 }  // namespace gradwire

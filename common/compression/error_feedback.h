@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/compression/line_peaks.h"
+#include "common/compression/block_maxima.h"
 #include "common/compression/method.h"
 
 namespace gradwire {
@@ -41,7 +41,7 @@ class ErrorFeedback {
   const MethodInfo* method_;
   size_t size_;
   std::vector<float> residual_;
-  std::optional<LinePeaks> line_peaks_;  // Only for as long as they are up to date.
+  std::optional<BlockMaxima> block_maxima_;  // Only for as long as they are up to date.
 };
 
 }  // namespace gradwire

@@ -4,7 +4,7 @@
 #include <array>
 #include <string>
 
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire {
 

@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "common/codec/compressed_tensor.h"
-#include "common/compression/options.h"
 #include "common/compression/selection.h"
+#include "gradwire/compression.h"
 
 namespace gradwire {
 

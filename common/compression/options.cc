@@ -1,10 +1,10 @@
-#include "common/compression/options.h"
+#include "gradwire/compression.h"
 
 #include <algorithm>
 #include <cmath>
 
+#include "common/base/errors.h"
 #include "common/compression/method.h"
-#include "common/io/errors.h"
 
 namespace gradwire {
 

@@ -4,8 +4,8 @@
 #include <array>
 #include <cmath>
 
-#include "common/compression/line_peaks.h"
-#include "common/io/random.h"
+#include "common/base/random.h"
+#include "common/compression/block_maxima.h"
 #include "common/tensor/kernels.h"
 #include "common/tensor/parallel.h"
 
@@ -137,7 +137,7 @@ size_t EntriesToKeep(size_t size, double density) {
 
 SparseForm SelectExactly(const Signal& signal, size_t k, uint64_t seed) {
   if (k == 0 || signal.size == 0) return {};
-  if (signal.line_peaks != nullptr) return signal.line_peaks->Select(signal.residual, k, seed);
+  if (signal.block_maxima != nullptr) return signal.block_maxima->Select(signal.residual, k, seed);
   const uint32_t threshold = CautiousThreshold(signal, k, seed);
   SparseForm found = Scan(signal, k, threshold);
   if (found.indices.size() == k || threshold == kAnyNonzero) return found;

@@ -9,7 +9,7 @@
 
 namespace gradwire {
 
-class LinePeaks;
+class BlockMaxima;
 
 // What a compressor works on: residual + update. Either may be missing, and then counts as zero.
 struct Signal {
@@ -20,7 +20,7 @@ struct Signal {
   // If set, signsgd leaves here the kernels::PeakBits of the update.
   uint32_t* peak_bits = nullptr;
   // Of the residual, if there is no update. No result depends on them.
-  const LinePeaks* line_peaks = nullptr;
+  const BlockMaxima* block_maxima = nullptr;
 };
 
 // ceil(size * density), where a product within rounding of an integer counts as that integer.

@@ -6,7 +6,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 #include "common/tensor/kernels.h"
 #include "common/tensor/parallel.h"
 

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "absl/status/status.h"
-#include "common/tensor/view.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire {
 

@@ -1,4 +1,4 @@
-#include "common/experience/collate.h"
+#include "gradwire/experience.h"
 
 #include <algorithm>
 #include <bit>
@@ -6,8 +6,8 @@
 #include <set>
 
 #include "absl/status/status_macros.h"
+#include "common/base/errors.h"
 #include "common/experience/fields.h"
-#include "common/io/errors.h"
 
 namespace gradwire::experience {
 namespace {

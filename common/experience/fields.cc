@@ -5,7 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire::experience {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/experience/value.h"
+#include "gradwire/experience.h"
 
 namespace gradwire::experience {
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "common/io/bytes.h"
-#include "common/io/errors.h"
-#include "common/io/reuse.h"
-#include "common/tensor/layout.h"
+#include "common/base/bytes.h"
+#include "common/base/errors.h"
+#include "common/base/reuse.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire::experience {
 namespace {

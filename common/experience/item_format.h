@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/experience/fields.h"
-#include "common/experience/value.h"
+#include "gradwire/experience.h"
 
 namespace gradwire::experience {
 

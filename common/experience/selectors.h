@@ -5,7 +5,7 @@
 #include <limits>
 #include <vector>
 
-#include "common/io/random.h"
+#include "common/base/random.h"
 
 namespace gradwire::experience {
 

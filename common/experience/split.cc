@@ -1,4 +1,4 @@
-#include "common/experience/split.h"
+#include "gradwire/experience.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "absl/status/status_macros.h"
+#include "common/base/errors.h"
 #include "common/experience/fields.h"
-#include "common/io/errors.h"
 
 namespace gradwire::experience {
 namespace {

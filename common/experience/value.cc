@@ -1,4 +1,4 @@
-#include "common/experience/value.h"
+#include "gradwire/experience.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/log/check.h"
-#include "common/io/reuse.h"
+#include "common/base/reuse.h"
 
 namespace gradwire::experience {
 namespace {

@@ -5,10 +5,10 @@
 #include <numeric>
 
 #include "absl/status/status_macros.h"
-#include "common/io/archive.h"
-#include "common/io/errors.h"
+#include "common/base/archive.h"
+#include "common/base/errors.h"
 #include "common/sinkhorn/shard.h"
-#include "common/tensor/layout.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire::sinkhorn {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "absl/status/statusor.h"
 #include "common/sinkhorn/collective.h"
-#include "common/sinkhorn/options.h"
-#include "common/tensor/view.h"
+#include "gradwire/sinkhorn.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire::sinkhorn {
 

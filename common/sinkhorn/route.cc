@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "absl/status/status_macros.h"
+#include "common/base/errors.h"
 #include "common/compression/selection.h"
-#include "common/io/errors.h"
 #include "common/sinkhorn/shard.h"
 
 namespace gradwire::sinkhorn {

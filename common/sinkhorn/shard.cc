@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire::sinkhorn {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "absl/status/status.h"
 #include "common/sinkhorn/matrix_kernels.h"
-#include "common/tensor/view.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire::sinkhorn {
 

@@ -1,4 +1,4 @@
-#include "common/tensor/layout.h"
+#include "gradwire/tensor.h"
 
 #include <algorithm>
 #include <map>
@@ -7,7 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire {
 namespace {

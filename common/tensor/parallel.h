@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "common/tensor/view.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/tensor/huge_pages.h"
-#include "common/tensor/view.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire {
 

@@ -1,4 +1,4 @@
-#include "common/tensor/view.h"
+#include "gradwire/tensor.h"
 
 #include <algorithm>
 #include <array>

@@ -1,9 +1,9 @@
-#include "common/timesteps/timestep_sampler.h"
+#include "gradwire/timesteps.h"
 
 #include <numeric>
 
-#include "common/io/errors.h"
-#include "common/io/random.h"
+#include "common/base/errors.h"
+#include "common/base/random.h"
 
 namespace gradwire {
 namespace {

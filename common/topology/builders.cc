@@ -2,8 +2,8 @@
 #include <set>
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
-#include "common/topology/graph.h"
+#include "common/base/errors.h"
+#include "gradwire/topology.h"
 
 namespace gradwire::topology {
 namespace {

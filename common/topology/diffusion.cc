@@ -1,10 +1,10 @@
-#include "common/topology/diffusion.h"
+#include "gradwire/topology.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire::topology {
 namespace {

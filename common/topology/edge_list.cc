@@ -8,9 +8,9 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "common/io/errors.h"
-#include "common/io/file.h"
-#include "common/topology/graph.h"
+#include "common/base/errors.h"
+#include "common/base/file.h"
+#include "gradwire/topology.h"
 
 namespace gradwire::topology {
 namespace {

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/compression/options.h"
-#include "common/tensor/layout.h"
 #include "common/tensor/tensor.h"
-#include "common/topology/graph.h"
+#include "gradwire/compression.h"
+#include "gradwire/tensor.h"
+#include "gradwire/topology.h"
 
 namespace gradwire::topology {
 

@@ -6,10 +6,10 @@
 #include <numeric>
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
-#include "common/io/random.h"
+#include "common/base/errors.h"
+#include "common/base/random.h"
 #include "common/tensor/cholesky.h"
-#include "common/tensor/view.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire::topology {
 namespace {

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "common/tensor/cholesky.h"
-#include "common/tensor/view.h"
-#include "common/topology/graph.h"
+#include "gradwire/tensor.h"
+#include "gradwire/topology.h"
 
 namespace gradwire::topology {
 namespace {

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/io/archive.h"
-#include "common/io/clock.h"
-#include "common/io/errors.h"
+#include "common/base/archive.h"
+#include "common/base/clock.h"
+#include "common/base/errors.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
 

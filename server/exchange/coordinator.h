@@ -10,11 +10,11 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/rpc/chunks.h"
 #include "gradwire/v1/jobs.pb.h"
-#include "proto/chunks.h"
 #include "server/exchange/ledger.h"
+#include "server/jobs/quorum.h"
 #include "server/runtime/limits.h"
-#include "server/runtime/quorum.h"
 
 namespace gradwire::server {
 

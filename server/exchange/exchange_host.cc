@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/io/clock.h"
-#include "common/io/reuse.h"
+#include "common/base/clock.h"
+#include "common/base/reuse.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "common/io/clock.h"
-#include "common/io/errors.h"
+#include "common/base/clock.h"
+#include "common/base/errors.h"
 #include "proto/convert.h"
 
 namespace gradwire::server {

@@ -9,8 +9,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/compression/downlink.h"
-#include "common/compression/weights.h"
+#include "common/round/downlink.h"
+#include "common/round/weights.h"
 #include "gradwire/stored/v1/stored.pb.h"
 #include "server/exchange/result_ring.h"
 #include "server/metrics/metrics.h"

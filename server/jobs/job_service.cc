@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/io/clock.h"
+#include "common/base/clock.h"
 #include "server/runtime/server_stream.h"
 
 namespace gradwire::server {

@@ -4,10 +4,10 @@
 #include <set>
 #include <utility>
 
-#include "common/io/clock.h"
+#include "common/base/clock.h"
+#include "server/meetings/rendezvous.h"
 #include "server/neighbors/topology_keeper.h"
 #include "server/routing/group_sweeps.h"
-#include "server/runtime/rendezvous.h"
 #include "server/runtime/server_stream.h"
 
 namespace gradwire::server {

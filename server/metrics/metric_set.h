@@ -5,12 +5,12 @@
 #include <atomic>
 #include <string>
 
+#include "common/rpc/traffic.h"
 #include "gradwire/v1/jobs.pb.h"
 #include "prometheus/counter.h"
 #include "prometheus/gauge.h"
 #include "prometheus/histogram.h"
 #include "prometheus/registry.h"
-#include "proto/traffic.h"
 
 namespace gradwire::server {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire::server {
 

@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "proto/chunks.h"
-#include "proto/serving/delivery.h"
+#include "common/rpc/chunks.h"
+#include "common/rpc/delivery.h"
 #include "server/runtime/server_stream.h"
 
 namespace gradwire::server {
@@ -63,14 +63,14 @@ class CollectStream : public ServerStream<v1::CollectRequest, v1::CollectRespons
     relay_->Count(Direction::kUp, request.ByteSizeLong());
     relay_->mailbox().Confirm(pair_, {request.epoch(), request.step()});
     relay_->mailbox().Await(pair_,
-                            [weak = std::weak_ptr(Shared<CollectStream>())](const Parcel& p) {
+                            [weak = std::weak_ptr(Shared<CollectStream>())](const PeerMessage& p) {
                               if (const auto self = weak.lock()) self->Send(p);
                             });
   }
 
-  void Send(const Parcel& parcel) {
-    Whole<v1::CollectResponse> whole = {{}, parcel.payload};
-    *whole.head.mutable_letter() = parcel.letter;
+  void Send(const PeerMessage& message) {
+    Whole<v1::CollectResponse> whole = {{}, message.payload};
+    *whole.head.mutable_letter() = message.letter;
     Write([this, chunks = Splitter(std::move(whole))]() mutable {
       const auto chunk = chunks.done() ? std::nullopt : std::optional(chunks.Next());
       if (chunk) relay_->Count(Direction::kDown, chunk->ByteSizeLong());

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "proto/credentials.h"
+#include "common/rpc/credentials.h"
 
 namespace gradwire::server {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "server/runtime/rendezvous.h"
+#include "server/meetings/rendezvous.h"
 #include "server/runtime/runtime.h"
 
 namespace gradwire::server {

@@ -4,9 +4,9 @@
 #include <string>
 #include <utility>
 
+#include "common/base/bytes.h"
 #include "common/experience/item_format.h"
-#include "common/io/bytes.h"
-#include "proto/chunks.h"
+#include "common/rpc/chunks.h"
 
 namespace gradwire::server {
 

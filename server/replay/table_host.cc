@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "common/io/clock.h"
+#include "common/base/clock.h"
 #include "proto/policy.h"
 
 namespace gradwire::server {

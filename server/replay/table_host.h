@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "proto/chunks.h"
+#include "common/rpc/chunks.h"
 #include "server/replay/table_log.h"
 #include "server/runtime/runtime.h"
 

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire::server {
 namespace {

@@ -2,8 +2,8 @@
 // nothing from one step to the next.
 #pragma once
 
+#include "server/meetings/rendezvous.h"
 #include "server/metrics/metric_set.h"
-#include "server/runtime/rendezvous.h"
 
 namespace gradwire::server {
 

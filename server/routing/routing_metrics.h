@@ -1,7 +1,7 @@
 // The series of Sinkhorn balancing. They appear when it is first used.
 #pragma once
 
-#include "common/sinkhorn/options.h"
+#include "gradwire/sinkhorn.h"
 #include "server/metrics/metric_set.h"
 
 namespace gradwire::server {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "common/sinkhorn/route.h"
-#include "common/tensor/layout.h"
+#include "gradwire/tensor.h"
 #include "server/routing/routing_metrics.h"
 #include "server/runtime/server_stream.h"
 

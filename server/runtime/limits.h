@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "common/io/errors.h"
-#include "common/tensor/layout.h"
+#include "common/base/errors.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire::server {
 

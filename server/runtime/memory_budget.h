@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire::server {
 

@@ -5,11 +5,11 @@
 
 #include "absl/log/log.h"
 #include "absl/time/time.h"
-#include "proto/serving/stream_host.h"
+#include "common/rpc/stream_host.h"
+#include "server/jobs/job_table.h"
 #include "server/metrics/metrics.h"
 #include "server/options.h"
 #include "server/runtime/executor.h"
-#include "server/runtime/job_table.h"
 #include "server/runtime/limits.h"
 #include "server/runtime/memory_budget.h"
 #include "server/storage/store.h"

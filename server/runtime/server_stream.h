@@ -1,7 +1,7 @@
 // The base of the server's streaming calls.
 #pragma once
 
-#include "proto/serving/stream_reactor.h"
+#include "common/rpc/stream_reactor.h"
 #include "server/runtime/runtime.h"
 
 namespace gradwire::server {

@@ -10,9 +10,9 @@
 #include <optional>
 
 #include "absl/status/status_macros.h"
-#include "common/io/archive.h"
-#include "common/io/errors.h"
-#include "common/io/file.h"
+#include "common/base/archive.h"
+#include "common/base/errors.h"
+#include "common/base/file.h"
 
 namespace gradwire::server {
 namespace {

@@ -1,8 +1,8 @@
 #include "server/storage/table_store.h"
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
-#include "common/io/file.h"
+#include "common/base/errors.h"
+#include "common/base/file.h"
 
 namespace gradwire::server {
 

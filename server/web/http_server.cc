@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 #include "httplib.h"
 
 namespace gradwire::server {

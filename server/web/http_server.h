@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/credentials.h"
+#include "common/rpc/credentials.h"
 
 namespace httplib {
 class Server;

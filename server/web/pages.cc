@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/io/clock.h"
+#include "common/base/clock.h"
 #include "server/web/status_page.h"
 
 namespace gradwire::server {

@@ -7,8 +7,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "common/io/clock.h"
-#include "common/io/sha256.h"
+#include "common/base/clock.h"
+#include "common/base/sha256.h"
 #include "server/web/plot.h"
 
 namespace gradwire::server {

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "server/runtime/job.h"
+#include "server/jobs/job.h"
 
 namespace gradwire::server {
 

@@ -1,5 +1,5 @@
 // The diffusion methods in memory: all ranks' weights are one vector, which a matrix mixes.
-#include "common/topology/diffusion.h"
+#include "gradwire/topology.h"
 
 #include <cmath>
 

@@ -2,9 +2,9 @@
 #include <map>
 
 #include "common/experience/advantages.h"
-#include "common/experience/collate.h"
 #include "common/experience/item_format.h"
 #include "common/experience/selectors.h"
+#include "gradwire/experience.h"
 #include "tests/support/checks.h"
 
 namespace gradwire::experience {

@@ -4,9 +4,9 @@
 #include <map>
 
 #include "absl/strings/escaping.h"
+#include "common/base/random.h"
 #include "common/codec/golomb.h"
 #include "common/compression/bit_counts.h"
-#include "common/io/random.h"
 #include "tests/support/checks.h"
 #include "tests/support/slow_decoder.h"
 #include "tests/support/tensors.h"

@@ -1,4 +1,4 @@
-#include "common/io/reuse.h"
+#include "common/base/reuse.h"
 
 #include "tests/support/checks.h"
 

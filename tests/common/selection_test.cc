@@ -4,9 +4,9 @@
 #include <numeric>
 
 #include "absl/crc/crc32c.h"
+#include "common/base/random.h"
 #include "common/compression/bit_counts.h"
 #include "common/compression/error_feedback.h"
-#include "common/io/random.h"
 #include "common/tensor/bit_kernels.h"
 #include "common/tensor/kernels.h"
 #include "hwy/targets.h"

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <set>
 
-#include "common/io/random.h"
+#include "common/base/random.h"
 #include "common/sinkhorn/route.h"
 #include "hwy/targets.h"
 #include "tests/support/checks.h"

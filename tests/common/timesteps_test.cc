@@ -1,4 +1,4 @@
-#include "common/timesteps/timestep_sampler.h"
+#include "gradwire/timesteps.h"
 #include "tests/support/checks.h"
 
 namespace gradwire {

@@ -1,10 +1,10 @@
 // What the server and its clients read as replay items, and what users give as edge lists.
 #include "absl/log/check.h"
 #include "common/experience/advantages.h"
-#include "common/experience/collate.h"
 #include "common/experience/fields.h"
 #include "common/experience/item_format.h"
-#include "common/topology/graph.h"
+#include "gradwire/experience.h"
+#include "gradwire/topology.h"
 
 namespace gradwire::experience {
 namespace {

@@ -1,12 +1,12 @@
 // What users store: checkpoints, the worker state within them, and encoded tensors.
 #include "absl/log/check.h"
-#include "common/io/archive.h"
-#include "common/io/bytes.h"
+#include "common/base/archive.h"
+#include "common/base/bytes.h"
 #include "gradwire/stored/v1/stored.pb.h"
 #include "proto/convert.h"
 #include "tests/support/tensors.h"
 #include "worker/app/train/checkpoint.h"
-#include "worker/client/participant.h"
+#include "worker/client/exchange/participant.h"
 
 namespace gradwire {
 namespace {

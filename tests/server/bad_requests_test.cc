@@ -1,18 +1,18 @@
 // What a broken client can send, over a real socket.
-#include "common/io/archive.h"
+#include "common/base/archive.h"
 #include "proto/convert.h"
 #include "tests/support/checks.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/tensors.h"
-#include "worker/client/exchange_stream.h"
-#include "worker/client/session.h"
+#include "worker/client/exchange/exchange_stream.h"
+#include "worker/client/session/session.h"
 
 namespace gradwire {
 namespace {
 
 class BadRequests : public testing::Test {
  protected:
-  using Raw = client::RpcStream<v1::RunRequest, v1::RunResponse>;
+  using Raw = RpcStream<v1::RunRequest, v1::RunResponse>;
 
   void SetUp() override { ASSERT_OK(good_.Sync()); }
 
@@ -44,14 +44,14 @@ class BadRequests : public testing::Test {
 
   // The status with which the server ends a stream of these requests.
   absl::Status Outcome(const std::vector<v1::RunRequest>& requests) const {
-    client::Patience patience(absl::Seconds(10));
+    Deadline deadline(absl::Seconds(10));
     Raw stream(session_->endpoint(), absl::Seconds(10), "/gradwire.v1.ExchangeService/Run");
-    ABSL_RETURN_IF_ERROR(stream.Write(requests[0], patience));
-    ABSL_RETURN_IF_ERROR(stream.Read(patience).status());
+    ABSL_RETURN_IF_ERROR(stream.Write(requests[0], deadline));
+    ABSL_RETURN_IF_ERROR(stream.Read(deadline).status());
     for (size_t i = 1; i < requests.size(); ++i) {
-      ABSL_RETURN_IF_ERROR(stream.Write(requests[i], patience));
+      ABSL_RETURN_IF_ERROR(stream.Write(requests[i], deadline));
     }
-    return stream.Read(patience).status();
+    return stream.Read(deadline).status();
   }
 
   GroupOptions Options(int rank) const {

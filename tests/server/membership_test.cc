@@ -1,9 +1,9 @@
-#include "server/runtime/membership.h"
+#include "server/jobs/membership.h"
 
 #include <algorithm>
 #include <set>
 
-#include "server/runtime/quorum.h"
+#include "server/jobs/quorum.h"
 #include "tests/support/checks.h"
 
 namespace gradwire::server {

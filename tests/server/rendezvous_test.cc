@@ -1,4 +1,4 @@
-#include "server/runtime/rendezvous.h"
+#include "server/meetings/rendezvous.h"
 
 #include "tests/support/checks.h"
 

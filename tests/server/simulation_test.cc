@@ -4,11 +4,11 @@
 #include <map>
 #include <memory>
 
-#include "common/io/random.h"
+#include "common/base/random.h"
 #include "server/exchange/coordinator.h"
 #include "tests/support/checks.h"
 #include "tests/support/tensors.h"
-#include "worker/client/participant.h"
+#include "worker/client/exchange/participant.h"
 
 namespace gradwire::server {
 namespace {

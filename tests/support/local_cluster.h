@@ -7,8 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "gradwire/exchange.h"
 #include "server/server.h"
-#include "worker/client/exchange.h"
 
 namespace gradwire {
 

@@ -5,13 +5,13 @@
 #include "common/experience/item_format.h"
 #include "common/sinkhorn/gradients.h"
 #include "common/sinkhorn/route.h"
+#include "gradwire/neighbor_mixer.h"
+#include "gradwire/replay.h"
 #include "tests/support/checks.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/tensors.h"
-#include "worker/client/group_access.h"
-#include "worker/client/neighbor_mixer.h"
-#include "worker/client/replay_buffer.h"
-#include "worker/client/table_lines.h"
+#include "worker/client/replay/table_client.h"
+#include "worker/client/session/group_access.h"
 
 namespace gradwire {
 namespace {
@@ -51,7 +51,7 @@ TEST(Replay, ThreadsAppendSampleAndNormaliseWhileTheServerRestarts) {
 TEST(Replay, TheServerChecksItemsFromAClientThatDoesNot) {
   const LocalCluster cluster;
   const auto group = cluster.Join(0, 1);
-  client::TableLines lines(client::GroupAccess::session(*group), "table", 0);
+  client::TableClient lines(client::GroupAccess::session(*group), "table", 0);
   const auto append = [&](std::string payload) {
     v1::UseRequest request;
     request.mutable_change()->mutable_append();

@@ -5,9 +5,9 @@
 #include <fstream>
 
 #include "CLI/CLI.hpp"
-#include "common/io/clock.h"
-#include "common/io/file.h"
-#include "proto/program.h"
+#include "common/base/clock.h"
+#include "common/base/file.h"
+#include "common/base/program.h"
 #include "worker/app/tasks/task_flags.h"
 #include "worker/app/train/flags.h"
 #include "worker/app/train/train.h"

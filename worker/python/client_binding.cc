@@ -5,8 +5,8 @@
 #include <tuple>
 #include <vector>
 
+#include "gradwire/training.h"
 #include "pybind11/native_enum.h"
-#include "worker/client/replica.h"
 #include "worker/python/binding.h"
 
 namespace gradwire::python {

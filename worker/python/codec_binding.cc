@@ -3,10 +3,10 @@
 #include <string>
 #include <vector>
 
+#include "common/base/errors.h"
 #include "common/compression/bit_counts.h"
 #include "common/compression/encoded_tensor.h"
 #include "common/compression/error_feedback.h"
-#include "common/io/errors.h"
 #include "pybind11/native_enum.h"
 #include "worker/python/binding.h"
 

@@ -2,7 +2,7 @@
 #include <string>
 #include <vector>
 
-#include "worker/client/replay_buffer.h"
+#include "gradwire/replay.h"
 #include "worker/python/binding.h"
 
 namespace gradwire::python {

@@ -2,9 +2,9 @@
 
 #include "common/sinkhorn/gradients.h"
 #include "common/sinkhorn/route.h"
-#include "common/timesteps/timestep_sampler.h"
+#include "gradwire/timesteps.h"
 #include "pybind11/native_enum.h"
-#include "worker/client/group_access.h"
+#include "worker/client/session/group_access.h"
 #include "worker/python/binding.h"
 
 namespace gradwire::python {

@@ -2,8 +2,8 @@
 #include <tuple>
 #include <vector>
 
+#include "gradwire/neighbor_mixer.h"
 #include "pybind11/native_enum.h"
-#include "worker/client/neighbor_mixer.h"
 #include "worker/python/binding.h"
 
 namespace gradwire::python {

@@ -1,7 +1,7 @@
-#include "worker/torch/neighbors.h"
+#include "gradwire/torch/neighbors.h"
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 #include "worker/torch/staging.h"
 
 namespace gradwire {

@@ -1,11 +1,11 @@
-#include "worker/torch/replay.h"
+#include "gradwire/torch/replay.h"
 
 #include <algorithm>
 #include <array>
 
 #include "ATen/ops/from_blob.h"
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 
 namespace gradwire {
 namespace {

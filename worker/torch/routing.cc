@@ -1,16 +1,16 @@
-#include "worker/torch/routing.h"
+#include "gradwire/torch/routing.h"
 
 #include <functional>
 #include <stdexcept>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 #include "common/sinkhorn/gradients.h"
 #include "common/sinkhorn/route.h"
 #include "torch/autograd.h"
 #include "torch/types.h"
-#include "worker/client/group_access.h"
+#include "worker/client/session/group_access.h"
 #include "worker/torch/staging.h"
 
 namespace gradwire {

@@ -5,8 +5,8 @@
 
 #include "ATen/core/Tensor.h"
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
-#include "common/tensor/view.h"
+#include "common/base/errors.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire {
 

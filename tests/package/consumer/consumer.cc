@@ -1,9 +1,9 @@
 // A user's LibTorch program, built against the installed package: it fits y = 3x.
 #include <iostream>
 
+#include "gradwire/torch/optimizer.h"
 #include "torch/nn/modules/linear.h"
 #include "torch/optim/sgd.h"
-#include "worker/torch/gradwire.h"
 
 int main() {
   torch::nn::Linear model(torch::nn::LinearOptions(1, 1).bias(false));

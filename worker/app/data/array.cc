@@ -12,8 +12,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "common/io/errors.h"
-#include "common/tensor/layout.h"
+#include "common/base/errors.h"
+#include "gradwire/tensor.h"
 
 namespace gradwire::app {
 namespace {

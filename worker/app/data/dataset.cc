@@ -10,8 +10,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "common/io/errors.h"
-#include "common/io/file.h"
+#include "common/base/errors.h"
+#include "common/base/file.h"
 
 namespace gradwire::app {
 namespace {

@@ -2,8 +2,8 @@
 // elements, all big-endian.
 #include <array>
 
-#include "common/io/bytes.h"
-#include "common/io/errors.h"
+#include "common/base/bytes.h"
+#include "common/base/errors.h"
 #include "worker/app/data/array.h"
 
 namespace gradwire::app {

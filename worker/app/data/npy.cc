@@ -8,8 +8,8 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "common/io/bytes.h"
-#include "common/io/errors.h"
+#include "common/base/bytes.h"
+#include "common/base/errors.h"
 #include "worker/app/data/array.h"
 
 namespace gradwire::app {

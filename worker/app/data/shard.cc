@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/io/errors.h"
-#include "common/io/random.h"
+#include "common/base/errors.h"
+#include "common/base/random.h"
 
 namespace gradwire::app {
 

@@ -1,9 +1,9 @@
-#include "common/io/random.h"
+#include "common/base/random.h"
+#include "gradwire/torch/optimizer.h"
+#include "gradwire/torch/routing.h"
 #include "torch/nn.h"
 #include "torch/optim/adam.h"
 #include "worker/app/tasks/sharded_task.h"
-#include "worker/torch/gradwire.h"
-#include "worker/torch/routing.h"
 
 namespace gradwire::app {
 namespace {

@@ -1,11 +1,11 @@
 #include "absl/strings/str_cat.h"
 #include "common/sinkhorn/route.h"
+#include "gradwire/torch/optimizer.h"
+#include "gradwire/torch/routing.h"
 #include "torch/nn.h"
 #include "torch/optim/sgd.h"
 #include "worker/app/tasks/sharded_task.h"
-#include "worker/client/group_access.h"
-#include "worker/torch/gradwire.h"
-#include "worker/torch/routing.h"
+#include "worker/client/session/group_access.h"
 
 namespace gradwire::app {
 namespace {

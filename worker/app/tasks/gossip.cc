@@ -1,7 +1,7 @@
+#include "gradwire/neighbor_mixer.h"
 #include "torch/optim/sgd.h"
 #include "worker/app/tasks/sharded_task.h"
 #include "worker/app/train/models.h"
-#include "worker/client/neighbor_mixer.h"
 
 namespace gradwire::app {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "common/io/errors.h"
-#include "common/io/file.h"
+#include "common/base/errors.h"
+#include "common/base/file.h"
 #include "worker/app/data/array.h"
 #include "worker/app/tasks/task_support.h"
 

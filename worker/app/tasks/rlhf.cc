@@ -1,12 +1,12 @@
 // Every rank takes part in each round. An actor pushes no gradient and weighs nothing, so it
 // follows the policy for the price of the compressed results.
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
-#include "common/io/random.h"
+#include "common/base/errors.h"
+#include "common/base/random.h"
+#include "gradwire/torch/optimizer.h"
 #include "torch/optim/adam.h"
 #include "worker/app/tasks/task_support.h"
 #include "worker/app/tasks/token_policy.h"
-#include "worker/torch/gradwire.h"
 
 namespace gradwire::app {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <map>
 
+#include "common/base/file.h"
 #include "common/compression/method.h"
-#include "common/io/file.h"
-#include "worker/app/connection_flags.h"
+#include "common/rpc/connection_flags.h"
 
 namespace gradwire::app {
 namespace {

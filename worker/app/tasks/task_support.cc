@@ -3,8 +3,8 @@
 #include <iostream>
 
 #include "absl/status/status_macros.h"
-#include "common/io/errors.h"
-#include "common/io/file.h"
+#include "common/base/errors.h"
+#include "common/base/file.h"
 #include "nlohmann/json.hpp"
 
 namespace gradwire::app {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "gradwire/group.h"
 #include "worker/app/tasks/tasks.h"
 #include "worker/app/train/progress.h"
-#include "worker/client/group.h"
 
 namespace gradwire::app {
 

@@ -7,11 +7,11 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "common/compression/options.h"
-#include "common/topology/diffusion.h"
 #include "common/topology/regression.h"
+#include "gradwire/compression.h"
+#include "gradwire/group_options.h"
+#include "gradwire/topology.h"
 #include "worker/app/data/shard.h"
-#include "worker/client/options.h"
 
 namespace gradwire::app {
 

@@ -4,8 +4,8 @@
 
 #include <utility>
 
+#include "gradwire/torch/replay.h"
 #include "torch/nn.h"
-#include "worker/torch/replay.h"
 
 namespace gradwire::app {
 

@@ -6,10 +6,10 @@
 #include <numeric>
 #include <utility>
 
+#include "gradwire/group.h"
 #include "torch/types.h"
 #include "torch/utils.h"
 #include "worker/app/data/dataset.h"
-#include "worker/client/group.h"
 
 namespace gradwire::app {
 

@@ -3,8 +3,8 @@
 #include <array>
 
 #include "absl/status/status_macros.h"
-#include "common/io/archive.h"
-#include "common/io/errors.h"
+#include "common/base/archive.h"
+#include "common/base/errors.h"
 #include "gradwire/stored/v1/stored.pb.h"
 
 namespace gradwire::app {

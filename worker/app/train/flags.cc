@@ -2,9 +2,9 @@
 
 #include <cmath>
 
+#include "common/base/errors.h"
 #include "common/compression/method.h"
-#include "common/io/errors.h"
-#include "worker/app/connection_flags.h"
+#include "common/rpc/connection_flags.h"
 #include "worker/app/data/dataset.h"
 
 namespace gradwire::app {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "common/io/errors.h"
+#include "common/base/errors.h"
 #include "torch/nn.h"
 
 namespace gradwire::app {

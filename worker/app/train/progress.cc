@@ -7,7 +7,7 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
-#include "common/io/clock.h"
+#include "common/base/clock.h"
 #include "indicators/progress_bar.hpp"
 
 namespace gradwire::app {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "gradwire/training.h"
 #include "worker/app/data/shard.h"
-#include "worker/client/replica.h"
 
 namespace gradwire::app {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "worker/client/stats.h"
+#include "gradwire/stats.h"
 
 namespace gradwire::app {
 

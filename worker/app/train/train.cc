@@ -6,9 +6,10 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "common/io/clock.h"
-#include "common/io/errors.h"
-#include "common/io/file.h"
+#include "common/base/clock.h"
+#include "common/base/errors.h"
+#include "common/base/file.h"
+#include "gradwire/torch/optimizer.h"
 #include "torch/optim/sgd.h"
 #include "torch/serialize.h"
 #include "torch/utils.h"
@@ -17,7 +18,6 @@
 #include "worker/app/train/models.h"
 #include "worker/app/train/progress.h"
 #include "worker/app/train/summary.h"
-#include "worker/torch/gradwire.h"
 
 namespace gradwire::app {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
+#include "common/base/sha256.h"
 #include "common/compression/update.h"
-#include "common/io/sha256.h"
 #include "proto/convert.h"
 
 namespace gradwire::client {
@@ -38,7 +38,7 @@ v1::Letter LetterFor(DType dtype, std::span<const int64_t> shape) {
   return letter;
 }
 
-absl::Status CheckMatches(const Parcel& mine, const Parcel& theirs, int rank) {
+absl::Status CheckMatches(const PeerMessage& mine, const PeerMessage& theirs, int rank) {
   const v1::Letter& own = mine.letter;
   const v1::Letter& other = theirs.letter;
   if (!other.failure().empty()) {
@@ -70,7 +70,7 @@ absl::Status Neighborhood::Alone(absl::FunctionRef<absl::Status()> work)
   const absl::Cleanup unlock = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { calling_.unlock(); };
   ABSL_RETURN_IF_ERROR(session_.Check());
   absl::Status status = work();
-  if (!session_.Check().ok()) office_.reset();
+  if (!session_.Check().ok()) peers_.reset();
   return status;
 }
 
@@ -80,22 +80,22 @@ std::optional<Neighborhood::Chosen> Neighborhood::chosen() const {
 }
 
 absl::Status Neighborhood::Meet(const Chosen& proposal) {
-  if (!office_) {
-    auto office = PostOffice::Open(session_);
-    if (!office.ok()) return meeting_.Fail(office.status());
-    office_ = *std::move(office);
+  if (!peers_) {
+    auto peers = PeerExchange::Open(session_);
+    if (!peers.ok()) return meeting_.Fail(peers.status());
+    peers_ = *std::move(peers);
   }
   v1::MeetRequest request;
   v1::TopologyProposal& topology = *request.mutable_topology();
   const Sha256Digest digest = Sha256(std::array{View(proposal.graph.weights()).bytes()});
   topology.mutable_digest()->assign(digest.begin(), digest.end());
   topology.set_weighted(proposal.weighted);
-  topology.set_address(office_->address());
+  topology.set_address(peers_->address());
   if (session_.join().rank() == 0) ListEdges(proposal.graph, topology);
   ABSL_ASSIGN_OR_RETURN(const v1::MeetResponse response, meeting_.Attend(std::move(request)));
   const auto& addresses = response.peers().addresses();
   if (addresses.size() != proposal.graph.size()) return Damaged("the server left out addresses");
-  office_->StartEpoch(response.number(), {addresses.begin(), addresses.end()});
+  peers_->StartEpoch(response.number(), {addresses.begin(), addresses.end()});
   met_ = true;
   return absl::OkStatus();
 }
@@ -106,7 +106,7 @@ absl::Status Neighborhood::SetTopology(const Graph& graph, bool weighted) {
     return Invalid("the graph has ", graph.size(), " ranks, and the job has ", world_size);
   }
   return Alone([&]() -> absl::Status {
-    if (office_ && office_->unfinished()) {
+    if (peers_ && peers_->unfinished()) {
       return Refused("the topology cannot change while a neighbour exchange is unfinished");
     }
     Chosen proposal = {graph, weighted};
@@ -145,9 +145,9 @@ absl::Status Neighborhood::Step(v1::Letter letter,
   const absl::Status encoded = payload.status();
   // The neighbours are waiting, and should hear why there are no values.
   if (!encoded.ok()) letter.set_failure(PlainLine(encoded.message()));
-  const Parcel mine = {std::move(letter), Share(std::move(payload).value_or(""))};
+  const PeerMessage mine = {std::move(letter), Share(std::move(payload).value_or(""))};
   const absl::Time swap_start = SteadyNow();
-  const absl::StatusOr<std::vector<Parcel>> received = office_->Swap(mine, mixing);
+  const absl::StatusOr<std::vector<PeerMessage>> received = peers_->Swap(mine, mixing);
   const double wait_seconds = SecondsSince(swap_start);
   meter.Update([&](Stats& stats) { stats.wait_seconds += wait_seconds; });
   if (received.ok()) ++swaps_;
@@ -227,7 +227,7 @@ absl::StatusOr<std::vector<double>> Neighborhood::Diffuse(
 
 void Neighborhood::Flush() {
   Alone([this] {
-    if (office_) office_->Flush();
+    if (peers_) peers_->Flush();
     return absl::OkStatus();
   }).IgnoreError();
 }
@@ -235,7 +235,7 @@ void Neighborhood::Flush() {
 // It must not wait: a signal handler may be closing the group from within a call.
 void Neighborhood::Shut() {
   if (!calling_.try_lock()) return;
-  office_.reset();
+  peers_.reset();
   calling_.unlock();
 }
 

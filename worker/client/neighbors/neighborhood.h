@@ -5,10 +5,10 @@
 #include <memory>
 #include <optional>
 
-#include "common/topology/diffusion.h"
 #include "common/topology/mixing.h"
-#include "worker/client/meeting.h"
-#include "worker/client/neighbors/post_office.h"
+#include "gradwire/topology.h"
+#include "worker/client/neighbors/peer_exchange.h"
+#include "worker/client/session/meeting.h"
 
 namespace gradwire::client {
 
@@ -58,7 +58,7 @@ class Neighborhood {
   Session& session_;
   absl::Mutex calling_;  // Guards the next three.
   Meeting meeting_;
-  std::unique_ptr<PostOffice> office_;
+  std::unique_ptr<PeerExchange> peers_;
   bool met_ = false;
   std::atomic<uint64_t> swaps_ = 0;
 

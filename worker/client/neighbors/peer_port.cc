@@ -3,10 +3,10 @@
 #include <array>
 #include <chrono>
 
+#include "common/rpc/delivery.h"
+#include "common/rpc/grpc_server.h"
+#include "common/rpc/listen.h"
 #include "gradwire/v1/neighbors.grpc.pb.h"
-#include "proto/serving/delivery.h"
-#include "proto/serving/grpc_server.h"
-#include "proto/serving/listen.h"
 
 namespace gradwire::client {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "proto/serving/mailbox.h"
-#include "worker/client/session.h"
+#include "common/rpc/mailbox.h"
+#include "worker/client/session/session.h"
 
 namespace gradwire::client {
 

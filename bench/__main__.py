@@ -1,0 +1,33 @@
+"""./run bench [NAME]: each benchmark prints a table, and fails if it misses a target."""
+
+import importlib
+import sys
+import tempfile
+
+from bench.report import BUILD, describe_machine
+from tests.support.cluster import Cluster
+
+BENCHMARKS = (
+    *("link", "codec", "tensors", "train", "chaos", "scale", "sizes", "large", "finetune"),
+    *("replay", "sinkhorn", "neighbors", "paper"),
+)
+
+
+def main(names):
+    if unknown := set(names) - set(BENCHMARKS):
+        print(f"no benchmark {unknown.pop()}; there are {', '.join(BENCHMARKS)}", file=sys.stderr)
+        return 2
+    print(describe_machine())
+    missed = []
+    for name in names or BENCHMARKS:
+        benchmark = importlib.import_module(f"bench.{name}")
+        print(f"\n## {name}\n\n{benchmark.__doc__}\n", flush=True)
+        # Under build/, because the temporary folder may be memory, where writing costs nothing.
+        with tempfile.TemporaryDirectory(dir=BUILD) as folder, Cluster(folder) as cluster:
+            missed += [f"{name}: {target}" for target, met in benchmark.run(cluster) if not met]
+    print("\nMissed:\n" + "\n".join(missed) if missed else "\nEvery target was met.")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

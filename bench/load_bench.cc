@@ -1,0 +1,136 @@
+// Loads a running server, for bench/scale.py and large.py. Prints one JSON line a report.
+//
+//   load_bench scale ADDRESS WORKERS ROUNDS REPORT_EVERY
+//   load_bench large ADDRESS
+#include <iostream>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/log/check.h"
+#include "common/base/archive.h"
+#include "gradwire/exchange.h"
+#include "nlohmann/json.hpp"
+#include "proto/convert.h"
+#include "tests/support/tensors.h"
+#include "worker/client/exchange/exchange_stream.h"
+#include "worker/client/session/session.h"
+
+namespace gradwire {
+namespace {
+
+// A worker with its own connections and heartbeats that pushes ready-made payloads, so that the
+// machine's time goes to the server and not to the workers' arithmetic.
+struct LightWorker {
+  std::shared_ptr<client::Session> session;
+  std::unique_ptr<client::ExchangeStream> stream;
+};
+
+LightWorker OpenLightWorker(const GroupOptions& options, const ExchangeSpec& spec) {
+  LightWorker worker = {client::Session::Connect(options).value(), nullptr};
+  client::Session& session = *worker.session;
+  worker.stream = std::make_unique<client::ExchangeStream>(session.endpoint(), session.lease(),
+                                                           session.meter());
+  v1::RunRequest request;
+  request.mutable_open()->set_job(options.job);
+  request.mutable_open()->set_exchange("model");
+  request.mutable_open()->set_rank(session.join().rank());
+  request.mutable_open()->set_incarnation(session.join().incarnation());
+  *request.mutable_open()->mutable_spec() = ToProto(spec);
+  Deadline deadline = session.NewDeadline();
+  CHECK_OK(worker.stream->Send({request}, deadline));
+  CHECK_OK(worker.stream->Receive(0, deadline));
+  return worker;
+}
+
+void SetWeights(Group& group, const ExchangeSpec& spec, Values& weights) {
+  Slot slot = {MutableView(weights)};
+  CHECK_OK(Exchange::Create(group, "model", spec).value()->Sync({&slot, 1}));
+}
+
+void Scale(const std::string& address, int world_size, uint64_t rounds, uint64_t report_every) {
+  constexpr size_t kParameters = 1'000'000;
+  const ExchangeSpec spec = {ExchangeKind::kWeights, LayoutOf({kParameters}),
+                             RecipeFor(Stc(0.0025))};
+  GroupOptions options = {.server = address, .job = "scale", .rank = 0, .world_size = world_size};
+  Values values = Gaussian(kParameters, 0);
+  SetWeights(*Group::Connect(options).value(), spec, values);
+  // More payloads than workers, so that no two pushes of a round share their positions.
+  std::vector<SharedBytes> payloads;
+  std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed): runs are to be alike.
+  for (int i = 0; i <= world_size; ++i) {
+    std::ranges::shuffle(values, random);
+    payloads.push_back(Share(PayloadOf(values, spec.recipe.uplink)));
+  }
+  std::vector<LightWorker> workers;
+  for (int rank = 0; rank < world_size; ++rank) {
+    options.rank = rank;
+    workers.push_back(OpenLightWorker(options, spec));
+  }
+  absl::Time start = SteadyNow();
+  for (uint64_t round = 1; round <= rounds; ++round) {
+    Deadline deadline(absl::Seconds(60));
+    for (size_t rank = 0; rank < workers.size(); ++rank) {
+      Whole<v1::RunRequest> push = {{}, payloads[(rank + round) % payloads.size()]};
+      push.head.mutable_push()->set_round(round);
+      push.head.mutable_push()->set_digest(Crc32c(*push.payload));
+      CHECK_OK(workers[rank].stream->Send(std::move(push), deadline));
+    }
+    for (const LightWorker& worker : workers) {
+      CHECK(worker.stream->Receive(UINT32_MAX, deadline).value().head.result().counted());
+    }
+    if (round % report_every != 0) continue;
+    const double seconds = SecondsSince(start) / static_cast<double>(report_every);
+    std::cout << nlohmann::json{{"round", round}, {"seconds", seconds}} << "\n" << std::flush;
+    start = SteadyNow();
+  }
+}
+
+// One worker uploads a model of over 2 GiB and trains a round; another then downloads it.
+void Large(const std::string& address) {
+  constexpr size_t kParameters = 560'000'000;
+  const ExchangeSpec spec = {ExchangeKind::kWeights, LayoutOf({kParameters}),
+                             RecipeFor(Stc(0.001))};
+  for (int rank = 0; rank < 2; ++rank) {
+    const auto group = Group::Connect({.server = address,
+                                       .job = "large",
+                                       .rank = rank,
+                                       .world_size = 2,
+                                       .min_workers = 1,
+                                       .straggler_seconds = 0})
+                           .value();
+    Values weights(kParameters);
+    for (size_t i = 0; i < kParameters && rank == 0; ++i) weights[i] = static_cast<float>(i % 1009);
+    Slot slot = {MutableView(weights)};
+    const auto exchange = Exchange::Create(*group, "model", spec).value();
+    const absl::Time start = SteadyNow();
+    CHECK_OK(exchange->Sync({&slot, 1}));
+    const double seconds = SecondsSince(start);
+    if (rank == 0) {
+      for (float& weight : weights) weight *= 0.5F;
+      CHECK(exchange->Step({&slot, 1}).value().counted);
+    }
+    const Stats stats = group->stats();
+    std::cout << nlohmann::json{{"bytes", stats.up.snapshot_bytes + stats.down.snapshot_bytes},
+                                {"seconds", seconds},
+                                {"round", exchange->round()},
+                                {"sha256", exchange->WeightsSha256()}}
+              << "\n"
+              << std::flush;
+  }
+}
+
+}  // namespace
+}  // namespace gradwire
+
+int main(int argc, char** argv) {
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (words.size() == 5 && words[0] == "scale") {
+    gradwire::Scale(words[1], std::stoi(words[2]), std::stoull(words[3]), std::stoull(words[4]));
+  } else if (words.size() == 2 && words[0] == "large") {
+    gradwire::Large(words[1]);
+  } else {
+    std::cerr << "usage: load_bench scale ADDRESS WORKERS ROUNDS REPORT_EVERY | large ADDRESS\n";
+    return 2;
+  }
+}

@@ -1,0 +1,42 @@
+"""Other projects' packages, in environments of their own under build/."""
+
+import site
+import subprocess
+import sys
+
+from bench.report import BUILD
+
+
+def python_with(*packages):
+    """A Python that has the toolchain's packages and these. This process can import them too."""
+    folder = BUILD / f"{packages[0].split('=')[0]}-venv"
+    subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", folder], check=True)
+    python = folder / "bin" / "python"
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+    site.addsitedir(next(folder.glob("lib/python*/site-packages")))
+    return python
+
+
+def python_with_reverb():
+    """Reverb's last release is for Python 3.11, and needs its library."""
+    folder = BUILD / "reverb-env"
+    python = folder / "bin" / "python"
+    if not python.exists():
+        create = ["micromamba", "create", "--quiet", "--yes", "--prefix", folder]
+        subprocess.run([*create, "--channel", "conda-forge", "python=3.11", "pip"], check=True)
+    packages = ["dm-reverb==0.14.0", "tensorflow-cpu==2.14.1", "numpy<2"]
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+    return python
+
+
+def new_figure(columns, width=9, height=3.6, **options):
+    python_with("matplotlib")
+    from matplotlib.figure import Figure
+
+    figure = Figure((width, height), dpi=110, layout="constrained")
+    return figure, figure.subplots(1, columns, **options)
+
+
+def save_figure(figure, name):
+    figure.savefig(BUILD / name, metadata={"Software": None})
+    print(f"\nThe plot is in build/{name}.")

@@ -1,0 +1,165 @@
+#include "common/round/aggregation.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <utility>
+
+#include "common/tensor/kernels.h"
+
+namespace gradwire {
+namespace {
+
+bool AllAbsent(std::span<const Contribution> parts) {
+  return std::ranges::all_of(parts, [](const Contribution& part) { return part.tensor->absent(); });
+}
+
+// Sums for a short stretch of a tensor. Visiting them takes time in proportion to those touched.
+class SumWindow {
+ public:
+  static constexpr size_t kSize = 32768;
+
+  explicit SumWindow(size_t tensor_size) : sums_(std::min(kSize, tensor_size)) {}
+
+  void Add(size_t offset, double value) {
+    sums_[offset] += value;
+    touched_[offset / 64] |= uint64_t{1} << (offset % 64);
+    touched_words_[offset / 4096] |= uint64_t{1} << (offset / 64 % 64);
+  }
+
+  // Calls `visit(offset, sum)` in order, and leaves the window empty.
+  template <typename Visit>
+  void Drain(Visit visit) {
+    for (size_t group = 0; group < touched_words_.size(); ++group) {
+      // One loop over both levels, because the end of an inner one could not be predicted.
+      for (uint64_t words = std::exchange(touched_words_[group], 0); words != 0;) {
+        const size_t word = 64 * group + std::countr_zero(words);
+        const size_t offset = 64 * word + std::countr_zero(touched_[word]);
+        touched_[word] &= touched_[word] - 1;
+        words &= words - (touched_[word] == 0 ? 1 : 0);
+        visit(offset, std::exchange(sums_[offset], 0));
+      }
+    }
+  }
+
+ private:
+  std::vector<double> sums_;
+  std::array<uint64_t, kSize / 64> touched_ = {};
+  std::array<uint64_t, kSize / 4096> touched_words_ = {};
+};
+
+// Merges the lists a window at a time, starting each window at the lowest index not yet summed.
+SparseForm SparseMean(std::span<const Contribution> parts, double total_weight) {
+  struct Cursor {
+    const SparseForm* list;
+    double weight;
+    size_t next;
+  };
+  std::vector<Cursor> cursors;
+  uint64_t begin = UINT64_MAX;
+  size_t entries = 0;
+  for (const Contribution& part : parts) {
+    const auto* list = std::get_if<SparseForm>(&part.tensor->form);
+    if (list == nullptr || list->indices.empty()) continue;
+    cursors.push_back({list, part.weight, 0});
+    entries += list->indices.size();
+    begin = std::min<uint64_t>(begin, list->indices[0]);
+  }
+  SparseForm mean;
+  mean.indices.reserve(std::min(entries, parts[0].tensor->size));
+  mean.values.reserve(mean.indices.capacity());
+  SumWindow window(parts[0].tensor->size);
+  while (begin != UINT64_MAX) {
+    uint64_t next_begin = UINT64_MAX;
+    for (auto& [list, weight, next] : cursors) {
+      const uint64_t end = begin + SumWindow::kSize;
+      for (; next < list->indices.size() && list->indices[next] < end; ++next) {
+        window.Add(list->indices[next] - begin, weight * list->values[next]);
+      }
+      if (next < list->indices.size()) {
+        next_begin = std::min<uint64_t>(next_begin, list->indices[next]);
+      }
+    }
+    window.Drain([&](size_t offset, double sum) {
+      const auto value = static_cast<float>(sum / total_weight);
+      if (value == 0) return;
+      mean.indices.push_back(static_cast<uint32_t>(begin + offset));
+      mean.values.push_back(value);
+    });
+    begin = next_begin;
+  }
+  return mean;
+}
+
+Tensor DenseMean(std::span<const Contribution> parts, double total_weight, DType dtype) {
+  Tensor mean(parts[0].tensor->size, dtype);
+  std::array<double, kBlockSize> block;
+  for (size_t begin = 0; begin < mean.size(); begin += kBlockSize) {
+    const std::span sums(block.data(), std::min(kBlockSize, mean.size() - begin));
+    const auto sum = [&](double scale) {
+      std::ranges::fill(sums, 0.0);
+      for (const Contribution& part : parts) {
+        AddTo(*part.tensor, part.weight * scale, MutableView(sums), begin);
+      }
+    };
+    sum(1);
+    for (double& x : sums) x /= total_weight;
+    // A sum of float64 values can overflow although their mean cannot.
+    if (dtype == DType::kFloat64 && !std::isfinite(Peak(View(sums)))) {
+      sum(1 / total_weight);
+      for (double& x : sums) x = std::clamp(x, -DBL_MAX, DBL_MAX);
+    }
+    Convert(View(sums), mean.mutable_view().Slice(begin, sums.size()));
+  }
+  return mean;
+}
+
+SignForm SignsOfAnyForm(const CompressedTensor& tensor) {
+  std::vector<float> values(tensor.size);
+  Expand(tensor, MutableView(values));
+  return SignsOf(values, 1);
+}
+
+}  // namespace
+
+CompressedTensor WeightedMean(std::span<const Contribution> parts, DType dtype) {
+  const size_t size = parts[0].tensor->size;
+  if (AllAbsent(parts)) return {size, AbsentForm{}};
+  double total_weight = 0;
+  bool sparse = true;
+  for (const Contribution& part : parts) {
+    total_weight += part.weight;
+    sparse &= part.tensor->absent() || std::holds_alternative<SparseForm>(part.tensor->form);
+  }
+  if (sparse) return {size, SparseMean(parts, total_weight)};
+  return OwningDense(DenseMean(parts, total_weight, dtype));
+}
+
+CompressedTensor MajorityVote(std::span<const Contribution> parts) {
+  const size_t size = parts[0].tensor->size;
+  if (AllAbsent(parts)) return {size, AbsentForm{}};
+  std::vector<float> votes(size);
+  double rate_sum = 0;
+  double voters = 0;
+  for (const Contribution& part : parts) {
+    const double rate = Peak(*part.tensor);
+    if (rate == 0) continue;
+    rate_sum += rate;
+    voters += 1;
+    const auto add = [&](const SignForm& signs) {
+      kernels::AddSigns(votes, 1, signs.nonzero.data(), signs.negative.data());
+    };
+    if (const auto* signs = std::get_if<SignForm>(&part.tensor->form)) {
+      add(*signs);
+    } else {
+      add(SignsOfAnyForm(*part.tensor));
+    }
+  }
+  const float rate = voters > 0 ? static_cast<float>(rate_sum / voters) : 0;
+  if (rate == 0) return {size, SparseForm{}};
+  return {size, SignsOf(votes, rate)};
+}
+
+}  // namespace gradwire

@@ -1,0 +1,27 @@
+// What one end of a link remembers about each tensor: its residual and its momentum.
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "common/compression/error_feedback.h"
+#include "gradwire/tensor.h"
+
+namespace gradwire {
+
+struct CompressorState {
+  // All zero, and holding no memory yet.
+  CompressorState(const Layout& layout, const Compressor& compressor);
+
+  // The residual and the momentum of each tensor in turn, as float32; empty where there is none.
+  std::vector<std::string_view> Parts() const;
+  // The reverse. An error changes nothing.
+  absl::Status Restore(std::span<const std::string_view> parts);
+
+  std::vector<ErrorFeedback> feedback;
+  std::vector<std::vector<float>> momentum;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,91 @@
+#include "common/round/downlink.h"
+
+#include <algorithm>
+#include <array>
+
+#include "common/base/random.h"
+#include "common/codec/payload.h"
+#include "common/round/aggregation.h"
+#include "common/tensor/kernels.h"
+
+namespace gradwire {
+
+std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
+                                        Aggregation aggregation) {
+  const bool weighted =
+      aggregation == Aggregation::kWeightedMean &&
+      std::ranges::any_of(pushes, [](const PushedTensors& push) { return push.examples > 0; });
+  std::vector<CompressedTensor> aggregate;
+  std::vector<Contribution> parts(pushes.size());
+  for (size_t i = 0; i < layout.size(); ++i) {
+    for (size_t p = 0; p < pushes.size(); ++p) {
+      parts[p] = {&pushes[p].tensors[i], weighted ? static_cast<double>(pushes[p].examples) : 1};
+    }
+    const bool votes = aggregation == Aggregation::kVote && layout[i].role == Role::kParameter;
+    aggregate.push_back(votes ? MajorityVote(parts) : WeightedMean(parts, HeldAs(layout[i].dtype)));
+  }
+  return aggregate;
+}
+
+Downlink::Downlink(Layout layout, const Recipe& recipe)
+    : layout_(std::move(layout)),
+      recipe_(recipe),
+      sparse_(FindMethod(recipe.downlink.method)->sparse),
+      state_(layout_, recipe.downlink) {}
+
+bool Downlink::PassesThrough(size_t tensor, const CompressedTensor& aggregate) const {
+  return aggregate.absent() || layout_[tensor].role == Role::kBuffer ||
+         (!sparse_ && !recipe_.has_outer_step());
+}
+
+CompressedTensor Downlink::OuterStep(size_t tensor, const CompressedTensor& aggregate) {
+  Tensor step(aggregate.size, DType::kFloat32);
+  Expand(aggregate, step.mutable_view());
+  const std::span values(static_cast<float*>(step.mutable_view().data), step.size());
+  const auto decay = static_cast<float>(recipe_.outer_momentum);
+  if (recipe_.outer_momentum != 0) {
+    std::vector<float>& momentum = state_.momentum[tensor];
+    momentum.resize(values.size());
+    kernels::DecayAndAdd(momentum, decay, values.data());
+    for (size_t i = 0; i < values.size(); ++i) values[i] += decay * momentum[i];
+  }
+  for (float& value : values) value *= static_cast<float>(recipe_.outer_rate);
+  return OwningDense(std::move(step));
+}
+
+std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, uint64_t round,
+                             int threads) {
+  std::vector<CompressedTensor> published;
+  SeededRandom seeds(round);
+  for (size_t i = 0; i < aggregate.size(); ++i) {
+    const RoundSettings settings = {.density = DensityInRound(recipe_.downlink, round),
+                                    .seed = seeds.Next(),
+                                    .max_magnitude = LargestFinite(layout_[i].dtype),
+                                    .threads = threads};
+    if (PassesThrough(i, aggregate[i])) {
+      published.push_back(aggregate[i]);
+    } else if (!sparse_) {
+      published.push_back(OuterStep(i, aggregate[i]));
+    } else if (recipe_.has_outer_step()) {
+      published.push_back(state_.feedback[i].CompressChecked(OuterStep(i, aggregate[i]), settings));
+    } else {
+      published.push_back(state_.feedback[i].CompressChecked(aggregate[i], settings));
+    }
+  }
+  return EncodePayload(published);
+}
+
+void Downlink::Replay(std::span<const CompressedTensor> aggregate,
+                      std::span<const CompressedTensor> published) {
+  for (size_t i = 0; i < aggregate.size(); ++i) {
+    if (PassesThrough(i, aggregate[i])) continue;
+    const CompressedTensor step =
+        recipe_.has_outer_step() ? OuterStep(i, aggregate[i]) : aggregate[i];
+    if (sparse_) {
+      state_.feedback[i].Add(step, 1);
+      state_.feedback[i].Add(published[i], -1);
+    }
+  }
+}
+
+}  // namespace gradwire

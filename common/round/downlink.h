@@ -1,0 +1,58 @@
+// The server's half of a round's mathematics: from the workers' tensors to the published result.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/round/compressor_state.h"
+#include "gradwire/compression.h"
+
+namespace gradwire {
+
+// Pushes that enter the server's state may not exceed this magnitude. It leaves workers room to
+// accumulate updates of kMaxUpdateMagnitude, and the server room for the largest outer step.
+inline constexpr double kMaxPushMagnitude = 0x1p76;
+
+struct PushedTensors {
+  std::span<const CompressedTensor> tensors;
+  uint64_t examples = 1;
+};
+
+// Aggregates at least one push, tensor by tensor. Buffers take the mean even when others vote. If
+// no push has an example, all weigh the same.
+std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
+                                        Aggregation aggregation);
+
+// The outer step and the downlink compressor, with the state of both. Not thread-safe.
+class Downlink {
+ public:
+  // Requires a valid layout and recipe.
+  Downlink(Layout layout, const Recipe& recipe);
+
+  // The payload to publish for round `round`. A tensor that no worker sent stays absent.
+  std::string Encode(std::span<const CompressedTensor> aggregate, uint64_t round, int threads = 1);
+
+  // Changes the state as Encode did when it turned `aggregate` into `published`. It selects
+  // nothing, so a stored round replays the same under any later release.
+  void Replay(std::span<const CompressedTensor> aggregate,
+              std::span<const CompressedTensor> published);
+
+  // Whether Encode changes anything, and so whether Replay is needed.
+  bool has_state() const { return sparse_ || recipe_.outer_momentum != 0; }
+
+  CompressorState& state() { return state_; }
+  const CompressorState& state() const { return state_; }
+
+ private:
+  bool PassesThrough(size_t tensor, const CompressedTensor& aggregate) const;
+  CompressedTensor OuterStep(size_t tensor, const CompressedTensor& aggregate);
+
+  Layout layout_;
+  Recipe recipe_;
+  bool sparse_;
+  CompressorState state_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,105 @@
+#include "gradwire/compression.h"
+
+#include <array>
+#include <charconv>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "common/base/errors.h"
+#include "common/compression/method.h"
+
+namespace gradwire {
+namespace {
+
+// The shortest text that reads back as `value`, so that different numbers never print alike.
+std::string ExactText(double value) {
+  std::array<char, 32> text;
+  return {text.data(), std::to_chars(text.begin(), text.end(), value + 0.0).ptr};
+}
+
+std::vector<std::pair<std::string, std::string>> Fields(const ExchangeSpec& spec) {
+  constexpr std::array kAggregations = {"mean", "weighted mean", "vote"};
+  const Recipe& recipe = spec.recipe;
+  std::vector<std::pair<std::string, std::string>> fields;
+  fields.emplace_back("kind", spec.kind == ExchangeKind::kWeights ? "weights" : "reduce");
+  const auto add_compressor = [&](const std::string& side, const Compressor& c) {
+    fields.emplace_back(side + " compressor", MethodName(c.method));
+    fields.emplace_back(side + " density", ExactText(c.density));
+    fields.emplace_back(side + " sample_fraction", ExactText(c.sample_fraction));
+    fields.emplace_back(side + " value_bits", absl::StrCat(c.value_bits));
+    fields.emplace_back(side + " momentum", ExactText(c.momentum));
+    fields.emplace_back(side + " clip_norm", ExactText(c.clip_norm));
+    fields.emplace_back(side + " warmup_rounds", absl::StrCat(c.warmup_rounds));
+  };
+  add_compressor("uplink", recipe.uplink);
+  add_compressor("downlink", recipe.downlink);
+  fields.emplace_back("aggregation", kAggregations.at(static_cast<size_t>(recipe.aggregation)));
+  fields.emplace_back("outer_rate", ExactText(recipe.outer_rate));
+  fields.emplace_back("outer_momentum", ExactText(recipe.outer_momentum));
+  return fields;
+}
+
+}  // namespace
+
+absl::Status Validate(const Recipe& recipe) {
+  constexpr double kMaxOuterRate = 1000;
+  ABSL_RETURN_IF_ERROR(Validate(recipe.uplink));
+  ABSL_RETURN_IF_ERROR(InContext("downlink", Validate(recipe.downlink)));
+  if (recipe.downlink.momentum != 0 || recipe.downlink.clip_norm != 0) {
+    return Invalid("downlink: momentum and clip_norm apply to the uplink only");
+  }
+  if (recipe.aggregation > Aggregation::kVote) return Invalid("the aggregation is unknown");
+  const bool votes = recipe.aggregation == Aggregation::kVote;
+  if (votes && recipe.uplink.method != Method::kSignSgd) {
+    return Invalid("aggregation by vote needs the uplink compressor signsgd");
+  }
+  if (recipe.downlink.method == Method::kSignSgd && (!votes || recipe.has_outer_step())) {
+    return Invalid("the downlink compressor signsgd needs aggregation by vote and no outer step");
+  }
+  if (!(recipe.outer_rate > 0 && recipe.outer_rate <= kMaxOuterRate)) {
+    return Invalid("outer_rate must be above 0 and at most ", kMaxOuterRate, ", not ",
+                   recipe.outer_rate);
+  }
+  if (!(recipe.outer_momentum >= 0 && recipe.outer_momentum <= kMaxMomentum)) {
+    return Invalid("outer_momentum must be from 0 to ", kMaxMomentum, ", not ",
+                   recipe.outer_momentum);
+  }
+  return absl::OkStatus();
+}
+
+Recipe RecipeFor(const Compressor& uplink) {
+  Recipe recipe = {.uplink = uplink};
+  if (uplink.method == Method::kStc) recipe.downlink = uplink;
+  if (uplink.method == Method::kSignSgd) {
+    recipe.downlink = SignSgd();
+    recipe.aggregation = Aggregation::kVote;
+  }
+  return recipe;
+}
+
+bool ExchangeSpec::stateless() const {
+  return kind == ExchangeKind::kReduce && recipe.uplink.method == Method::kNone &&
+         recipe.downlink.method == Method::kNone && !recipe.has_outer_step();
+}
+
+absl::Status Validate(const ExchangeSpec& spec) {
+  if (spec.kind > ExchangeKind::kReduce) return Invalid("the kind of exchange is unknown");
+  ABSL_RETURN_IF_ERROR(Validate(spec.recipe));
+  if (spec.layout.empty() && !spec.stateless()) return Invalid("the layout has no tensors");
+  return ValidateLayout(spec.layout);
+}
+
+absl::Status CheckSameSpec(const ExchangeSpec& expected, const ExchangeSpec& actual) {
+  const auto want = Fields(expected);
+  const auto got = Fields(actual);
+  for (size_t i = 0; i < want.size(); ++i) {
+    if (want[i] != got[i]) {
+      return Invalid(got[i].first, " is ", got[i].second, ", expected ", want[i].second);
+    }
+  }
+  return CheckSameLayout(expected.layout, actual.layout);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,126 @@
+#include "common/round/uplink.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "absl/status/status_macros.h"
+#include "common/base/errors.h"
+#include "common/base/random.h"
+#include "common/codec/payload.h"
+#include "common/tensor/kernels.h"
+
+namespace gradwire {
+namespace {
+
+// Lossless. Most buffers never change, and then cost one byte.
+CompressedTensor CompressBuffer(const Update& update) {
+  Tensor values(update.size(), HeldAs(update.values.dtype));
+  update.CopyTo(values.mutable_view());
+  update.Rewind(0, update.size());
+  if (Peak(values.view()) == 0) return {update.size(), SparseForm{}};
+  return OwningDense(std::move(values));
+}
+
+}  // namespace
+
+Uplink::Uplink(Layout layout, const Compressor& compressor, int world_size, double max_magnitude)
+    : layout_(std::move(layout)),
+      compressor_(compressor),
+      world_size_(world_size),
+      max_magnitude_(max_magnitude),
+      state_(layout_, compressor) {}
+
+bool Uplink::ChecksItself(size_t tensor) const {
+  return compressor_.method == Method::kSignSgd && compressor_.momentum == 0 &&
+         max_magnitude_ == kMaxUpdateMagnitude && layout_[tensor].role == Role::kParameter;
+}
+
+absl::Status Uplink::Check(std::span<const TensorUpdate> updates, int threads) const {
+  if (updates.size() != layout_.size()) {
+    return Invalid("there are ", updates.size(), " updates for ", layout_.size(), " tensors");
+  }
+  for (size_t i = 0; i < updates.size(); ++i) {
+    const auto& [update, rate] = updates[i];
+    if (!update) continue;
+    const TensorSpec& spec = layout_[i];
+    ABSL_RETURN_IF_ERROR(CheckFits(spec, update->values));
+    const absl::Status status =
+        rate >= 0 && rate <= kMaxUpdateMagnitude
+            ? (ChecksItself(i) ? absl::OkStatus() : update->Check(max_magnitude_, threads))
+            : Invalid("the rate must be finite and not negative, not ", rate);
+    if (!status.ok()) return InContext(absl::StrCat("tensor ", Quote(spec.name)), status);
+  }
+  return absl::OkStatus();
+}
+
+double Uplink::ClipFactor(std::span<const TensorUpdate> updates) const {
+  if (compressor_.clip_norm == 0) return 1;
+  double squared_norm = 0;
+  for (size_t i = 0; i < updates.size(); ++i) {
+    const auto& [update, rate] = updates[i];
+    if (update && rate > 0 && layout_[i].role == Role::kParameter) {
+      squared_norm += update->SquaredNorm() / (rate * rate);
+    }
+  }
+  const double limit = compressor_.clip_norm / std::sqrt(world_size_);
+  return squared_norm > limit * limit ? limit / std::sqrt(squared_norm) : 1;
+}
+
+CompressedTensor Uplink::CompressParameter(size_t tensor, Update update,
+                                           const RoundSettings& round) {
+  std::vector<float>& momentum = state_.momentum[tensor];
+  if (compressor_.momentum == 0) return state_.feedback[tensor].CompressChecked(update, round);
+
+  momentum.resize(update.size());
+  std::array<float, kBlockSize> scratch;
+  for (size_t begin = 0; begin < momentum.size(); begin += kBlockSize) {
+    const size_t count = std::min(kBlockSize, momentum.size() - begin);
+    kernels::DecayAndAdd({&momentum[begin], count}, static_cast<float>(compressor_.momentum),
+                         update.Read(begin, {scratch.data(), count}).data());
+    update.Rewind(begin, count);
+  }
+  update = {View(momentum)};
+  CompressedTensor sent = state_.feedback[tensor].CompressChecked(update, round);
+  // Momentum that outlived the entry it was sent with would push in a stale direction.
+  if (const auto* sparse = std::get_if<SparseForm>(&sent.form)) {
+    for (uint32_t index : sparse->indices) momentum[index] = 0;
+  }
+  return sent;
+}
+
+absl::StatusOr<std::string> Uplink::Encode(std::span<const TensorUpdate> updates, uint64_t round,
+                                           uint64_t seed, int threads) {
+  ABSL_RETURN_IF_ERROR(Check(updates, threads));
+  const double clip_factor = ClipFactor(updates);
+  SeededRandom seeds(seed, round);
+  std::string payload =
+      StartPayload(compressor_.method == Method::kNone ? MaxPayloadBytes(layout_) : 0);
+  for (size_t i = 0; i < updates.size(); ++i) {
+    const RoundSettings settings = {DensityInRound(compressor_, round), seeds.Next(),
+                                    LargestFinite(layout_[i].dtype),
+                                    static_cast<float>(updates[i].rate), threads};
+    std::optional<Update> update = updates[i].update;
+    if (!update) {
+      AppendRecord({layout_[i].size(), AbsentForm{}}, payload);
+    } else if (layout_[i].role == Role::kBuffer) {
+      AppendRecord(CompressBuffer(*update), payload);
+    } else if (ChecksItself(i)) {
+      const auto signs = state_.feedback[i].Compress(*update, settings);
+      if (!signs.ok()) return InContext("tensor " + Quote(layout_[i].name), signs.status());
+      AppendRecord(*signs, payload);
+    } else {
+      update->scale *= clip_factor;
+      AppendRecord(CompressParameter(i, *update, settings), payload);
+    }
+  }
+  return payload;
+}
+
+void Uplink::TakeBack(std::span<const CompressedTensor> sent) {
+  for (size_t i = 0; i < sent.size(); ++i) {
+    if (layout_[i].role == Role::kParameter) state_.feedback[i].Add(sent[i], 1);
+  }
+}
+
+}  // namespace gradwire

@@ -1,0 +1,61 @@
+// The published weights of an exchange. The server and every worker hold a copy, and change it only
+// through this class with the same payloads, which is why all copies have the same bits.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/codec/compressed_tensor.h"
+#include "common/compression/update.h"
+#include "gradwire/tensor.h"
+
+namespace gradwire {
+
+class Weights {
+ public:
+  // Copies a model's tensors. Refuses other sizes or types than the layout's, and non-finite
+  // values.
+  static absl::StatusOr<Weights> FromModel(const Layout& layout,
+                                           std::span<const MutableTensorView> model);
+  // Reads what Encode wrote.
+  static absl::StatusOr<Weights> Decode(const Layout& layout, std::string_view payload);
+
+  // Adds a round's decoded result.
+  void Apply(std::span<const CompressedTensor> result);
+
+  // The change that training has made to a model's tensor.
+  Update ChangeOf(size_t index, TensorView values) const;
+
+  // Whether `values` have this tensor's type, and its bits in one of 64 parts, which `turn`
+  // chooses.
+  bool Resembles(size_t index, TensorView values, uint64_t turn) const;
+
+  // Overwrites the tensors of a model that FromModel accepted, rounding to their types.
+  void CopyTo(std::span<const MutableTensorView> model) const;
+
+  // The same for a model that lacks only `result`, in time that follows its entries.
+  void CopyChanged(std::span<const CompressedTensor> result,
+                   std::span<const MutableTensorView> model) const;
+
+  // A dense payload.
+  std::string Encode() const;
+  // The CRC32C of the tensors' bytes, in order.
+  uint32_t Checksum() const;
+
+  // float32 or float64; see HeldAs.
+  TensorView tensor(size_t index) const { return tensors_[index].view(); }
+
+ private:
+  Weights() = default;
+
+  std::vector<Tensor> tensors_;
+  std::vector<double> bounds_;  // No magnitude in a tensor is above its bound.
+};
+
+// Refuses tensors of another number, size or type than the layout's.
+absl::Status CheckFitsLayout(const Layout& layout, std::span<const MutableTensorView> tensors);
+
+}  // namespace gradwire

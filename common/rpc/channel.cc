@@ -1,0 +1,65 @@
+#include "common/rpc/channel.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "grpc/impl/channel_arg_names.h"
+#include "grpcpp/server_builder.h"
+
+namespace gradwire {
+namespace {
+
+constexpr int kShortestKeepaliveMs = 1000;
+// Long, because on a slow link a ping queues behind the data already in the socket.
+constexpr int kPingTimeoutMs = 20'000;
+
+// gRPC allocates a buffer for every 64 kB that it reads, and glibc would give those back to the
+// system after each message. It learns to keep twice the size of the largest block ever freed.
+void KeepReadBuffersMapped() {
+  void* volatile block = std::malloc(size_t{16} << 20);
+  std::free(block);
+}
+
+template <typename Set>
+void SetSharedArguments(absl::Duration keepalive, Set set) {
+  KeepReadBuffersMapped();
+  const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(keepalive));
+  set(GRPC_ARG_KEEPALIVE_TIME_MS, std::max(kShortestKeepaliveMs, keepalive_ms));
+  set(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs);
+  set(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  set(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  set(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes);
+}
+
+}  // namespace
+
+grpc::ChannelArguments ClientChannelArguments(absl::Duration keepalive) {
+  grpc::ChannelArguments arguments;
+  SetSharedArguments(keepalive, [&](const char* key, int value) { arguments.SetInt(key, value); });
+  // gRPC would send even loopback traffic to an http_proxy meant for the web.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // The client retries by itself, each time on a connection of its own.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  return arguments;
+}
+
+void ConfigureServerChannels(absl::Duration keepalive, grpc::ServerBuilder& builder) {
+  const auto set = [&](const char* key, int value) { builder.AddChannelArgument(key, value); };
+  SetSharedArguments(keepalive, set);
+  set(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kShortestKeepaliveMs / 2);
+  // Otherwise a second server binds the same port silently and takes half the connections.
+  set(GRPC_ARG_ALLOW_REUSEPORT, 0);
+}
+
+// The two libraries number their codes alike.
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+}  // namespace gradwire

@@ -1,0 +1,40 @@
+// The flags with which any of our programs reaches a server and joins a job.
+#pragma once
+
+#include <string>
+
+#include "CLI/CLI.hpp"
+#include "absl/status/status_macros.h"
+#include "common/rpc/credentials.h"
+#include "gradwire/group_options.h"
+
+namespace gradwire {
+
+inline void AddPlaceFlags(CLI::App& app, GroupOptions& options) {
+  app.add_option("--job", options.job, "The job's name")->required();
+  app.add_option("--rank", options.rank, "Else RANK, SLURM_PROCID, or a free one from the server");
+  app.add_option("--world-size", options.world_size, "Else WORLD_SIZE or SLURM_NTASKS");
+}
+
+inline void AddConnectionFlags(CLI::App& app, GroupOptions& options, std::string& token_file) {
+  const auto add = [&](const char* name, auto& value, const char* help) {
+    return app.add_option(name, value, help)->group("Connection");
+  };
+  add("--server", options.server, "HOST:PORT; else GRADWIRE_SERVER, else 127.0.0.1:7070");
+  add("--timeout", options.timeout_seconds, "Seconds to wait without progress")
+      ->check(CLI::PositiveNumber);
+  add("--token-file", token_file, "The server's token; else GRADWIRE_TOKEN");
+  add("--tls-ca", options.security.tls_ca, "Use TLS and trust this authority; or GRADWIRE_TLS_CA");
+  add("--tls-cert", options.security.tls_cert, "A client certificate; or GRADWIRE_TLS_CERT");
+  add("--tls-key", options.security.tls_key, "Its private key; or GRADWIRE_TLS_KEY");
+  app.add_flag("--tls", options.security.tls, "Use TLS and trust the system's authorities")
+      ->group("Connection");
+}
+
+inline absl::Status ApplyTokenFile(const std::string& token_file, GroupOptions& options) {
+  if (token_file.empty()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(options.security.token, ReadToken(token_file));
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire

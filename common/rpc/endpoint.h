@@ -1,0 +1,41 @@
+// A server's address, with the credentials to reach it.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "gradwire/group_options.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/client_context.h"
+#include "grpcpp/security/credentials.h"
+
+namespace gradwire {
+
+class Endpoint {
+ public:
+  // Reads and checks the files that `security` names. Makes no connection.
+  static absl::StatusOr<Endpoint> Create(const std::string& address, const Security& security);
+
+  // Each channel has a connection of its own, so that heartbeats never queue behind a large push.
+  std::shared_ptr<grpc::Channel> NewChannel(absl::Duration keepalive = absl::Seconds(10)) const;
+  void Authorize(grpc::ClientContext& context) const;
+
+  const std::string& address() const { return address_; }
+  const std::string& token() const { return token_; }
+  bool encrypted() const { return encrypted_; }
+
+  // Whether a call that failed with `status` may succeed on a new connection.
+  static bool WorthRetrying(const absl::Status& status);
+  // Names the server in an error that came from the connection and not from the server itself.
+  absl::Status Explain(const absl::Status& status) const;
+
+ private:
+  std::string address_;
+  std::string token_;
+  bool encrypted_ = false;
+  std::shared_ptr<grpc::ChannelCredentials> credentials_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,18 @@
+// Checks on an address before a server listens there.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "common/rpc/credentials.h"
+
+namespace gradwire {
+
+// Whether every address that the host resolves to is a loopback address.
+absl::StatusOr<bool> IsLoopback(const Address& address);
+
+// This machine's address on the route to `address`. It sends nothing.
+absl::StatusOr<std::string> OwnHostTowards(const Address& address);
+
+// Binds and releases the address. gRPC and the HTTP library fail without saying why.
+absl::Status CheckCanListen(const Address& address);
+
+}  // namespace gradwire

@@ -1,0 +1,98 @@
+// How updates are compressed and combined. docs/compression.md explains each setting.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "gradwire/tensor.h"
+
+namespace gradwire {
+
+// The numbers are stored and sent, and never change.
+enum class Method : uint8_t { kNone = 0, kDgc = 1, kStc = 2, kSignSgd = 3 };
+
+inline constexpr double kDefaultDensity = 0.001;
+
+struct Compressor {
+  Method method = Method::kNone;
+  // dgc, stc: the share of entries sent, in (0, 1].
+  double density = 1;
+  // dgc, stc: below 1, the share of entries from which the threshold is estimated.
+  double sample_fraction = 1;
+  // dgc: the bits of a value: 32, 16 or 2.
+  int value_bits = 32;
+  // dgc, signsgd: the decay of the momentum that is taken before compression.
+  double momentum = 0;
+  // dgc: each of W workers clips its gradient to a norm of clip_norm / sqrt(W). 0 is off.
+  double clip_norm = 0;
+  // dgc, stc: the length of each warm-up stage. 0 is off.
+  int64_t warmup_rounds = 0;
+};
+
+inline Compressor Dense() { return {}; }
+inline Compressor Dgc(double density = kDefaultDensity) {
+  return {.method = Method::kDgc, .density = density, .warmup_rounds = 40};
+}
+inline Compressor Stc(double density = kDefaultDensity) {
+  return {.method = Method::kStc, .density = density};
+}
+inline Compressor SignSgd() { return {.method = Method::kSignSgd}; }
+
+// Names the setting that is out of range, or that the method does not have.
+absl::Status Validate(const Compressor& compressor);
+
+// "none", "dgc", "stc" or "signsgd".
+std::string_view MethodName(Method method);
+absl::StatusOr<Method> ParseMethod(std::string_view name);
+
+// The density in round `round` (from 1): 0.25 in the first warm-up stage, a quarter of that in the
+// next, and so on down to the compressor's own.
+double DensityInRound(const Compressor& compressor, uint64_t round);
+
+// The numbers of these enums are stored and sent, and never change.
+enum class ExchangeKind : uint8_t {
+  kWeights = 0,  // The server holds the weights, and updates are changes to them.
+  kReduce = 1,   // The server only aggregates.
+};
+
+enum class Aggregation : uint8_t {
+  kMean = 0,
+  kWeightedMean = 1,  // By each worker's number of examples.
+  kVote = 2,          // rate * sign(sum of signs).
+};
+
+struct Recipe {
+  Compressor uplink = {};
+  Compressor downlink = {};
+  Aggregation aggregation = Aggregation::kMean;
+  // Nesterov momentum on the server: m = outer_momentum * m + a for the aggregate a, and the step
+  // is outer_rate * (a + outer_momentum * m).
+  double outer_rate = 1;
+  double outer_momentum = 0;
+
+  bool has_outer_step() const { return outer_rate != 1 || outer_momentum != 0; }
+};
+
+// The usual recipe for an uplink. stc goes both ways; signsgd votes and gets signs back; none and
+// dgc get the exact mean, which is sparse when the pushes are.
+Recipe RecipeFor(const Compressor& uplink);
+
+absl::Status Validate(const Recipe& recipe);
+
+struct ExchangeSpec {
+  ExchangeKind kind = ExchangeKind::kWeights;
+  // A lossless reduce exchange may leave this empty, and give a layout with each round.
+  Layout layout = {};
+  Recipe recipe = {};
+
+  // Whether nothing is carried from one round to the next, so that any finite value is safe.
+  bool stateless() const;
+};
+
+absl::Status Validate(const ExchangeSpec& spec);
+
+// Names the first field in which `actual` differs from `expected`.
+absl::Status CheckSameSpec(const ExchangeSpec& expected, const ExchangeSpec& actual);
+
+}  // namespace gradwire

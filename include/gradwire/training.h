@@ -1,0 +1,96 @@
+// One worker's copy of a model that an optimizer trains: all that the LibTorch and PyTorch
+// optimizers do, apart from handling tensors.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gradwire/exchange.h"
+
+namespace gradwire {
+
+struct TrainingOptions {
+  Compressor compressor = Stc(0.0025);
+  // Without these, the usual ones for the compressor; see RecipeFor.
+  std::optional<Compressor> downlink = std::nullopt;
+  std::optional<Aggregation> aggregation = std::nullopt;
+  int local_steps = 1;  // Optimizer steps in a round.
+  // Nesterov momentum on the server; see Recipe.
+  double outer_rate = 1;
+  double outer_momentum = 0;
+  std::string name = "model";  // Of the exchange. Each model of a job needs its own.
+  // Lets each round run during the next round's steps; see Exchange::StepAhead.
+  bool overlap = false;
+  // Lets gradwire take the steps of plain SGD itself, straight from the gradients, which is faster.
+  // For models that only the optimizer changes; see docs/compression.md.
+  bool fused = false;
+};
+
+// The momentum of the user's optimizer.
+struct OptimizerMomentum {
+  bool present = false;
+  // Its decay, if it is plain SGD momentum that all parameter groups share.
+  std::optional<double> plain = std::nullopt;
+};
+
+// The recipe for `options`. dgc takes over plain momentum, because it must mask it; the optimizer's
+// own is then to be turned off. Momentum in both the compressor and the optimizer is refused.
+absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMomentum momentum);
+
+// Not thread-safe.
+class Replica {
+ public:
+  // Makes no request; Sync does.
+  static absl::StatusOr<std::unique_ptr<Replica>> Create(Group& group, Layout layout,
+                                                         const TrainingOptions& options,
+                                                         OptimizerMomentum momentum);
+
+  // Whether the optimizer is to step without its momentum.
+  bool replaces_momentum() const { return replaces_momentum_; }
+
+  // See Exchange::Sync. Local steps that LoadState brought stay in the model, if they are still
+  // for the next round.
+  absl::Status Sync(std::span<Slot> model);
+
+  // Call after each step of the optimizer. Every `local_steps` calls it runs a round and gives its
+  // outcome, or with overlap that of the round before. A non-finite update is discarded, all ranks
+  // skip the round, and this one gets an error.
+  absl::StatusOr<std::optional<RoundOutcome>> AfterStep(std::span<Slot> model, uint64_t examples,
+                                                        int threads = 1);
+  // Whether a plain SGD step can be left to AfterStep, which is then given these slots with their
+  // gradients.
+  bool CanFuse(std::span<const Slot> model) const { return fused_ && exchange_->CanFuse(model); }
+  bool fused() const { return fused_; }
+  // Whether the next AfterStep runs a round.
+  bool round_is_due() const { return steps_ + 1 >= local_steps_; }
+
+  Exchange& exchange() { return *exchange_; }
+
+  // See Exchange. The weights that local steps have changed are the caller's to save.
+  std::string SaveState() const;
+  absl::Status LoadState(std::string_view state, OtherJob other_job);
+
+ private:
+  Replica(std::unique_ptr<Exchange> exchange, const TrainingOptions& options,
+          bool replaces_momentum);
+  void ForgetSteps();
+
+  std::unique_ptr<Exchange> exchange_;
+  uint64_t local_steps_;
+  bool overlap_;
+  bool fused_;
+  bool replaces_momentum_;
+
+  // Since the last round.
+  uint64_t steps_ = 0;
+  uint64_t examples_ = 0;
+  std::vector<std::optional<double>> rates_;  // Summed over the steps that had a gradient.
+};
+
+}  // namespace gradwire

@@ -1,0 +1,106 @@
+#include "server/jobs/job.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+namespace gradwire::server {
+
+Job::Job(stored::v1::Job record, absl::Duration lease, Membership::Origin origin, absl::Time now)
+    : record_(std::move(record)),
+      membership_(record_.policy().world_size(), lease, origin),
+      metrics_(record_.name()),
+      reports_(metrics_),
+      last_attended_(now),
+      last_tick_(now) {}
+
+std::vector<std::shared_ptr<JobPart>> Job::Parts() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  std::vector<std::shared_ptr<JobPart>> parts;
+  for (const auto& [kind, of_kind] : parts_) {
+    for (const auto& [name, part] : of_kind) parts.push_back(part);
+  }
+  return parts;
+}
+
+std::vector<uint32_t> Job::LiveRanks(absl::Time now) const {
+  const std::vector<Presence> presences = membership_.Presences(now);
+  std::vector<uint32_t> live;
+  for (uint32_t rank = 0; rank < presences.size(); ++rank) {
+    if (presences[rank] == Presence::kLive) live.push_back(rank);
+  }
+  return live;
+}
+
+History::Point Job::Now() const {
+  return {0, reports_.Mean(v1::MEASURE_LOSS).value_or(NAN), metrics_.UpdateBits(),
+          metrics_.DenseUpdateBits()};
+}
+
+void Job::Tick(absl::Time now, absl::Duration idle_after) {
+  const size_t live = LiveRanks(now).size();
+  metrics_.SetWorkers(policy().world_size(), live, membership_.CountLost(now));
+  reports_.Publish();
+  if (live > 0) {
+    last_attended_ = now;
+    history_.Add(now - last_tick_, Now());
+  }
+  last_tick_ = now;
+  for (const auto& part : Parts()) part->Tick(now - last_attended_ >= idle_after);
+}
+
+void Job::Close(const absl::Status& status) {
+  decltype(parts_) parts;
+  {
+    const absl::MutexLock lock(mutex_);
+    closed_ = status;
+    parts.swap(parts_);
+  }
+  for (const auto& [kind, of_kind] : parts) {
+    for (const auto& [name, part] : of_kind) part->Close(status);
+  }
+}
+
+absl::Status Job::closed() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return closed_;
+}
+
+absl::Status Job::Remove(absl::FunctionRef<absl::Status()> erase, const absl::Status& status) {
+  const absl::MutexLock lock(removal_mutex_);
+  ABSL_RETURN_IF_ERROR(erase());
+  Close(status);
+  return absl::OkStatus();
+}
+
+absl::Status Job::Explain(const absl::Status& failure) const {
+  const absl::MutexLock lock(removal_mutex_);
+  absl::Status cause = closed();
+  cause.Update(failure);
+  return cause;
+}
+
+v1::JobInfo Job::Describe(absl::Time now) const {
+  v1::JobInfo info;
+  info.set_name(name());
+  info.set_generation(generation());
+  *info.mutable_policy() = policy();
+  for (uint32_t rank : LiveRanks(now)) info.add_live_ranks(rank);
+  for (const auto& part : Parts()) part->Describe(info);
+  return info;
+}
+
+std::set<uint32_t> AwaitedRanks(const v1::JobInfo& info) {
+  std::set<uint32_t> ranks;
+  for (const v1::ExchangeInfo& exchange : info.exchanges()) {
+    // An exchange that nobody has pushed to is at rest, and waits for no one in particular.
+    if (!exchange.waiting()) continue;
+    ranks.insert(exchange.awaited_ranks().begin(), exchange.awaited_ranks().end());
+  }
+  for (const v1::MeetingInfo& meeting : info.meetings()) {
+    ranks.insert(meeting.awaited_ranks().begin(), meeting.awaited_ranks().end());
+  }
+  return ranks;
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,45 @@
+// All the jobs of a server.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/jobs/job.h"
+#include "server/runtime/limits.h"
+#include "server/storage/store.h"
+
+namespace gradwire::server {
+
+class JobTable {
+ public:
+  // The arguments outlive the table.
+  JobTable(Store& store, const Limits& limits, absl::Duration lease);
+
+  // These are thread-safe and do not block. A `generation` other than 0 must be the job's.
+  absl::StatusOr<std::shared_ptr<Job>> Find(const std::string& name, uint64_t generation = 0) const;
+  std::vector<std::shared_ptr<Job>> All() const;
+
+  // These use the store, and must be called one at a time.
+  absl::Status Recover();
+  // Finds or creates the job that `join` asks for, and refuses another policy than the job's.
+  absl::StatusOr<std::shared_ptr<Job>> Admit(const v1::Join& join);
+  absl::Status Restart(const std::string& name);
+  absl::Status Delete(const std::string& name);
+
+ private:
+  absl::StatusOr<std::shared_ptr<Job>> Create(const std::string& name, const v1::JobPolicy& policy);
+  std::shared_ptr<Job> Add(stored::v1::Job record, Membership::Origin origin);
+
+  Store& store_;
+  const Limits& limits_;
+  const absl::Duration lease_;
+  mutable absl::Mutex mutex_;
+  std::map<std::string, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace gradwire::server

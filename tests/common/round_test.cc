@@ -1,0 +1,219 @@
+// Error feedback, and the two ends of a round that are built on it.
+#include <cfloat>
+
+#include "common/round/downlink.h"
+#include "common/round/uplink.h"
+#include "tests/support/checks.h"
+#include "tests/support/tensors.h"
+
+// After GoogleTest, which it extends.
+#include "rapidcheck/gtest.h"
+
+namespace gradwire {
+namespace {
+
+Compressor DgcWith(double density, double momentum, double clip_norm = 0) {
+  return {.method = Method::kDgc, .density = density, .momentum = momentum, .clip_norm = clip_norm};
+}
+
+Values Send(Uplink& uplink, const Values& update, double rate = 1, uint64_t round = 1) {
+  const std::array updates = {TensorUpdate{Update{View(update)}, rate}};
+  return DecodeValues(uplink.Encode(updates, round, 0).value(), update.size());
+}
+
+std::string StateOf(const CompressorState& state) {
+  std::string bytes;
+  for (std::string_view part : state.Parts()) bytes.append(part).push_back('|');
+  return bytes;
+}
+
+std::vector<CompressedTensor> AggregateOf(const std::vector<Values>& updates,
+                                          const Compressor& compressor, Aggregation aggregation,
+                                          const std::vector<uint64_t>& examples = {1, 1, 1, 1}) {
+  std::vector<CompressedTensor> tensors;
+  tensors.reserve(updates.size());
+  std::vector<PushedTensors> pushes;
+  for (const Values& update : updates) {
+    tensors.push_back(CompressOnce(View(update), compressor).value());
+    pushes.push_back({{&tensors.back(), 1}, examples[pushes.size()]});
+  }
+  return Aggregate(pushes, LayoutOf({updates[0].size()}), aggregation);
+}
+
+RC_GTEST_PROP(ErrorFeedback, SentPlusResidualIsTheTotal, ()) {
+  const size_t size = *rc::gen::element<size_t>(1, 7, 130, 2500);
+  Compressor compressor =
+      EveryCompressor(*rc::gen::element(0.01, 0.3, 1.0))[*rc::gen::element(1, 2, 3, 4)];
+  compressor.sample_fraction = *rc::gen::element(1.0, 0.1);
+  ErrorFeedback feedback(compressor, size);
+  std::vector<double> unsent(size);
+  for (uint64_t round = 0; round < 5; ++round) {
+    const Values update =
+        AwkwardTensor(*rc::gen::element(0, 3, 4, 5), size, *rc::gen::arbitrary<uint64_t>());
+    const auto sent = feedback.Compress({View(update)}, {compressor.density, round}).value();
+    const Values received = DecodeValues(EncodePayload({&sent, 1}), size);
+    for (size_t i = 0; i < size; ++i) unsent[i] += static_cast<double>(update[i]) - received[i];
+  }
+  for (size_t i = 0; i < size; ++i) RC_ASSERT(std::fabs(unsent[i] - feedback.residual()[i]) < 1e-5);
+}
+
+TEST(ErrorFeedback, SignSgdKeepsNoResidual) {
+  ErrorFeedback feedback(SignSgd(), 3);
+  const Values update = {5, 0, -0.25};
+  const CompressedTensor sent = feedback.Compress({View(update)}, {}).value();
+  feedback.Add(sent, 1);
+  EXPECT_THAT(ValuesOf(sent), ElementsAre(1, 0, -1));
+  EXPECT_THAT(feedback.residual(), IsEmpty());
+}
+
+TEST(Uplink, ABadValueInTheLastTensorChangesNoState) {
+  Uplink uplink(LayoutOf({4, 4}), DgcWith(0.25, 0.9), 1, kMaxUpdateMagnitude);
+  const Values good = {1, 2, 3, 4};
+  ASSERT_OK(uplink.Encode(std::array<TensorUpdate, 2>{{{Update{View(good)}}, {Update{View(good)}}}},
+                          1, 0));
+  const std::string before = StateOf(uplink.state());
+  for (const float bad : {NAN, INFINITY, -INFINITY, FLT_MAX}) {
+    const Values poisoned = {1, 2, 3, bad};
+    EXPECT_THAT(
+        uplink.Encode(std::array<TensorUpdate, 2>{{{Update{View(good)}}, {Update{View(poisoned)}}}},
+                      2, 0),
+        FailsWith("tensor \"t1\": a value"));
+    EXPECT_EQ(StateOf(uplink.state()), before);
+  }
+}
+
+TEST(Update, TheCheckLooksAtTheDifferenceWhenTheBoundsAloneCannotTell) {
+  const Values large = {1e20F, 0};
+  const Values small = {1, 0};
+  EXPECT_THAT(Update({View(large), View(large), 1, 1e20}).Check(1e10), IsOk());
+  EXPECT_THAT(Update({View(small), View(large), 1, 1e20}).Check(1e10), FailsWith("over the limit"));
+  EXPECT_THAT(Update({View(small), View(large)}).Check(1e10), FailsWith("over the limit"));
+  EXPECT_THAT(Update({View(small), {}, -1e11}).Check(1e10), FailsWith("over the limit"));
+  EXPECT_THAT(Update({View(small), {}, NAN}).Check(1e10), FailsWith("not finite"));
+}
+
+TEST(Uplink, SparseCompressorsRewindWritableValuesAndSendTheSame) {
+  const Values base = Gaussian(5003, 1);
+  const Values stepped = Gaussian(base.size(), 2);
+  for (const Compressor& compressor : {Stc(0.01), Stc(1), DgcWith(0.01, 0.9, 1)}) {
+    const auto encode = [&](const Update& update) {
+      Uplink uplink(LayoutOf({base.size()}), compressor, 1, kMaxUpdateMagnitude);
+      return uplink.Encode(std::array{TensorUpdate{update, 1}}, 1, 0).value();
+    };
+    Values model = stepped;
+    EXPECT_EQ(encode({.values = View(model), .base = View(base), .writable = MutableView(model)}),
+              encode({View(stepped), View(base)}));
+    EXPECT_EQ(model, base);
+  }
+}
+
+TEST(Uplink, DgcCorrectsAndMasksMomentum) {
+  Uplink uplink(LayoutOf({2}), DgcWith(0.5, 0.5), 1, kMaxUpdateMagnitude);
+  EXPECT_THAT(Send(uplink, {4, 2}), ElementsAre(4, 0));    // u = v = (0, 2) afterwards.
+  EXPECT_THAT(Send(uplink, {1, 2}), ElementsAre(0, 5));    // u = (1, 3) and v = (1, 5).
+  EXPECT_THAT(Send(uplink, {0, 1}), ElementsAre(1.5, 0));  // u = (0.5, 1) and v = (1.5, 1).
+}
+
+TEST(Uplink, DgcClipsTheGradientToItsShareOfTheNorm) {
+  Uplink uplink(LayoutOf({2}), DgcWith(1, 0, 5), 4, kMaxUpdateMagnitude);
+  EXPECT_THAT(Send(uplink, {3, 4}), ElementsAre(1.5, 2));
+  EXPECT_THAT(Send(uplink, {1, 1}), ElementsAre(1, 1));
+  EXPECT_THAT(Send(uplink, {0.75, 1}, /*rate=*/0.25), ElementsAre(0.375, 0.5));
+}
+
+TEST(Uplink, WarmUpDividesTheDensityByFourEachStage) {
+  Uplink uplink(LayoutOf({4096}), Dgc(0.002), 1, kMaxUpdateMagnitude);
+  const std::map<uint64_t, int> counts = {{1, 1024}, {40, 1024}, {41, 256},         {81, 64},
+                                          {160, 16}, {161, 9},   {1'000'000'000, 9}};
+  for (const auto& [round, count] : counts) {
+    const Values sent = Send(uplink, Gaussian(4096, round), 1, round);
+    EXPECT_EQ(4096 - std::ranges::count(sent, 0.0F), count) << round;
+  }
+}
+
+TEST(Uplink, SignSgdSendsTheSignOfItsMomentumTimesTheRate) {
+  Uplink uplink(LayoutOf({2}), {.method = Method::kSignSgd, .momentum = 0.9}, 1,
+                kMaxUpdateMagnitude);
+  Send(uplink, {10, -10});
+  EXPECT_THAT(Send(uplink, {-1, 20}, 0.25), ElementsAre(0.25, 0.25));
+}
+
+TEST(Aggregation, MeansAreTheSameForSparseAndDensePushes) {
+  const std::vector<Values> updates = {AwkwardTensor(3, 50'000, 1), AwkwardTensor(3, 50'000, 2),
+                                       AwkwardTensor(3, 50'000, 3)};
+  Values expected(50'000);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    expected[i] =
+        static_cast<float>((1.0 * updates[0][i] + 2.0 * updates[1][i] + 5.0 * updates[2][i]) / 8);
+  }
+  for (const Compressor& lossless : {Dense(), Dgc(1)}) {
+    EXPECT_EQ(ValuesOf(AggregateOf(updates, lossless, Aggregation::kWeightedMean, {1, 2, 5})[0]),
+              expected);
+  }
+}
+
+TEST(Aggregation, ThePlainMeanIgnoresExamplesAndDoesNotOverflow) {
+  EXPECT_THAT(
+      ValuesOf(AggregateOf({{FLT_MAX, 1}, {FLT_MAX, 2}}, Dense(), Aggregation::kMean, {1, 9})[0]),
+      ElementsAre(FLT_MAX, 1.5));
+  EXPECT_THAT(ValuesOf(AggregateOf({{1}, {2}}, Dense(), Aggregation::kWeightedMean, {0, 0})[0]),
+              ElementsAre(1.5));
+}
+
+TEST(Aggregation, AVoteGivesTheMajoritysSignAndATieZero) {
+  const std::vector<Values> updates = {{9, 1, 0, -1, 0}, {-1, -1, 0, -1, 0}, {-1, 0, 0, 1, 2}};
+  EXPECT_THAT(ValuesOf(AggregateOf(updates, SignSgd(), Aggregation::kVote)[0]),
+              ElementsAre(-1, 0, 0, -1, 1));
+}
+
+TEST(Downlink, KeepsItsOwnResidualAndLeavesAbsentTensorsAlone) {
+  Downlink downlink(LayoutOf({3}), RecipeFor(Stc(0.3)));
+  const auto first = AggregateOf({{1, -4, 2}}, Dense(), Aggregation::kMean);
+  EXPECT_THAT(DecodeValues(downlink.Encode(first, 1), 3), ElementsAre(0, -4, 0));
+  const std::vector<CompressedTensor> absent = {{3, AbsentForm{}}};
+  EXPECT_TRUE(DecodePayload(downlink.Encode(absent, 2), LayoutOf({3})).value()[0].absent());
+  const std::vector<CompressedTensor> zero = {{3, SparseForm{}}};
+  EXPECT_THAT(DecodeValues(downlink.Encode(zero, 3), 3), ElementsAre(0, 0, 2));
+}
+
+TEST(Downlink, TheOuterStepIsNesterovMomentum) {
+  Downlink downlink(LayoutOf({1}), {.outer_rate = 2, .outer_momentum = 0.5});
+  const auto one = AggregateOf({{1}}, Dense(), Aggregation::kMean);
+  EXPECT_THAT(DecodeValues(downlink.Encode(one, 1), 1), ElementsAre(2 * (1 + 0.5 * 1)));
+  EXPECT_THAT(DecodeValues(downlink.Encode(one, 2), 1), ElementsAre(2 * (1 + 0.5 * 1.5)));
+}
+
+TEST(Downlink, ReplayingARoundGivesTheSameState) {
+  const Recipe recipe = {.downlink = Stc(0.05), .outer_rate = 0.7, .outer_momentum = 0.9};
+  Downlink live(LayoutOf({500}), recipe);
+  Downlink replayed(LayoutOf({500}), recipe);
+  for (uint64_t round = 1; round < 10; ++round) {
+    const auto aggregate = AggregateOf({Gaussian(500, round)}, Dgc(0.1), Aggregation::kMean);
+    const std::string payload = live.Encode(aggregate, round);
+    replayed.Replay(aggregate, DecodePayload(payload, LayoutOf({500})).value());
+  }
+  EXPECT_EQ(StateOf(replayed.state()), StateOf(live.state()));
+}
+
+TEST(Recipe, LayoutsMayNameTensorsDifferentlyButNotOrderThemDifferently) {
+  const Layout layout = {{"a", {2}}, {"b", {2}}};
+  EXPECT_OK(CheckSameLayout(layout, {{"module.a", {2}}, {"module.b", {2}}}));
+  EXPECT_THAT(CheckSameLayout(layout, {{"b", {2}}, {"a", {2}}}),
+              FailsWith("has place 0, expected 1"));
+}
+
+TEST(Recipe, BadSettingsAreNamed) {
+  for (const double density : {0.0, -1.0, 1.01, double{NAN}}) {
+    EXPECT_THAT(Validate(Stc(density)), FailsWith("density must be"));
+  }
+  EXPECT_THAT(Validate(Compressor{.method = Method::kStc, .momentum = 0.9}),
+              FailsWith("momentum does not apply"));
+  EXPECT_THAT(Validate(WithValueBits(Dgc(), 8)), FailsWith("value_bits"));
+  EXPECT_THAT(Validate(Recipe{.aggregation = Aggregation::kVote}), FailsWith("needs the uplink"));
+  EXPECT_THAT(Validate(Recipe{.downlink = SignSgd()}), FailsWith("needs aggregation by vote"));
+  EXPECT_THAT(ValidateLayout({{"a", {1 << 20, 1 << 20}}}), FailsWith("over the limit"));
+  EXPECT_THAT(ValidateLayout({{"a\n", {1}}, {"a\n", {1}}}), FailsWith("\"a\\n\" appears twice"));
+}
+
+}  // namespace
+}  // namespace gradwire

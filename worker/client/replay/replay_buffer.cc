@@ -1,0 +1,189 @@
+#include "gradwire/replay.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/base/bytes.h"
+#include "common/base/random.h"
+#include "common/experience/item_format.h"
+#include "common/experience/selectors.h"
+#include "proto/policy.h"
+#include "worker/client/replay/table_client.h"
+#include "worker/client/session/group_access.h"
+
+namespace gradwire {
+namespace {
+
+using experience::Experience;
+
+absl::Status CheckItemCount(std::string_view what, int64_t count, int64_t least) {
+  if (count >= least && std::cmp_less_equal(count, kMaxItemsInCall)) return absl::OkStatus();
+  return Invalid(what, " must be from ", least, " to ", kMaxItemsInCall, " items, not ", count);
+}
+
+// The items borrow from the response.
+absl::StatusOr<std::vector<Experience>> ItemsOf(const Whole<v1::UseResponse>& response) {
+  const auto& patch_bytes = response.head.items().patch_bytes();
+  ByteReader payload(response.bytes());
+  experience::Patches patches;
+  for (int i = 0; i < std::min<int>(patch_bytes.size(), patches.size()); ++i) {
+    ABSL_ASSIGN_OR_RETURN(patches.at(i), payload.Take(patch_bytes[i]));
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto encoded,
+                        experience::SeparateItems(payload.rest(), kMaxItemsInCall));
+  std::vector<Experience> items;
+  for (std::string_view bytes : encoded) {
+    ABSL_ASSIGN_OR_RETURN(items.emplace_back(), patch_bytes.empty()
+                                                    ? experience::DecodeItem(bytes)
+                                                    : experience::DecodeItem(bytes, patches));
+  }
+  return items;
+}
+
+absl::StatusOr<Sampled> Fetch(client::TableClient& table_client, v1::UseRequest request,
+                              experience::Packing packing) {
+  request.set_patches_first(true);
+  ABSL_ASSIGN_OR_RETURN(const auto response, table_client.Call({std::move(request)}));
+  ABSL_ASSIGN_OR_RETURN(const auto items, ItemsOf(response));
+  const v1::Items& head = response.head.items();
+  Sampled sampled = {
+      {}, {head.ids().begin(), head.ids().end()}, {head.weights().begin(), head.weights().end()}};
+  if (!items.empty()) {
+    // Nothing else holds the payload.
+    const auto memory = std::const_pointer_cast<std::string>(response.payload);
+    ABSL_ASSIGN_OR_RETURN(sampled.batch, experience::Collate(items, packing, memory));
+  }
+  return sampled;
+}
+
+absl::StatusOr<v1::Changed> Apply(client::TableClient& table_client, v1::Change change,
+                                  SharedBytes payload = nullptr) {
+  Whole<v1::UseRequest> request = {{}, std::move(payload)};
+  *request.head.mutable_change() = std::move(change);
+  ABSL_ASSIGN_OR_RETURN(const auto response, table_client.Call(std::move(request)));
+  return response.head.changed();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ReplayBuffer>> ReplayBuffer::Open(Group& group,
+                                                                 const std::string& table,
+                                                                 const ReplayOptions& options) {
+  ABSL_RETURN_IF_ERROR(ValidateName("table", table));
+  ABSL_RETURN_IF_ERROR(CheckItemCount("sample_batch_size", options.sample_batch_size, 1));
+  auto table_client = std::make_unique<client::TableClient>(
+      client::GroupAccess::session(group), table, options.seed.value_or(RandomId()));
+  v1::Change change;
+  v1::TableLimits& limits = *change.mutable_limits();
+  const auto bound = [](int64_t limit) {
+    return static_cast<uint64_t>(std::max<int64_t>(0, limit));
+  };
+  if (options.limit) limits.set_items(bound(*options.limit));
+  if (options.limit_bytes) limits.set_bytes(bound(*options.limit_bytes));
+  ABSL_RETURN_IF_ERROR(Apply(*table_client, std::move(change)).status());
+  return std::unique_ptr<ReplayBuffer>(new ReplayBuffer(options, std::move(table_client)));
+}
+
+ReplayBuffer::ReplayBuffer(const ReplayOptions& options,
+                           std::unique_ptr<client::TableClient> table_client)
+    : options_(options), table_client_(std::move(table_client)) {}
+
+ReplayBuffer::~ReplayBuffer() = default;
+
+absl::StatusOr<uint64_t> ReplayBuffer::Append(const Experience& batch,
+                                              std::span<const double> priorities) {
+  ABSL_ASSIGN_OR_RETURN(const auto items, experience::Split(batch, options_.packing));
+  ABSL_RETURN_IF_ERROR(CheckItemCount("a batch", std::ssize(items), 0));
+  ABSL_RETURN_IF_ERROR(CheckItemCount("priorities", std::ssize(priorities), 0));
+  ABSL_ASSIGN_OR_RETURN(std::string payload, experience::EncodeItems(items));
+  v1::Change change;
+  change.mutable_append()->mutable_priorities()->Assign(priorities.begin(), priorities.end());
+  ABSL_ASSIGN_OR_RETURN(const v1::Changed changed,
+                        Apply(*table_client_, std::move(change), Share(std::move(payload))));
+  return changed.first_id();
+}
+
+absl::StatusOr<Sampled> ReplayBuffer::Sample(const SampleOptions& options) {
+  const int count = options.count.value_or(options_.sample_batch_size);
+  const double wait =
+      options.wait_seconds.value_or(table_client_->session().options().timeout_seconds);
+  ABSL_RETURN_IF_ERROR(CheckItemCount("a sample", count, 1));
+  if (!(wait >= 0)) return Invalid("a sample's wait must not be negative, not ", wait);
+  v1::UseRequest request;
+  v1::Sample& sample = *request.mutable_sample();
+  sample.set_count(static_cast<uint32_t>(count));
+  sample.set_seed(table_client_->NextSeed());
+  sample.set_wait_seconds(wait);
+  if (options.importance_exponent) sample.set_importance_exponent(*options.importance_exponent);
+  return Fetch(*table_client_, std::move(request), options_.packing);
+}
+
+absl::StatusOr<Experience> ReplayBuffer::At(int64_t index) {
+  v1::UseRequest request;
+  request.set_index(index);
+  ABSL_ASSIGN_OR_RETURN(const auto response, table_client_->Call({std::move(request)}));
+  ABSL_ASSIGN_OR_RETURN(const auto items, ItemsOf(response));
+  if (items.size() != 1) return Damaged("the server gave ", items.size(), " items for one index");
+  return experience::Owned(items[0]);
+}
+
+absl::StatusOr<std::vector<std::vector<uint64_t>>> ReplayBuffer::BeginPass(int learner,
+                                                                           int learners) {
+  if (learner < 0 || learner >= learners) {
+    return Invalid("learner ", learner, " is out of range for ", learners, " learners");
+  }
+  v1::Change change;
+  change.mutable_begin_pass()->set_learner(static_cast<uint32_t>(learner));
+  change.mutable_begin_pass()->set_learners(static_cast<uint32_t>(learners));
+  change.mutable_begin_pass()->set_seed(table_client_->NextSeed());
+  ABSL_ASSIGN_OR_RETURN(const v1::Changed pass, Apply(*table_client_, std::move(change)));
+  auto batches = experience::PassBatches(pass.count(), pass.seed(), static_cast<size_t>(learner),
+                                         static_cast<size_t>(learners),
+                                         static_cast<size_t>(options_.sample_batch_size));
+  for (std::vector<uint64_t>& batch : batches) {
+    for (uint64_t& id : batch) id += pass.first_id();
+  }
+  return batches;
+}
+
+absl::StatusOr<Sampled> ReplayBuffer::Read(std::span<const uint64_t> ids) {
+  ABSL_RETURN_IF_ERROR(CheckItemCount("ids", std::ssize(ids), 0));
+  v1::UseRequest request;
+  request.mutable_read()->mutable_ids()->Assign(ids.begin(), ids.end());
+  return Fetch(*table_client_, std::move(request), options_.packing);
+}
+
+absl::Status ReplayBuffer::Prioritize(std::span<const uint64_t> ids,
+                                      std::span<const double> priorities) {
+  ABSL_RETURN_IF_ERROR(CheckItemCount("ids", std::ssize(ids), 0));
+  if (ids.size() != priorities.size()) {
+    return Invalid("there are ", priorities.size(), " priorities for ", ids.size(), " ids");
+  }
+  v1::Change change;
+  change.mutable_prioritize()->mutable_ids()->Assign(ids.begin(), ids.end());
+  change.mutable_prioritize()->mutable_priorities()->Assign(priorities.begin(), priorities.end());
+  return Apply(*table_client_, std::move(change)).status();
+}
+
+absl::Status ReplayBuffer::Normalize(std::string_view field) {
+  v1::Change change;
+  change.mutable_normalize()->set_field(PlainLine(field));
+  return Apply(*table_client_, std::move(change)).status();
+}
+
+absl::Status ReplayBuffer::Clear() {
+  v1::Change change;
+  change.mutable_clear();
+  return Apply(*table_client_, std::move(change)).status();
+}
+
+absl::StatusOr<TableStats> ReplayBuffer::Describe() {
+  v1::UseRequest request;
+  request.mutable_describe();
+  ABSL_ASSIGN_OR_RETURN(const auto response, table_client_->Call({std::move(request)}));
+  const v1::TableInfo& info = response.head.table();
+  return TableStats{info.items(),    info.bytes(),   info.limit_items(), info.limit_bytes(),
+                    info.appended(), info.sampled(), info.evicted(),     info.waits()};
+}
+
+}  // namespace gradwire

@@ -1,0 +1,75 @@
+#include "worker/client/replay/table_client.h"
+
+#include <tuple>
+#include <utility>
+
+#include "common/base/random.h"
+
+namespace gradwire::client {
+
+TableClient::TableClient(std::shared_ptr<Session> session, std::string table, uint64_t seed)
+    : session_(std::move(session)),
+      table_(std::move(table)),
+      seed_(SeededRandom(seed, session_->join().rank()).Next()) {}
+
+TableClient::~TableClient() {
+  if (!session_->forked()) return;
+  for (Connection& connection : idle_) std::ignore = connection.stream.release();
+}
+
+uint64_t TableClient::NextSeed() { return SeededRandom(seed_, draws_++).Next(); }
+
+TableClient::Connection TableClient::TakeConnection() {
+  const absl::MutexLock lock(mutex_);
+  if (idle_.empty()) return {RandomId()};
+  Connection connection = std::move(idle_.back());
+  idle_.pop_back();
+  return connection;
+}
+
+absl::Status TableClient::Connect(Connection& connection, Deadline& deadline) {
+  connection.stream = std::make_unique<CountedStream<v1::UseRequest, v1::UseResponse>>(
+      session_->endpoint(), session_->lease(), "/gradwire.v1.ReplayService/Use", session_->meter(),
+      TrafficKind::kReplay);
+  v1::UseRequest request;
+  request.mutable_open()->set_job(session_->join().job());
+  request.mutable_open()->set_generation(session_->join().generation());
+  request.mutable_open()->set_table(table_);
+  ABSL_RETURN_IF_ERROR(connection.stream->Write(request, deadline));
+  return connection.stream->Read(deadline).status();
+}
+
+absl::StatusOr<Whole<v1::UseResponse>> TableClient::Call(Whole<v1::UseRequest> request) {
+  constexpr uint64_t kMaxAnswerBytes = uint64_t{1} << 36;
+  ABSL_RETURN_IF_ERROR(session_->Check());
+  const Meter::Busy busy(session_->meter());
+  const absl::Time start = SteadyNow();
+  const double wait_seconds = request.head.sample().wait_seconds();
+  Connection connection = TakeConnection();
+  if (request.head.has_change()) {
+    request.head.mutable_change()->set_writer(connection.writer);
+    request.head.mutable_change()->set_sequence(++connection.sequence);
+  }
+  Whole<v1::UseResponse> response;
+  const auto attempt = [&](Deadline& deadline) -> absl::Status {
+    if (!connection.stream) ABSL_RETURN_IF_ERROR(Connect(connection, deadline));
+    if (request.head.has_sample()) {
+      request.head.mutable_sample()->set_wait_seconds(wait_seconds - SecondsSince(start));
+    }
+    ABSL_RETURN_IF_ERROR(connection.stream->Send(request, deadline));
+    ABSL_ASSIGN_OR_RETURN(response, connection.stream->Receive(kMaxAnswerBytes, deadline));
+    return absl::OkStatus();
+  };
+  // The server's answer to a wait that ran out says why, so this one must last a little longer.
+  const double beyond_timeout = wait_seconds + 1 - session_->options().timeout_seconds;
+  const absl::Status status =
+      session_->Retry(absl::Seconds(wait_seconds > 0 ? std::max(0.0, beyond_timeout) : 0), attempt,
+                      [&] { connection.stream.reset(); });
+  session_->meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+  const absl::MutexLock lock(mutex_);
+  idle_.push_back(std::move(connection));
+  if (!status.ok()) return InContext("table " + Quote(table_), status);
+  return response;
+}
+
+}  // namespace gradwire::client

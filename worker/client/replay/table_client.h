@@ -1,0 +1,48 @@
+// Calls to one replay table. Each call in progress has a connection to itself, so a sample that
+// waits never holds up another thread's append.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "gradwire/v1/replay.pb.h"
+#include "worker/client/session/counted_stream.h"
+#include "worker/client/session/session.h"
+
+namespace gradwire::client {
+
+// Thread-safe.
+class TableClient {
+ public:
+  TableClient(std::shared_ptr<Session> session, std::string table, uint64_t seed);
+  TableClient(const TableClient&) = delete;
+  TableClient& operator=(const TableClient&) = delete;
+  ~TableClient();
+
+  // Reconnects as needed. Gives a change its writer and sequence, and counts down a sample's wait.
+  absl::StatusOr<Whole<v1::UseResponse>> Call(Whole<v1::UseRequest> request);
+
+  uint64_t NextSeed();
+  const Session& session() const { return *session_; }
+
+ private:
+  struct Connection {
+    uint64_t writer;
+    uint64_t sequence = 0;
+    std::unique_ptr<CountedStream<v1::UseRequest, v1::UseResponse>> stream = nullptr;
+  };
+
+  Connection TakeConnection();
+  absl::Status Connect(Connection& connection, Deadline& deadline);
+
+  const std::shared_ptr<Session> session_;
+  const std::string table_;
+  const uint64_t seed_;
+  std::atomic<uint64_t> draws_ = 0;
+  absl::Mutex mutex_;
+  std::vector<Connection> idle_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace gradwire::client

@@ -1,0 +1,130 @@
+#include "gradwire/group.h"
+
+#include <array>
+#include <utility>
+
+#include "proto/policy.h"
+#include "worker/client/exchange/driver.h"
+#include "worker/client/neighbors/neighborhood.h"
+#include "worker/client/routing/group_routing.h"
+#include "worker/client/session/group_access.h"
+
+namespace gradwire {
+namespace {
+
+absl::Status ReduceOnce(client::Driver& driver, MutableTensorView values, const Layout& layout) {
+  client::Participant& participant = driver.participant();
+  ABSL_RETURN_IF_ERROR(driver.Run());
+  const absl::Status pushed =
+      driver.Timed([&] { return participant.Push(std::array{Slot{values}}, {}, layout); });
+  if (!pushed.ok()) {
+    // The other ranks are waiting, and should hear why.
+    ABSL_RETURN_IF_ERROR(participant.Skip(std::string(pushed.message()), layout));
+  }
+  const absl::Status finished = driver.Run();
+  ABSL_RETURN_IF_ERROR(pushed);
+  ABSL_RETURN_IF_ERROR(finished);
+  if (const auto& reason = participant.outcome().skip_reason) {
+    return Refused("the all-reduce was called off: ", *reason);
+  }
+  Expand(participant.TakeAggregate()[0], values);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Group>> Group::Connect(const GroupOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(auto session, client::Session::Connect(options));
+  return std::unique_ptr<Group>(new Group(std::move(session)));
+}
+
+struct Group::Parts {
+  explicit Parts(const std::shared_ptr<client::Session>& session)
+      : all_reduce(session, "all_reduce", ExchangeSpec{ExchangeKind::kReduce}),
+        routing(*session),
+        neighborhood(*session) {}
+
+  client::Driver all_reduce;
+  client::GroupRouting routing;
+  client::Neighborhood neighborhood;
+};
+
+Group::Group(std::shared_ptr<client::Session> session)
+    : session_(std::move(session)), parts_(std::make_unique<Parts>(session_)) {}
+
+Group::~Group() {
+  Close();
+  if (session_->forked()) std::ignore = parts_.release();
+}
+
+void Group::Close() {
+  if (session_->forked()) return;
+  parts_->neighborhood.Flush();
+  session_->Close();
+  parts_->neighborhood.Shut();
+}
+
+int Group::rank() const { return static_cast<int>(session_->join().rank()); }
+
+int Group::world_size() const { return static_cast<int>(session_->join().policy().world_size()); }
+
+bool Group::awaits_all() const {
+  return Quorum(session_->join().policy()) == session_->join().policy().world_size();
+}
+
+absl::Status Group::status() const { return session_->Check(); }
+
+Stats Group::stats() const { return session_->forked() ? Stats() : session_->meter().Read(); }
+
+absl::Status Group::AllReduce(MutableTensorView values, std::span<const int64_t> shape) {
+  ABSL_RETURN_IF_ERROR(session_->Check());
+  if (values.dtype == DType::kInt64) return Invalid("all-reduce takes floating-point values");
+  const Layout layout = {{"values", {shape.begin(), shape.end()}, values.dtype}};
+  absl::Status status = ReduceOnce(parts_->all_reduce, values, layout);
+  client::Participant& participant = parts_->all_reduce.participant();
+  if (participant.pushing()) participant.Abandon();
+  return status;
+}
+
+void Group::Report(Measure measure, double value) {
+  if (!session_->forked()) session_->meter().Measure(static_cast<v1::Measure>(measure), value);
+}
+
+absl::Status Group::SetTopology(const topology::Graph& graph, bool weighted) {
+  return parts_->neighborhood.SetTopology(graph, weighted);
+}
+
+absl::StatusOr<topology::Mixing> Group::UsualMixing() const {
+  return parts_->neighborhood.UsualMixing();
+}
+
+absl::Status Group::NeighborAllReduce(MutableTensorView values, std::span<const int64_t> shape,
+                                      const std::optional<topology::Mixing>& mixing) {
+  if (mixing) return parts_->neighborhood.Average(values, shape, *mixing);
+  ABSL_ASSIGN_OR_RETURN(const topology::Mixing usual, UsualMixing());
+  return parts_->neighborhood.Average(values, shape, usual);
+}
+
+absl::StatusOr<std::vector<double>> Group::Diffuse(const topology::DiffusionOptions& options,
+                                                   const topology::GradientFunction& gradient,
+                                                   MutableTensorView weights) {
+  return parts_->neighborhood.Diffuse(options, gradient, weights);
+}
+
+namespace client {
+
+Neighborhood& GroupAccess::neighborhood(Group& group) { return group.parts_->neighborhood; }
+
+sinkhorn::Collective& GroupAccess::routing(Group* group) {
+  static sinkhorn::Alone alone;
+  if (group == nullptr) return alone;
+  return group->parts_->routing;
+}
+
+void GroupAccess::ReportLoadImbalance(Group* group, double imbalance) {
+  if (group != nullptr) group->session_->meter().Measure(v1::MEASURE_LOAD_IMBALANCE, imbalance);
+}
+
+}  // namespace client
+
+}  // namespace gradwire

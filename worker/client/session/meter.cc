@@ -1,0 +1,90 @@
+#include "worker/client/session/meter.h"
+
+#include <array>
+#include <cmath>
+
+#include "common/base/clock.h"
+
+namespace gradwire::client {
+namespace {
+
+Traffic& SideOf(Stats& stats, Direction direction) {
+  return direction == Direction::kUp ? stats.up : stats.down;
+}
+
+}  // namespace
+
+Meter::Busy::Busy(Meter& meter) : meter_(meter) {
+  const absl::MutexLock lock(meter_.mutex_);
+  if (meter_.calls_++ > 0) return;
+  meter_.stats_.compute_seconds += std::max(0.0, SecondsSince(meter_.idle_since_));
+}
+
+Meter::Busy::~Busy() {
+  const absl::MutexLock lock(meter_.mutex_);
+  if (--meter_.calls_ == 0) meter_.idle_since_ = SteadyNow();
+}
+
+void Meter::CountMessage(Direction direction, TrafficKind kind, size_t bytes) {
+  constexpr std::array<uint64_t Traffic::*, kTrafficKinds> kCounts = {
+      &Traffic::round_bytes,  &Traffic::snapshot_bytes, &Traffic::control_bytes,
+      &Traffic::replay_bytes, &Traffic::routing_bytes,  &Traffic::neighbor_bytes,
+      &Traffic::relay_bytes};
+  const absl::MutexLock lock(mutex_);
+  Traffic& traffic = SideOf(stats_, direction);
+  ++traffic.messages;
+  traffic.*kCounts[static_cast<size_t>(kind)] += bytes;
+}
+
+void Meter::CountPayload(Direction direction, const BitCounts& counts) {
+  const absl::MutexLock lock(mutex_);
+  BitCounts& bits = SideOf(stats_, direction).bits;
+  bits.payload_bits += counts.payload_bits;
+  bits.dense_bits += counts.dense_bits;
+  bits.nominal_bits += counts.nominal_bits;
+  bits.entropy_bits += counts.entropy_bits;
+}
+
+Stats Meter::Read() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return stats_;
+}
+
+void Meter::Measure(v1::Measure measure, double value) {
+  const absl::MutexLock lock(mutex_);
+  measures_[measure].sum += value;
+  measures_[measure].count += 1;
+}
+
+void Meter::MeasureResidual(const std::string& exchange, double squared_norm) {
+  const absl::MutexLock lock(mutex_);
+  squared_residuals_[exchange] = squared_norm;
+  double total = 0;
+  for (const auto& [name, squared] : squared_residuals_) total += squared;
+  measures_[v1::MEASURE_RESIDUAL_NORM] = {std::sqrt(total), 1};
+}
+
+v1::Report Meter::TakeReport() {
+  const absl::MutexLock lock(mutex_);
+  v1::Report report;
+  for (const auto& [measure, mean] : std::exchange(measures_, {})) {
+    v1::Measurement& measurement = *report.add_measurements();
+    measurement.set_measure(measure);
+    measurement.set_value(static_cast<float>(mean.sum / mean.count));
+  }
+  const Stats now = stats_;
+  const Stats before = std::exchange(reported_, now);
+  const auto seconds = [&](double Stats::* phase) {
+    return static_cast<float>(std::max(0.0, now.*phase - before.*phase));
+  };
+  report.set_compute_seconds(seconds(&Stats::compute_seconds));
+  report.set_codec_seconds(seconds(&Stats::codec_seconds));
+  report.set_wait_seconds(seconds(&Stats::wait_seconds));
+  report.set_steps(now.rounds - before.rounds + now.neighbor_averages - before.neighbor_averages);
+  report.set_neighbor_bytes_up(now.up.neighbor_bytes - before.up.neighbor_bytes);
+  report.set_neighbor_bytes_down(now.down.neighbor_bytes - before.down.neighbor_bytes);
+  report.set_neighbor_dense_bytes(now.neighbor_dense_bytes - before.neighbor_dense_bytes);
+  return report;
+}
+
+}  // namespace gradwire::client

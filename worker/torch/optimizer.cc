@@ -1,0 +1,215 @@
+#include "gradwire/torch/optimizer.h"
+
+#include <typeinfo>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "ATen/Parallel.h"
+#include "absl/cleanup/cleanup.h"
+#include "absl/status/status_macros.h"
+#include "common/base/errors.h"
+#include "common/base/safetensors.h"
+#include "torch/nn/module.h"
+#include "torch/optim.h"
+#include "worker/torch/staging.h"
+
+namespace gradwire {
+namespace {
+
+namespace optim = torch::optim;
+
+OptimizerMomentum MomentumOf(const optim::Optimizer& inner) {
+  OptimizerMomentum momentum;
+  std::unordered_set<double> decays;
+  bool plain = true;
+  for (const optim::OptimizerParamGroup& group : inner.param_groups()) {
+    const optim::OptimizerOptions* options = &group.options();
+    if (const auto* sgd = dynamic_cast<const optim::SGDOptions*>(options)) {
+      momentum.present |= sgd->momentum() != 0;
+      plain &= sgd->dampening() == 0 && !sgd->nesterov();
+      decays.insert(sgd->momentum());
+      continue;
+    }
+    plain = false;
+    const auto* rms = dynamic_cast<const optim::RMSpropOptions*>(options);
+    const bool adagrad = dynamic_cast<const optim::AdagradOptions*>(options) != nullptr;
+    momentum.present |= rms != nullptr ? rms->momentum() != 0 : !adagrad;
+  }
+  if (momentum.present && plain && decays.size() == 1) momentum.plain = *decays.begin();
+  return momentum;
+}
+
+void StepWithoutMomentum(optim::Optimizer& inner) {
+  std::vector<std::pair<optim::SGDOptions*, double>> saved;
+  const absl::Cleanup restore = [&] {
+    for (const auto& [options, momentum] : saved) options->momentum(momentum);
+  };
+  for (optim::OptimizerParamGroup& group : inner.param_groups()) {
+    auto& options = static_cast<optim::SGDOptions&>(group.options());
+    saved.emplace_back(&options, options.momentum());
+    options.momentum(0);
+  }
+  inner.step();
+}
+
+}  // namespace
+
+struct DistributedOptimizer::Parts {
+  optim::Optimizer& inner;
+  std::vector<at::Tensor> tensors = {};
+  std::unordered_map<const void*, size_t> places = {};  // By a tensor's identity.
+  Layout layout = {};
+  std::unique_ptr<Replica> replica = nullptr;
+
+  absl::Status Add(const std::string& name, const at::Tensor& tensor, Role role) {
+    if (!tensor.defined() || places.contains(tensor.unsafeGetTensorImpl())) return absl::OkStatus();
+    const std::optional<DType> dtype = DTypeOf(tensor);
+    if (!dtype) {
+      return Invalid("tensor ", Quote(name), " is a ", tensor.toString(),
+                     "; gradwire takes dense tensors of real numbers");
+    }
+    if (role == Role::kBuffer && !tensor.isfinite().all().item<bool>()) return absl::OkStatus();
+    places[tensor.unsafeGetTensorImpl()] = tensors.size();
+    tensors.push_back(tensor);
+    layout.push_back(
+        {name, tensor.sizes().vec(), *dtype, *dtype == DType::kInt64 ? Role::kBuffer : role});
+    return absl::OkStatus();
+  }
+
+  // Marks as present the buffers, and the parameters that the optimizer has gradients for.
+  absl::Status Describe(std::span<Slot> slots) const {
+    for (size_t i = 0; i < slots.size(); ++i) slots[i].present = layout[i].role == Role::kBuffer;
+    for (const optim::OptimizerParamGroup& group : inner.param_groups()) {
+      for (const at::Tensor& parameter : group.params()) {
+        const auto place = places.find(parameter.unsafeGetTensorImpl());
+        if (place == places.end()) {
+          return Invalid("the optimizer has a parameter that the model does not have");
+        }
+        slots[place->second].present = parameter.grad().defined();
+        slots[place->second].rate = group.options().get_lr();
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Gives the slots their gradients, if the optimizer's step only subtracts a multiple of those.
+  bool AddGradients(std::span<Slot> slots) const {
+    if (typeid(inner) != typeid(optim::SGD)) return false;
+    const auto plain = [](const at::Tensor& tensor) {
+      return tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
+             tensor.scalar_type() == at::kFloat;
+    };
+    for (const optim::OptimizerParamGroup& group : inner.param_groups()) {
+      const auto& sgd = static_cast<const optim::SGDOptions&>(group.options());
+      if (sgd.weight_decay() != 0 || (sgd.momentum() != 0 && !replica->replaces_momentum())) {
+        return false;
+      }
+      for (const at::Tensor& parameter : group.params()) {
+        const at::Tensor& gradient = parameter.grad();
+        if (!gradient.defined()) continue;
+        if (!plain(parameter) || !plain(gradient)) return false;
+        slots[places.at(parameter.unsafeGetTensorImpl())].gradient = {
+            gradient.const_data_ptr(), static_cast<size_t>(gradient.numel())};
+      }
+    }
+    return true;
+  }
+
+  // Runs `call` on the model's tensors as slots.
+  template <typename Call>
+  std::invoke_result_t<Call, std::span<Slot>> WithSlots(Call call) const {
+    const std::vector<Staged> staged(tensors.begin(), tensors.end());
+    std::vector<Slot> slots;
+    slots.reserve(staged.size());
+    for (const Staged& tensor : staged) slots.push_back({tensor.view()});
+    ABSL_RETURN_IF_ERROR(Describe(slots));
+    auto result = call(slots);
+    for (const Staged& tensor : staged) tensor.WriteBack();
+    return result;
+  }
+};
+
+DistributedOptimizer::DistributedOptimizer(std::unique_ptr<Parts> parts)
+    : parts_(std::move(parts)) {}
+
+DistributedOptimizer::~DistributedOptimizer() = default;
+
+absl::StatusOr<std::unique_ptr<DistributedOptimizer>> DistributedOptimizer::CreateUnsynced(
+    optim::Optimizer& inner, torch::nn::Module& model, Group& group,
+    const TrainingOptions& options) {
+  auto parts = std::make_unique<Parts>(inner);
+  for (const auto& item : model.named_parameters()) {
+    ABSL_RETURN_IF_ERROR(parts->Add(item.key(), item.value(), Role::kParameter));
+  }
+  for (const auto& item : model.named_buffers()) {
+    ABSL_RETURN_IF_ERROR(parts->Add(item.key(), item.value(), Role::kBuffer));
+  }
+  ABSL_ASSIGN_OR_RETURN(parts->replica,
+                        Replica::Create(group, parts->layout, options, MomentumOf(inner)));
+  return std::unique_ptr<DistributedOptimizer>(new DistributedOptimizer(std::move(parts)));
+}
+
+absl::StatusOr<std::unique_ptr<DistributedOptimizer>> DistributedOptimizer::Create(
+    optim::Optimizer& inner, torch::nn::Module& model, Group& group,
+    const TrainingOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(auto optimizer, CreateUnsynced(inner, model, group, options));
+  ABSL_RETURN_IF_ERROR(optimizer->Sync());
+  return optimizer;
+}
+
+absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Step(uint64_t examples) {
+  if (parts_->replica->fused()) {
+    bool fuses = false;
+    auto outcome = parts_->WithSlots([&](std::span<Slot> slots) {
+      fuses = parts_->AddGradients(slots) && parts_->replica->CanFuse(slots);
+      return fuses ? parts_->replica->AfterStep(slots, examples, at::get_num_threads())
+                   : std::optional<RoundOutcome>();
+    });
+    if (fuses) return outcome;
+  }
+  if (parts_->replica->replaces_momentum()) {
+    StepWithoutMomentum(parts_->inner);
+  } else {
+    parts_->inner.step();
+  }
+  return parts_->WithSlots([&](std::span<Slot> slots) {
+    return parts_->replica->AfterStep(slots, examples, at::get_num_threads());
+  });
+}
+
+absl::Status DistributedOptimizer::Sync() {
+  return parts_->WithSlots([&](std::span<Slot> slots) { return parts_->replica->Sync(slots); });
+}
+
+absl::Status DistributedOptimizer::AwaitTurn(uint64_t until_round) {
+  return parts_->WithSlots([&](std::span<Slot> slots) {
+    return parts_->replica->exchange().AwaitTurn(slots, until_round);
+  });
+}
+
+const Exchange& DistributedOptimizer::exchange() const { return parts_->replica->exchange(); }
+
+std::string DistributedOptimizer::SaveState() const { return parts_->replica->SaveState(); }
+
+absl::Status DistributedOptimizer::LoadState(std::string_view state, OtherJob other_job) {
+  return parts_->replica->LoadState(state, other_job);
+}
+
+absl::Status DistributedOptimizer::SaveSafetensors(
+    const std::string& path, const std::map<std::string, std::string>& metadata) {
+  return parts_->WithSlots([&](std::span<Slot> slots) {
+    std::vector<TensorView> views;
+    views.reserve(slots.size());
+    for (const Slot& slot : slots) views.push_back(slot.values);
+    return WriteSafetensors(path, parts_->layout, views, metadata);
+  });
+}
+
+absl::StatusOr<at::Tensor> AllReduce(Group& group, const at::Tensor& tensor) {
+  return ChangeCopy(
+      tensor, [&](MutableTensorView values) { return group.AllReduce(values, tensor.sizes()); });
+}
+
+}  // namespace gradwire
