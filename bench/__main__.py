@@ -9,7 +9,7 @@ from tests.support.cluster import Cluster
 
 BENCHMARKS = (
     *("link", "codec", "tensors", "train", "chaos", "scale", "sizes", "large", "finetune"),
-    *("replay", "sinkhorn", "neighbors", "paper"),
+    *("replay", "sinkhorn", "neighbors", "paper", "start", "release"),
 )
 
 

@@ -5,15 +5,20 @@ import json
 from bench.report import PROGRAMS, header, row
 
 
-def run(cluster):
+def measure(cluster, *flags, programs=PROGRAMS):
+    """The median milliseconds of each contestant."""
     # Interleaved repeats, so that a busy moment of the machine falls on all contestants alike.
-    flags = ["format=json", "repetitions=5", "enable_random_interleaving"]
-    bench = cluster.spawn([PROGRAMS / "codec_bench", *(f"--benchmark_{flag}" for flag in flags)])
-    milliseconds = {
+    flags = ["format=json", "repetitions=5", "enable_random_interleaving", *flags]
+    bench = cluster.spawn([programs / "codec_bench", *(f"--benchmark_{flag}" for flag in flags)])
+    return {
         result["run_name"].split("/iterations")[0]: result["real_time"] / 1e6
         for result in json.loads(bench.succeeds(1800).stdout)["benchmarks"]
         if result.get("aggregate_name") == "median"
     }
+
+
+def run(cluster):
+    milliseconds = measure(cluster)
     add = milliseconds["InPlaceAdd"]
     print(f"One in-place add takes {add:.1f} ms.\n")
     header("Compressor", "Density", "gradwire, ms", "× one add", "LibTorch, ms", "× faster")

@@ -78,6 +78,8 @@ BENCHMARK_CAPTURE(Torch, dgc, Method::kDgc)->Arg(100)->Arg(1000)->Iterations(1);
 int main(int argc, char** argv) {
   at::set_num_threads(1);
   at::manual_seed(0);
+  const gradwire::BufferPool pool;  // As a group has.
+  const gradwire::BufferPool::Scope buffers(pool);
   benchmark::Initialize(&argc, argv);
   benchmark::RunSpecifiedBenchmarks();
 }

@@ -12,17 +12,19 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 class Site:
-    def __init__(self, cluster, round_trip_seconds=0):
+    def __init__(self, cluster, round_trip_seconds=0, env=None):
+        """`env` can choose another release of gradwire."""
+        self.env = ONE_THREAD | (env or {})
         self.cluster, self.network = cluster, Network(cluster, round_trip_seconds)
         options = {"listen": f"{SERVER}:7070", "insecure": True, "idle_seconds": 1}
-        cluster.server(wrapper=self.network.server.enter, **options)
+        cluster.server(wrapper=self.network.server.enter, env=env, **options)
         self.workers = [
             subprocess.Popen(
                 [*namespace.enter, sys.executable, "-m", "bench.link_worker", str(rank)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
-                env=clean_environment(GLOO_SOCKET_IFNAME=DEVICE, **ONE_THREAD),
+                env=clean_environment(GLOO_SOCKET_IFNAME=DEVICE, **self.env),
             )
             for rank, namespace in enumerate(self.network.workers)
         ]
@@ -80,7 +82,7 @@ class Site:
         pid = self.network.workers[1].pid
         before = interface_bytes(pid)
         workers = [
-            self.cluster.spawn([*namespace.enter, *command, f"--rank={rank}", *own], ONE_THREAD)
+            self.cluster.spawn([*namespace.enter, *command, f"--rank={rank}", *own], self.env)
             for rank, (namespace, own) in enumerate(
                 zip(self.network.workers, [[], ["--summary", summary]], strict=True)
             )

@@ -10,34 +10,38 @@
 #include "absl/log/check.h"
 #include "common/base/archive.h"
 #include "gradwire/exchange.h"
+#include "gradwire/v1/exchange.pb.h"
 #include "nlohmann/json.hpp"
 #include "proto/convert.h"
 #include "tests/support/tensors.h"
-#include "worker/client/exchange/exchange_stream.h"
+#include "worker/client/session/counted_stream.h"
 #include "worker/client/session/session.h"
 
 namespace gradwire {
 namespace {
 
+using RawStream = client::CountedStream<v1::RunRequest, v1::RunResponse>;
+
 // A worker with its own connections and heartbeats that pushes ready-made payloads, so that the
 // machine's time goes to the server and not to the workers' arithmetic.
 struct LightWorker {
   std::shared_ptr<client::Session> session;
-  std::unique_ptr<client::ExchangeStream> stream;
+  std::unique_ptr<RawStream> stream;
 };
 
 LightWorker OpenLightWorker(const GroupOptions& options, const ExchangeSpec& spec) {
   LightWorker worker = {client::Session::Connect(options).value(), nullptr};
   client::Session& session = *worker.session;
-  worker.stream = std::make_unique<client::ExchangeStream>(session.endpoint(), session.lease(),
-                                                           session.meter());
+  worker.stream = std::make_unique<RawStream>(session.endpoint(), session.lease(),
+                                              "/gradwire.v1.ExchangeService/Run", session.meter(),
+                                              TrafficKind::kRound);
   v1::RunRequest request;
   request.mutable_open()->set_job(options.job);
   request.mutable_open()->set_exchange("model");
   request.mutable_open()->set_rank(session.join().rank());
   request.mutable_open()->set_incarnation(session.join().incarnation());
   *request.mutable_open()->mutable_spec() = ToProto(spec);
-  Deadline deadline = session.NewDeadline();
+  Deadline deadline(absl::Seconds(60));
   CHECK_OK(worker.stream->Send({request}, deadline));
   CHECK_OK(worker.stream->Receive(0, deadline));
   return worker;

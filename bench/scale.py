@@ -7,11 +7,11 @@ from bench.report import PROGRAMS, header, row
 from tests.support.cluster import wait_until
 
 
-def measure(cluster, workers, rounds, reports=10, **server_options):
+def measure(cluster, workers, rounds, reports=10, programs=PROGRAMS, **server_options):
     """The median ms a round, and the server's threads and resident MB at each report."""
     server = cluster.server(**server_options)
     arguments = [server.address, workers, rounds, rounds // reports]
-    load = cluster.spawn([PROGRAMS / "load_bench", "scale", *arguments])
+    load = cluster.spawn([programs / "load_bench", "scale", *arguments])
     threads, megabytes = [], []
     for report in range(1, reports + 1):
         wait_until(lambda n=report: load.stdout.count("\n") >= n or not load.running, 1800)

@@ -3,7 +3,7 @@
 
 # These headers were installed by that release, and have no place in include/gradwire.
 foreach(header
-    common/base/reuse.h
+    common/base/buffer_pool.h
     common/codec/compressed_tensor.h
     common/compression/bit_counts.h
     common/tensor/huge_pages.h
@@ -24,7 +24,7 @@ function(gradwire_forward target)
   endforeach()
 endfunction()
 
-gradwire_forward(common/base/reuse.h common/io/reuse.h)
+gradwire_forward(common/base/buffer_pool.h common/io/reuse.h)
 gradwire_forward(gradwire/compression.h common/compression/options.h common/compression/recipe.h)
 gradwire_forward(gradwire/exchange.h worker/client/exchange.h worker/client/round.h)
 gradwire_forward(gradwire/experience.h

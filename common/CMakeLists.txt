@@ -3,7 +3,8 @@ gradwire_sources(sources base codec compression experience round sinkhorn tensor
 list(REMOVE_ITEM sources base/program.cc)
 gradwire_library(gradwire_common ${sources})
 target_link_libraries(gradwire_common
-  PUBLIC absl::check absl::cleanup absl::status absl::status_macros absl::statusor absl::strings
+  PUBLIC absl::check absl::cleanup absl::status absl::status_macros absl::statusor absl::str_format
+    absl::strings
   PRIVATE absl::crc32c hwy::hwy hwy::hwy_contrib OpenSSL::Crypto
     $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # A fused multiply-add rounds differently, and every machine must compute the same bits. At -O2, GCC
@@ -23,7 +24,7 @@ set_property(SOURCE sinkhorn/matrix_kernels.cc PROPERTY COMPILE_DEFINITIONS
 # Channels, transfers and the serving of streams, for both ends.
 gradwire_sources(sources rpc)
 gradwire_library(gradwire_rpc ${sources})
-target_link_libraries(gradwire_rpc PUBLIC gradwire_proto absl::log PRIVATE OpenSSL::Crypto)
+target_link_libraries(gradwire_rpc PUBLIC gradwire_proto absl::log PRIVATE OpenSSL::Crypto OpenSSL::SSL)
 
 gradwire_library(gradwire_program base/program.cc)
 gradwire_unoptimised(gradwire_program)

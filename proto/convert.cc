@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
+#include "common/compression/settings.h"
 
 namespace gradwire {
 namespace {
@@ -20,26 +21,41 @@ Enum EnumFromProto(int value) {
   return static_cast<Enum>(value >= 1 && value <= UINT8_MAX ? value - 1 : UINT8_MAX);
 }
 
+using Field = google::protobuf::FieldDescriptor;
+
+const Field* FieldOf(const Setting& setting) {
+  return v1::Compressor::descriptor()->FindFieldByName(setting.name);
+}
+
 v1::Compressor CompressorToProto(const Compressor& compressor) {
   v1::Compressor proto;
   proto.set_method(EnumToProto<v1::Method>(compressor.method));
-  proto.set_density(compressor.density);
-  proto.set_sample_fraction(compressor.sample_fraction);
-  proto.set_value_bits(compressor.value_bits);
-  proto.set_momentum(compressor.momentum);
-  proto.set_clip_norm(compressor.clip_norm);
-  proto.set_warmup_rounds(compressor.warmup_rounds);
+  const auto& fields = *v1::Compressor::GetReflection();
+  for (const Setting& setting : CompressorSettings()) {
+    const Field* field = FieldOf(setting);
+    const double value = setting.get(compressor);
+    if (field->type() == Field::TYPE_INT32) {
+      fields.SetInt32(&proto, field, static_cast<int32_t>(value));
+    } else if (field->type() == Field::TYPE_INT64) {
+      fields.SetInt64(&proto, field, static_cast<int64_t>(std::min(value, 0x1p62)));
+    } else {
+      fields.SetDouble(&proto, field, value);
+    }
+  }
   return proto;
 }
 
 Compressor CompressorFromProto(const v1::Compressor& proto) {
-  return {.method = EnumFromProto<Method>(proto.method()),
-          .density = proto.density(),
-          .sample_fraction = proto.sample_fraction(),
-          .value_bits = proto.value_bits(),
-          .momentum = proto.momentum(),
-          .clip_norm = proto.clip_norm(),
-          .warmup_rounds = proto.warmup_rounds()};
+  Compressor compressor = {.method = EnumFromProto<Method>(proto.method())};
+  const auto& fields = *v1::Compressor::GetReflection();
+  for (const Setting& setting : CompressorSettings()) {
+    const Field* field = FieldOf(setting);
+    setting.set(compressor, field->type() == Field::TYPE_INT32 ? fields.GetInt32(proto, field)
+                            : field->type() == Field::TYPE_INT64
+                                ? static_cast<double>(fields.GetInt64(proto, field))
+                                : fields.GetDouble(proto, field));
+  }
+  return compressor;
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ install_toolchain() {
 enter_toolchain() {
   [[ -f $prefix/stamp ]] || fail "the toolchain is not installed; run ./run build first"
   export CONDA_PREFIX=$prefix
-  export PATH=$root/build/release/bin:$prefix/bin:$PATH:$toolchain/debian/usr/bin
+  export PATH=$root/build/release/bin:$prefix/bin:$PATH:$toolchain/debian/usr/bin:$toolchain/debian/usr/sbin
   export PYTHONPATH=$root/build/release/python${PYTHONPATH:+:$PYTHONPATH}
   export CMAKE_PREFIX_PATH=$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
   export CCACHE_DIR=${CCACHE_DIR:-$toolchain/ccache}

@@ -1,6 +1,5 @@
 // gradwire-server: flags and signals.
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -9,22 +8,12 @@
 #include <thread>
 
 #include "CLI/CLI.hpp"
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
-#include "common/base/file.h"
 #include "common/base/program.h"
+#include "server/runtime/process_memory.h"
 #include "server/server.h"
 
 namespace gradwire::server {
 namespace {
-
-// The machine's memory, or the container's share of it.
-uint64_t UsableMemoryBytes() {
-  const auto physical = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  const absl::StatusOr<std::string> text = ReadFile("/sys/fs/cgroup/memory.max", 64);
-  uint64_t share = 0;
-  return text.ok() && absl::SimpleAtoi(*text, &share) ? std::min(physical, share) : physical;
-}
 
 // Each worker keeps two or more connections, and the usual soft limit is 1,024 files.
 void RaiseFileLimit() {
@@ -68,12 +57,19 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-tensors", limits.max_tensors, "Tensors in an exchange")->check(count);
   app.add_option("--max-elements", limits.max_elements, "Elements in an exchange")->check(count);
   app.add_option("--max-streams", limits.max_streams, "Open streams")->check(count);
-  app.add_option("--max-buffered-bytes", limits.max_buffered_bytes,
-                 "Memory for all exchanges and the pushes in hand")
-      ->transform(CLI::AsSizeValue(true).description("SIZE"));
+  const auto add_memory = [&](const char* name, uint64_t& bytes, const char* help,
+                              const char* usual) {
+    app.add_option(name, bytes, help)
+        ->transform(CLI::AsSizeValue(true).description("SIZE"))
+        ->default_str(usual);
+  };
+  add_memory("--max-memory-bytes", limits.max_memory_bytes,
+             "Memory for all that clients make the server hold", "3/4 of what it may use");
+  add_memory("--max-buffered-bytes", limits.max_buffered_bytes,
+             "Of that, for exchanges and the pushes in hand", "all");
+  add_memory("--max-replay-bytes", limits.max_replay_bytes, "Of that, for replay tables",
+             "1/2 of what it may use");
   app.add_option("--max-tables", limits.max_tables, "Replay tables in a job")->check(count);
-  app.add_option("--max-replay-bytes", limits.max_replay_bytes, "Memory for all replay tables")
-      ->transform(CLI::AsSizeValue(true).description("SIZE"));
   app.add_option("--max-item-bytes", limits.max_item_bytes, "One item of a replay table")
       ->transform(CLI::AsSizeValue(true).description("SIZE"));
   app.add_option("--max-batch-bytes", limits.max_batch_bytes, "The items of one append or sample")
@@ -83,6 +79,24 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-ring-bytes", limits.max_ring_bytes,
                  "Recent results that an exchange keeps for catching up")
       ->transform(CLI::AsSizeValue(true).description("SIZE"));
+}
+
+// A limit that was given for a part raises the whole's default, up to what the process may use.
+absl::Status FillMemoryLimits(const CLI::App& app, ServerOptions& options) {
+  const uint64_t usable = UsableMemoryBytes(options.threads);
+  Limits& limits = options.limits;
+  const bool buffered_given = app.count("--max-buffered-bytes") > 0;
+  if (app.count("--max-replay-bytes") == 0) limits.max_replay_bytes = usable / 2;
+  if (app.count("--max-memory-bytes") == 0) {
+    const uint64_t largest_part =
+        std::max(buffered_given ? limits.max_buffered_bytes : 0, limits.max_replay_bytes);
+    limits.max_memory_bytes = std::clamp(largest_part, usable / 4 * 3, usable);
+  } else if (limits.max_memory_bytes > usable) {
+    return Invalid("--max-memory-bytes is ", limits.max_memory_bytes,
+                   ", but this process may use only ", usable);
+  }
+  if (!buffered_given) limits.max_buffered_bytes = UINT64_MAX;
+  return absl::OkStatus();
 }
 
 int Main(int argc, char** argv) {
@@ -95,14 +109,13 @@ int Main(int argc, char** argv) {
 
   ServerOptions options;
   options.threads = std::clamp(std::thread::hardware_concurrency(), 2U, 16U);
-  options.limits.max_buffered_bytes = UsableMemoryBytes() / 4 * 3;
-  options.limits.max_replay_bytes = UsableMemoryBytes() / 2;
   if (const char* token = std::getenv("GRADWIRE_TOKEN")) options.token = token;
   CLI::App app("The gradwire parameter server", "gradwire-server");
   AddFlags(app, options);
   if (const std::optional<int> code = ParseFlags(app, argc, argv)) return *code;
-  StartLogging();
+  SetUpProcess(FailedHandshakes::kLog);
   RaiseFileLimit();
+  if (const int code = ExitStatus(app.get_name(), FillMemoryLimits(app, options))) return code;
 
   const auto server = Server::Start(options);
   if (!server.ok()) return ExitStatus(app.get_name(), server.status());

@@ -68,7 +68,6 @@ class RunningServer : public Server {
  public:
   RunningServer(const ServerOptions& options, std::string_view token, std::unique_ptr<Store> store)
       : runtime_(options, token, std::move(store)),
-        idle_after_(absl::Seconds(options.idle_seconds)),
         job_service_(runtime_),
         exchange_service_(runtime_),
         replay_service_(runtime_),
@@ -94,10 +93,11 @@ class RunningServer : public Server {
   }
 
   absl::Status Recover() {
-    ABSL_RETURN_IF_ERROR(runtime_.jobs.Recover());
+    runtime_.jobs.Recover();
     ABSL_RETURN_IF_ERROR(ExchangeHost::Recover(runtime_));
     ABSL_RETURN_IF_ERROR(RecoverTopologies(runtime_));
-    return TableHost::Recover(runtime_);
+    ABSL_RETURN_IF_ERROR(TableHost::Recover(runtime_));
+    return runtime_.store->Accept();
   }
 
   absl::Status Listen(Address grpc, Address http,
@@ -115,8 +115,12 @@ class RunningServer : public Server {
     grpc_address_ = grpc.ToString();
     http_address_ = http.ToString();
     ticker_ = std::thread([this] {
-      while (!stop_.WaitForNotificationWithTimeout(kTickInterval)) {
-        for (const auto& job : runtime_.jobs.All()) job->Tick(SteadyNow(), idle_after_);
+      for (uint64_t tick = 0; !stop_.WaitForNotificationWithTimeout(kTickInterval); ++tick) {
+        for (const auto& job : runtime_.jobs.All()) job->Tick(SteadyNow(), runtime_.idle_after);
+        runtime_.executor.AddThreadIfStuck();
+        runtime_.replay_executor.AddThreadIfStuck();
+        // At the limit gRPC accepts no connection, so no call would be there to log it.
+        if (tick % 25 == 0) CheckFileLimit().IgnoreError();
       }
     });
     return absl::OkStatus();
@@ -127,7 +131,6 @@ class RunningServer : public Server {
 
  private:
   Runtime runtime_;
-  const absl::Duration idle_after_;
   JobService job_service_;
   ExchangeService exchange_service_;
   ReplayService replay_service_;

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 
@@ -34,10 +35,23 @@ absl::Status OverLimit(const Parts&... parts) {
   return absl::ResourceExhaustedError(absl::StrCat(parts...));
 }
 
+// Marks the refusal of an update for its values, which callers treat unlike other bad arguments.
+inline constexpr std::string_view kBadUpdate = "gradwire/bad-update";
+inline absl::Status AsBadUpdate(absl::Status status) {
+  status.SetPayload(kBadUpdate, {});
+  return status;
+}
+inline bool IsBadUpdate(const absl::Status& status) {
+  return status.GetPayload(kBadUpdate).has_value();
+}
+
 // Puts "context: " before an error's message.
 inline absl::Status InContext(std::string_view context, const absl::Status& status) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(context, ": ", status.message())};
+  absl::Status longer(status.code(), absl::StrCat(context, ": ", status.message()));
+  status.ForEachPayload(
+      [&](std::string_view key, const absl::Cord& value) { longer.SetPayload(key, value); });
+  return longer;
 }
 
 template <typename T>

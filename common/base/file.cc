@@ -11,6 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
+#include "common/base/random.h"
 
 namespace gradwire {
 namespace {
@@ -73,9 +74,11 @@ absl::Status WriteFileAtomically(const std::string& path, std::span<const std::s
   std::error_code missing;
   const std::string resolved = std::filesystem::canonical(path, missing).string();
   const std::string& target = missing ? path : resolved;
-  // Workers that share a folder may save to the same path at once.
-  const std::string draft = stream ? path : absl::StrCat(target, ".", getpid(), ".tmp");
-  const int fd = open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  // Workers that share a folder may save to the same path at once, each as process 1 of its
+  // container.
+  const std::string draft =
+      stream ? path : absl::StrCat(target, ".", absl::Hex(RandomId()), ".tmp");
+  const int fd = open(draft.c_str(), O_WRONLY | O_CLOEXEC | (stream ? 0 : O_CREAT | O_EXCL), 0666);
   if (fd < 0) return FileError("write", path);
   const absl::Cleanup closer = [fd] { close(fd); };
   if (stream) return WriteParts(fd, parts) ? absl::OkStatus() : FileError("write", path);

@@ -1,5 +1,6 @@
 #include "common/base/program.h"
 
+#include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -17,26 +18,51 @@
 namespace gradwire {
 namespace {
 
+// gRPC allocates a buffer for every 64 kB that it reads, and glibc would give those back to the
+// system after each message. It learns to keep twice the size of the largest block ever freed.
+void KeepReadBuffersMapped() {
+  void* volatile block = std::malloc(size_t{16} << 20);
+  std::free(block);
+}
+
 class OwnLines : public absl::LogSink {
+ public:
+  explicit OwnLines(FailedHandshakes handshakes) : handshakes_(handshakes) {}
+
+ private:
   void Send(const absl::LogEntry& entry) override {
     const std::string_view file = entry.source_filename();
-    if (absl::StrContains(file, "src/core/") || absl::StrContains(file, "src/cpp/")) return;
+    std::string_view lead;
+    if (absl::StrContains(file, "src/core/") || absl::StrContains(file, "src/cpp/")) {
+      // Only gRPC's log says why it has refused a client's handshake.
+      if (handshakes_ == FailedHandshakes::kDrop || !file.ends_with("/ssl_transport_security.cc"))
+        return;
+      const int64_t second = absl::ToUnixSeconds(entry.timestamp());
+      const size_t hash = std::hash<std::string_view>()(entry.text_message());
+      if (last_handshake_.exchange(hash + second / 10) == hash + second / 10) return;
+      lead = "error: a client's TLS handshake failed: ";
+    }
     std::cerr << absl::StrCat(
-        absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ ", entry.timestamp(), absl::UTCTimeZone()),
+        absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ ", entry.timestamp(), absl::UTCTimeZone()), lead,
         entry.text_message_with_newline());
   }
+
+  const FailedHandshakes handshakes_;
+  std::atomic<size_t> last_handshake_ =
+      0;  // So that a client that retries costs a line in ten seconds.
 };
 
 }  // namespace
 
-void StartLogging() {
+void SetUpProcess(FailedHandshakes handshakes) {
+  KeepReadBuffersMapped();
   // A closed pipe or an exceeded file size must give an error that can be reported, not a signal.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   if (std::getenv("GRPC_VERBOSITY") != nullptr) return;
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
-  static OwnLines* const sink = new OwnLines;
+  static OwnLines* const sink = new OwnLines(handshakes);
   absl::AddLogSink(sink);
 }
 

@@ -1,6 +1,7 @@
 // What our programs have in common: flags, logging and exit statuses.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string_view>
 
@@ -12,9 +13,12 @@ class App;
 
 namespace gradwire {
 
-// Sends our log lines to stderr. gRPC's own are dropped unless GRPC_VERBOSITY is set: they repeat
-// errors that we report anyway, and a failure is to take one line.
-void StartLogging();
+enum class FailedHandshakes : uint8_t { kDrop, kLog };
+
+// Sets signals and malloc as suits our programs, which a library may not, and sends our log lines
+// to stderr. gRPC's own are dropped unless GRPC_VERBOSITY is set: they repeat errors that we report
+// anyway, and a failure is to take one line.
+void SetUpProcess(FailedHandshakes handshakes = FailedHandshakes::kDrop);
 
 // Adds --version and --config, and parses. Returns an exit status if the program is to end.
 std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv);

@@ -10,7 +10,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/resize_and_overwrite.h"
-#include "common/base/reuse.h"
+#include "common/base/buffer_pool.h"
 #include "common/tensor/bit_kernels.h"
 
 namespace gradwire {

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "common/base/reuse.h"
+#include "common/base/buffer_pool.h"
 #include "common/tensor/tensor.h"
 #include "gradwire/tensor.h"
 

@@ -140,7 +140,7 @@ absl::StatusOr<std::vector<CompressedTensor>> DecodePayload(std::string_view pay
                                                             const Layout& layout) {
   ByteReader in(payload);
   ABSL_ASSIGN_OR_RETURN(const uint8_t version, InContext("bad payload", in.Fixed<uint8_t>()));
-  if (version != kPayloadVersion) {
+  if (version == 0 || version > kPayloadVersion) {
     return Damaged("bad payload: it has format ", int{version}, " and this release reads format ",
                    int{kPayloadVersion});
   }

@@ -23,17 +23,16 @@ absl::StatusOr<CompressedTensor> CompressOnce(TensorView values, const Compresso
   ABSL_RETURN_IF_ERROR(ValidateShape(std::array{static_cast<int64_t>(values.size)}));
   const Update update = {values};
   // The pass that packs signs finds their peak, which spares the check's pass.
-  if (compressor.method == Method::kSignSgd) {
+  if (MethodOf(compressor).sends_signs()) {
     uint32_t peak_bits = 0;
     CompressedTensor signs =
-        FindMethod(compressor.method)
-            ->compress({values.size, &update, {}, 1, &peak_bits}, compressor, {});
+        MethodOf(compressor).compress({values.size, &update, {}, 1, &peak_bits}, compressor, {});
     if (peak_bits < kernels::MagnitudeBits(FLT_MAX)) return signs;
   }
-  ABSL_RETURN_IF_ERROR(update.Check(compressor.method == Method::kNone ? DBL_MAX : FLT_MAX));
-  return FindMethod(compressor.method)
-      ->compress({values.size, &update}, compressor,
-                 {compressor.density, 0, LargestFinite(values.dtype)});
+  ABSL_RETURN_IF_ERROR(update.Check(MethodOf(compressor).lossless() ? DBL_MAX : FLT_MAX));
+  return MethodOf(compressor)
+      .compress({values.size, &update}, compressor,
+                {compressor.density, 0, LargestFinite(values.dtype)});
 }
 
 void EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape, DType dtype,

@@ -16,7 +16,7 @@ absl::StatusOr<CompressedTensor> ErrorFeedback::Compress(const Update& update,
     return Invalid("the update has ", update.size(), " entries, expected ", size_);
   }
   // Signs change no state, so the pass that packs them can also be the check.
-  if (compressor_.method == Method::kSignSgd) {
+  if (method_->sends_signs()) {
     uint32_t peak_bits = 0;
     CompressedTensor signs =
         method_->compress({size_, &update, {}, round.threads, &peak_bits}, compressor_, round);
@@ -28,10 +28,10 @@ absl::StatusOr<CompressedTensor> ErrorFeedback::Compress(const Update& update,
 
 CompressedTensor ErrorFeedback::CompressChecked(const Update& update, const RoundSettings& round) {
   block_maxima_.reset();
-  if (method_->sparse && residual_.empty()) residual_ = ZerosInHugePages<float>(size_);
+  if (method_->sparse() && residual_.empty()) residual_ = ZerosInHugePages<float>(size_);
   CompressedTensor sent =
       method_->compress({size_, &update, residual_, round.threads}, compressor_, round);
-  if (method_->sparse) {
+  if (method_->sparse()) {
     Add(sent, -1);
   } else {
     residual_ = std::vector<float>();
@@ -58,7 +58,7 @@ CompressedTensor ErrorFeedback::CompressChecked(const CompressedTensor& update,
 }
 
 void ErrorFeedback::Add(const CompressedTensor& tensor, double factor) {
-  if (compressor_.method == Method::kSignSgd || tensor.absent()) return;
+  if (method_->sends_signs() || tensor.absent()) return;
   if (residual_.empty()) residual_ = ZerosInHugePages<float>(size_);
   AddTo(tensor, factor, MutableView(residual_));
   const auto* sparse = std::get_if<SparseForm>(&tensor.form);

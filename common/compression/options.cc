@@ -1,43 +1,64 @@
 #include "gradwire/compression.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <type_traits>
 
 #include "common/base/errors.h"
 #include "common/compression/method.h"
+#include "common/compression/settings.h"
 
 namespace gradwire {
 
-absl::Status Validate(const Compressor& c) {
-  const MethodInfo* info = FindMethod(c.method);
-  if (info == nullptr) return Invalid("compressor ", static_cast<int>(c.method), " is unknown");
-  if (!(c.density > 0 && c.density <= 1)) {
-    return Invalid("density must be above 0 and at most 1, not ", c.density);
-  }
-  if (!(c.sample_fraction > 0 && c.sample_fraction <= 1)) {
-    return Invalid("sample_fraction must be above 0 and at most 1, not ", c.sample_fraction);
-  }
-  if (c.value_bits != 32 && c.value_bits != 16 && c.value_bits != 2) {
-    return Invalid("value_bits must be 32, 16 or 2, not ", c.value_bits);
-  }
-  if (!(c.momentum >= 0 && c.momentum <= kMaxMomentum)) {
-    return Invalid("momentum must be from 0 to ", kMaxMomentum, ", not ", c.momentum);
-  }
-  if (!(c.clip_norm >= 0 && std::isfinite(c.clip_norm))) {
-    return Invalid("clip_norm must be finite and not negative, not ", c.clip_norm);
-  }
-  if (c.warmup_rounds < 0) {
-    return Invalid("warmup_rounds must not be negative, not ", c.warmup_rounds);
-  }
-  const auto lacks = [&](std::string_view setting) {
-    return Invalid(setting, " does not apply to the compressor ", info->name);
+namespace {
+
+template <auto Member>
+constexpr Setting MakeSetting(std::string_view name, bool (*valid)(double),
+                              std::string_view range) {
+  const auto get = [](const Compressor& c) { return static_cast<double>(c.*Member); };
+  const auto set = [](Compressor& c, double value) {
+    using Value = std::remove_reference_t<decltype(c.*Member)>;
+    // The largest int64 rounds to a double beyond it.
+    c.*Member = static_cast<Value>(std::is_integral_v<Value> ? std::min(value, 0x1p62) : value);
   };
-  if (!info->sparse && c.density != 1) return lacks("density");
-  if (!info->sparse && c.sample_fraction != 1) return lacks("sample_fraction");
-  if (!info->sparse && c.warmup_rounds != 0) return lacks("warmup_rounds");
-  if (!info->has_momentum && c.momentum != 0) return lacks("momentum");
-  if (c.method != Method::kDgc && c.value_bits != 32) return lacks("value_bits");
-  if (c.method != Method::kDgc && c.clip_norm != 0) return lacks("clip_norm");
+  return {name, get, set, valid, range};
+}
+
+constexpr bool IsShare(double x) { return x > 0 && x <= 1; }
+
+constexpr std::array kSettings = {
+    MakeSetting<&Compressor::density>("density", IsShare, "be above 0 and at most 1"),
+    MakeSetting<&Compressor::sample_fraction>("sample_fraction", IsShare,
+                                              "be above 0 and at most 1"),
+    MakeSetting<&Compressor::value_bits>(
+        "value_bits", [](double x) { return x == 32 || x == 16 || x == 2; }, "be 32, 16 or 2"),
+    MakeSetting<&Compressor::momentum>(
+        "momentum", [](double x) { return x >= 0 && x <= kMaxMomentum; }, "be from 0 to 0.9999"),
+    MakeSetting<&Compressor::clip_norm>(
+        "clip_norm", [](double x) { return x >= 0 && std::isfinite(x); },
+        "be finite and not negative"),
+    MakeSetting<&Compressor::warmup_rounds>(
+        "warmup_rounds", [](double x) { return x >= 0; }, "not be negative"),
+};
+
+}  // namespace
+
+std::span<const Setting> CompressorSettings() { return kSettings; }
+
+absl::Status Validate(const Compressor& compressor) {
+  const MethodInfo* info = FindMethod(compressor.method);
+  if (info == nullptr) {
+    return Invalid("compressor ", static_cast<int>(compressor.method), " is unknown");
+  }
+  for (const Setting& setting : kSettings) {
+    const double value = setting.get(compressor);
+    if (!setting.valid(value))
+      return Invalid(setting.name, " must ", setting.range, ", not ", value);
+    if (value != setting.get({}) && !info->Has(setting.name)) {
+      return Invalid(setting.name, " does not apply to the compressor ", info->name);
+    }
+  }
   return absl::OkStatus();
 }
 

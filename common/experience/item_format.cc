@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/base/buffer_pool.h"
 #include "common/base/bytes.h"
 #include "common/base/errors.h"
-#include "common/base/reuse.h"
 #include "gradwire/tensor.h"
 
 namespace gradwire::experience {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/log/check.h"
-#include "common/base/reuse.h"
+#include "common/base/buffer_pool.h"
 
 namespace gradwire::experience {
 namespace {
@@ -60,8 +60,7 @@ std::optional<DType> AsFloatType(ElementType type) {
 
 Array Array::Allocate(ElementType type, std::vector<int64_t> shape) {
   const size_t bytes = ProductOf(shape) * ElementBytes(type);
-  const std::shared_ptr<char[]> memory(ReusedMemory(bytes),
-                                       [bytes](char* unused) { KeepForReuse(unused, bytes); });
+  const std::shared_ptr<char[]> memory = SharedMemory(bytes);
   return {type, std::move(shape), memory.get(), memory};
 }
 

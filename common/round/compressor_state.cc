@@ -42,6 +42,17 @@ std::vector<std::string_view> CompressorState::Parts() const {
   return parts;
 }
 
+void CompressorState::ClearWhereChanged(size_t tensor, TensorView before, TensorView after) {
+  const std::span<const float> kept = feedback[tensor].residual();
+  std::vector<float> residual(kept.begin(), kept.end());
+  for (size_t i = 0; i < before.size; ++i) {
+    if (before.Slice(i, 1).bytes() == after.Slice(i, 1).bytes()) continue;
+    if (!residual.empty()) residual[i] = 0;
+    if (!momentum[tensor].empty()) momentum[tensor][i] = 0;
+  }
+  feedback[tensor].set_residual(std::move(residual));
+}
+
 absl::Status CompressorState::Restore(std::span<const std::string_view> parts) {
   if (parts.size() != 2 * feedback.size()) {
     return Damaged("the state has ", parts.size(), " parts, expected ", 2 * feedback.size());

@@ -1,4 +1,5 @@
-// What one end of a link remembers about each tensor: its residual and its momentum.
+// What a worker's or the server's compressor remembers about each tensor: its residual and its
+// momentum.
 #pragma once
 
 #include <span>
@@ -19,6 +20,9 @@ struct CompressorState {
   std::vector<std::string_view> Parts() const;
   // The reverse. An error changes nothing.
   absl::Status Restore(std::span<const std::string_view> parts);
+
+  // Zeroes the entries at which a tensor's weights differ between `before` and `after`.
+  void ClearWhereChanged(size_t tensor, TensorView before, TensorView after);
 
   std::vector<ErrorFeedback> feedback;
   std::vector<std::vector<float>> momentum;

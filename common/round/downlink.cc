@@ -30,7 +30,7 @@ std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, c
 Downlink::Downlink(Layout layout, const Recipe& recipe)
     : layout_(std::move(layout)),
       recipe_(recipe),
-      sparse_(FindMethod(recipe.downlink.method)->sparse),
+      sparse_(MethodOf(recipe.downlink).sparse()),
       state_(layout_, recipe.downlink) {}
 
 bool Downlink::PassesThrough(size_t tensor, const CompressedTensor& aggregate) const {

@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
 #include "common/compression/method.h"
+#include "common/compression/settings.h"
 
 namespace gradwire {
 namespace {
@@ -26,12 +27,9 @@ std::vector<std::pair<std::string, std::string>> Fields(const ExchangeSpec& spec
   fields.emplace_back("kind", spec.kind == ExchangeKind::kWeights ? "weights" : "reduce");
   const auto add_compressor = [&](const std::string& side, const Compressor& c) {
     fields.emplace_back(side + " compressor", MethodName(c.method));
-    fields.emplace_back(side + " density", ExactText(c.density));
-    fields.emplace_back(side + " sample_fraction", ExactText(c.sample_fraction));
-    fields.emplace_back(side + " value_bits", absl::StrCat(c.value_bits));
-    fields.emplace_back(side + " momentum", ExactText(c.momentum));
-    fields.emplace_back(side + " clip_norm", ExactText(c.clip_norm));
-    fields.emplace_back(side + " warmup_rounds", absl::StrCat(c.warmup_rounds));
+    for (const Setting& setting : CompressorSettings()) {
+      fields.emplace_back(absl::StrCat(side, " ", setting.name), ExactText(setting.get(c)));
+    }
   };
   add_compressor("uplink", recipe.uplink);
   add_compressor("downlink", recipe.downlink);
@@ -52,10 +50,10 @@ absl::Status Validate(const Recipe& recipe) {
   }
   if (recipe.aggregation > Aggregation::kVote) return Invalid("the aggregation is unknown");
   const bool votes = recipe.aggregation == Aggregation::kVote;
-  if (votes && recipe.uplink.method != Method::kSignSgd) {
+  if (votes && !MethodOf(recipe.uplink).sends_signs()) {
     return Invalid("aggregation by vote needs the uplink compressor signsgd");
   }
-  if (recipe.downlink.method == Method::kSignSgd && (!votes || recipe.has_outer_step())) {
+  if (MethodOf(recipe.downlink).sends_signs() && (!votes || recipe.has_outer_step())) {
     return Invalid("the downlink compressor signsgd needs aggregation by vote and no outer step");
   }
   if (!(recipe.outer_rate > 0 && recipe.outer_rate <= kMaxOuterRate)) {
@@ -70,18 +68,20 @@ absl::Status Validate(const Recipe& recipe) {
 }
 
 Recipe RecipeFor(const Compressor& uplink) {
-  Recipe recipe = {.uplink = uplink};
-  if (uplink.method == Method::kStc) recipe.downlink = uplink;
-  if (uplink.method == Method::kSignSgd) {
-    recipe.downlink = SignSgd();
-    recipe.aggregation = Aggregation::kVote;
-  }
-  return recipe;
+  const MethodInfo* info = FindMethod(uplink.method);
+  if (info == nullptr) return {.uplink = uplink};
+  Compressor downlink = info->compresses_results ? uplink : Dense();
+  downlink.momentum = downlink.clip_norm = 0;
+  return {uplink, downlink, info->aggregation};
 }
 
 bool ExchangeSpec::stateless() const {
-  return kind == ExchangeKind::kReduce && recipe.uplink.method == Method::kNone &&
-         recipe.downlink.method == Method::kNone && !recipe.has_outer_step();
+  const auto lossless = [](const Compressor& compressor) {
+    const MethodInfo* info = FindMethod(compressor.method);
+    return info != nullptr && info->lossless();
+  };
+  return kind == ExchangeKind::kReduce && lossless(recipe.uplink) && lossless(recipe.downlink) &&
+         !recipe.has_outer_step();
 }
 
 absl::Status Validate(const ExchangeSpec& spec) {

@@ -7,7 +7,6 @@
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
 #include "common/base/random.h"
-#include "common/codec/payload.h"
 #include "common/tensor/kernels.h"
 
 namespace gradwire {
@@ -32,7 +31,7 @@ Uplink::Uplink(Layout layout, const Compressor& compressor, int world_size, doub
       state_(layout_, compressor) {}
 
 bool Uplink::ChecksItself(size_t tensor) const {
-  return compressor_.method == Method::kSignSgd && compressor_.momentum == 0 &&
+  return MethodOf(compressor_).sends_signs() && compressor_.momentum == 0 &&
          max_magnitude_ == kMaxUpdateMagnitude && layout_[tensor].role == Role::kParameter;
 }
 
@@ -89,32 +88,30 @@ CompressedTensor Uplink::CompressParameter(size_t tensor, Update update,
   return sent;
 }
 
-absl::StatusOr<std::string> Uplink::Encode(std::span<const TensorUpdate> updates, uint64_t round,
-                                           uint64_t seed, int threads) {
+absl::Status Uplink::Compress(std::span<const TensorUpdate> updates, uint64_t round, uint64_t seed,
+                              int threads, absl::FunctionRef<void(const CompressedTensor&)> sink) {
   ABSL_RETURN_IF_ERROR(Check(updates, threads));
   const double clip_factor = ClipFactor(updates);
   SeededRandom seeds(seed, round);
-  std::string payload =
-      StartPayload(compressor_.method == Method::kNone ? MaxPayloadBytes(layout_) : 0);
   for (size_t i = 0; i < updates.size(); ++i) {
     const RoundSettings settings = {DensityInRound(compressor_, round), seeds.Next(),
                                     LargestFinite(layout_[i].dtype),
                                     static_cast<float>(updates[i].rate), threads};
     std::optional<Update> update = updates[i].update;
     if (!update) {
-      AppendRecord({layout_[i].size(), AbsentForm{}}, payload);
+      sink({layout_[i].size(), AbsentForm{}});
     } else if (layout_[i].role == Role::kBuffer) {
-      AppendRecord(CompressBuffer(*update), payload);
+      sink(CompressBuffer(*update));
     } else if (ChecksItself(i)) {
       const auto signs = state_.feedback[i].Compress(*update, settings);
       if (!signs.ok()) return InContext("tensor " + Quote(layout_[i].name), signs.status());
-      AppendRecord(*signs, payload);
+      sink(*signs);
     } else {
       update->scale *= clip_factor;
-      AppendRecord(CompressParameter(i, *update, settings), payload);
+      sink(CompressParameter(i, *update, settings));
     }
   }
-  return payload;
+  return absl::OkStatus();
 }
 
 void Uplink::TakeBack(std::span<const CompressedTensor> sent) {

@@ -1,11 +1,11 @@
-// The worker's half of a round's mathematics: from a model's updates to a payload.
+// The worker's half of a round's mathematics: from a model's updates to compressed tensors.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/round/compressor_state.h"
 #include "gradwire/tensor.h"
@@ -26,8 +26,9 @@ class Uplink {
 
   // Compresses one update a tensor for round `round`. An error changes nothing. A sparse
   // compressor rewinds every update; see Update::Rewind.
-  absl::StatusOr<std::string> Encode(std::span<const TensorUpdate> updates, uint64_t round,
-                                     uint64_t seed, int threads = 1);
+  // `sink` gets each tensor in turn, and may have got some before an error.
+  absl::Status Compress(std::span<const TensorUpdate> updates, uint64_t round, uint64_t seed,
+                        int threads, absl::FunctionRef<void(const CompressedTensor&)> sink);
 
   // Returns to the residuals what a payload held, when its round went on without it.
   void TakeBack(std::span<const CompressedTensor> sent);

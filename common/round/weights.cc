@@ -1,6 +1,9 @@
 #include "common/round/weights.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
+#include <cfloat>
 #include <cmath>
 
 #include "absl/status/status_macros.h"
@@ -9,6 +12,64 @@
 #include "common/tensor/bit_kernels.h"
 
 namespace gradwire {
+namespace {
+
+// The terms that these entries of a float32 tensor have in its SumOfHashes.
+uint32_t HashEntries(TensorView tensor, std::span<const uint32_t> indices) {
+  constexpr size_t kAhead = 32;
+  const auto* values = static_cast<const float*>(tensor.data);
+  uint32_t sum = 0;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    if (i + kAhead < indices.size()) __builtin_prefetch(&values[indices[i + kAhead]], 1);
+    sum += kernels::HashWord(std::bit_cast<uint32_t>(values[indices[i]]), indices[i]);
+  }
+  return sum;
+}
+
+uint32_t CrcOfWords(std::span<const uint32_t> words) {
+  return kernels::ExtendCrc32c(0,
+                               {reinterpret_cast<const char*>(words.data()), words.size_bytes()});
+}
+
+// The largest magnitude that a weight of a narrower type than float32 may have.
+double WeightLimit(DType dtype) {
+  return dtype == DType::kInt64 ? 0x1p63 - 1024 : LargestFinite(dtype);
+}
+
+template <typename T>
+size_t DropOverflowsAs(TensorView weights, double limit, CompressedTensor& result) {
+  const auto overflows = [&](size_t index, T step) {
+    return !(std::fabs(static_cast<const T*>(weights.data)[index] + step) <= limit) && step != 0;
+  };
+  if (const auto* signs = std::get_if<SignForm>(&result.form)) result.form = ToSparse(*signs);
+  if (auto* sparse = std::get_if<SparseForm>(&result.form)) {
+    SparseForm kept = {.coding = sparse->coding};
+    for (size_t i = 0; i < sparse->indices.size(); ++i) {
+      if (overflows(sparse->indices[i], sparse->values[i])) continue;
+      kept.indices.push_back(sparse->indices[i]);
+      kept.values.push_back(sparse->values[i]);
+    }
+    std::swap(*sparse, kept);
+    return kept.indices.size() - sparse->indices.size();
+  }
+  Tensor steps(weights.size, weights.dtype);
+  Expand(result, steps.mutable_view());
+  size_t dropped = 0;
+  T* const step = static_cast<T*>(steps.mutable_view().data);
+  for (size_t i = 0; i < weights.size; ++i) {
+    if (!overflows(i, step[i])) continue;
+    step[i] = 0;
+    ++dropped;
+  }
+  if (dropped > 0) result = OwningDense(std::move(steps));
+  return dropped;
+}
+
+}  // namespace
+
+uint32_t ChainChecksum(uint32_t before, uint32_t digest) {
+  return CrcOfWords(std::array{before, digest});
+}
 
 absl::Status CheckFitsLayout(const Layout& layout, std::span<const MutableTensorView> tensors) {
   if (tensors.size() != layout.size()) {
@@ -24,6 +85,7 @@ absl::StatusOr<Weights> Weights::FromModel(const Layout& layout,
                                            std::span<const MutableTensorView> model) {
   ABSL_RETURN_IF_ERROR(CheckFitsLayout(layout, model));
   Weights weights;
+  weights.hashes_.resize(layout.size());
   for (size_t i = 0; i < layout.size(); ++i) {
     if (!std::isfinite(weights.bounds_.emplace_back(Peak(model[i])))) {
       return Invalid("tensor ", Quote(layout[i].name), ": a value is not finite");
@@ -37,6 +99,7 @@ absl::StatusOr<Weights> Weights::FromModel(const Layout& layout,
 absl::StatusOr<Weights> Weights::Decode(const Layout& layout, std::string_view payload) {
   ABSL_ASSIGN_OR_RETURN(const auto tensors, DecodePayload(payload, layout));
   Weights weights;
+  weights.hashes_.resize(layout.size());
   for (size_t i = 0; i < layout.size(); ++i) {
     if (tensors[i].absent()) return Damaged("the weights lack tensor ", Quote(layout[i].name));
     weights.bounds_.push_back(Peak(tensors[i]));
@@ -48,10 +111,29 @@ absl::StatusOr<Weights> Weights::Decode(const Layout& layout, std::string_view p
 
 void Weights::Apply(std::span<const CompressedTensor> result) {
   for (size_t i = 0; i < result.size(); ++i) {
+    if (result[i].absent()) continue;
+    const auto* sparse = std::get_if<SparseForm>(&result[i].form);
+    std::optional<uint32_t>& hash = hashes_[i];
+    if (sparse == nullptr || tensor(i).dtype != DType::kFloat32) hash.reset();
+    if (hash) *hash -= HashEntries(tensor(i), sparse->indices);
     AddTo(result[i], 1, tensors_[i].mutable_view());
+    if (hash) *hash += HashEntries(tensor(i), sparse->indices);
     // A rounded sum moves by at most twice what was added.
     bounds_[i] += 2 * Peak(result[i]);
   }
+}
+
+size_t Weights::DropOverflows(const Layout& layout, std::span<CompressedTensor> result) const {
+  size_t dropped = 0;
+  for (size_t i = 0; i < result.size(); ++i) {
+    const double limit = WeightLimit(layout[i].dtype);
+    // No step of a result matters next to the largest float32 or float64.
+    if (limit >= FLT_MAX || result[i].absent() || bounds_[i] + Peak(result[i]) < limit) continue;
+    dropped += tensor(i).dtype == DType::kFloat64
+                   ? DropOverflowsAs<double>(tensor(i), limit, result[i])
+                   : DropOverflowsAs<float>(tensor(i), limit, result[i]);
+  }
+  return dropped;
 }
 
 Update Weights::ChangeOf(size_t index, TensorView values) const {
@@ -95,6 +177,16 @@ std::string Weights::Encode() const {
     dense.push_back({tensor.size(), DenseForm{tensor.view(), nullptr}});
   }
   return EncodePayload(dense);
+}
+
+uint32_t Weights::BaseChecksum() {
+  std::vector<uint32_t> hashes;
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (!hashes_[i])
+      hashes_[i] = kernels::SumOfHashes(tensor(i).data, tensor(i).bytes().size() / 4);
+    hashes.push_back(*hashes_[i]);
+  }
+  return CrcOfWords(hashes);
 }
 
 uint32_t Weights::Checksum() const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -26,6 +27,10 @@ class Weights {
   // Adds a round's decoded result.
   void Apply(std::span<const CompressedTensor> result);
 
+  // Removes the entries of `result` that would carry a weight beyond the range of its type, and
+  // returns their number.
+  size_t DropOverflows(const Layout& layout, std::span<CompressedTensor> result) const;
+
   // The change that training has made to a model's tensor.
   Update ChangeOf(size_t index, TensorView values) const;
 
@@ -44,6 +49,9 @@ class Weights {
   std::string Encode() const;
   // The CRC32C of the tensors' bytes, in order.
   uint32_t Checksum() const;
+  // The checksum by which a push names its base; docs/protocol.md defines it. Sparse results keep
+  // it up to date in time that follows their entries.
+  uint32_t BaseChecksum();
 
   // float32 or float64; see HeldAs.
   TensorView tensor(size_t index) const { return tensors_[index].view(); }
@@ -52,8 +60,13 @@ class Weights {
   Weights() = default;
 
   std::vector<Tensor> tensors_;
-  std::vector<double> bounds_;  // No magnitude in a tensor is above its bound.
+  std::vector<double> bounds_;                   // No magnitude in a tensor is above its bound.
+  std::vector<std::optional<uint32_t>> hashes_;  // Each tensor's SumOfHashes, where it is known.
 };
+
+// A reduce exchange has no weights. Its base checksum starts at 0, and takes in each result's
+// digest.
+uint32_t ChainChecksum(uint32_t before, uint32_t digest);
 
 // Refuses tensors of another number, size or type than the layout's.
 absl::Status CheckFitsLayout(const Layout& layout, std::span<const MutableTensorView> tensors);

@@ -1,31 +1,27 @@
 #include "common/rpc/channel.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "grpc/impl/channel_arg_names.h"
+#include "grpcpp/client_context.h"
 #include "grpcpp/server_builder.h"
+#include "grpcpp/server_context.h"
 
 namespace gradwire {
 namespace {
 
+constexpr const char* kOwnStatusKey = "gradwire-status";
 constexpr int kShortestKeepaliveMs = 1000;
 // Long, because on a slow link a ping queues behind the data already in the socket.
 constexpr int kPingTimeoutMs = 20'000;
 
-// gRPC allocates a buffer for every 64 kB that it reads, and glibc would give those back to the
-// system after each message. It learns to keep twice the size of the largest block ever freed.
-void KeepReadBuffersMapped() {
-  void* volatile block = std::malloc(size_t{16} << 20);
-  std::free(block);
-}
-
 template <typename Set>
 void SetSharedArguments(absl::Duration keepalive, Set set) {
-  KeepReadBuffersMapped();
   const auto keepalive_ms = static_cast<int>(absl::ToInt64Milliseconds(keepalive));
   set(GRPC_ARG_KEEPALIVE_TIME_MS, std::max(kShortestKeepaliveMs, keepalive_ms));
   set(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMs);
+  // Otherwise a keepalive ping waits behind one of gRPC's own, which is given a minute.
+  set("grpc.http2.max_inflight_pings", 16);
   set(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   set(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   set(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes);
@@ -54,12 +50,20 @@ void ConfigureServerChannels(absl::Duration keepalive, grpc::ServerBuilder& buil
 }
 
 // The two libraries number their codes alike.
-grpc::Status ToGrpc(const absl::Status& status) {
+grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContextBase& context) {
+  if (!status.ok()) context.AddTrailingMetadata(kOwnStatusKey, "1");
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }
 
-absl::Status FromGrpc(const grpc::Status& status) {
-  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+absl::Status FromGrpc(const grpc::Status& status, const grpc::ClientContext& context) {
+  const absl::Status given(static_cast<absl::StatusCode>(status.error_code()),
+                           status.error_message());
+  // A proxy that resets a stream causes kInternal, which from the server means that its disk
+  // failed.
+  const bool of_connection =
+      absl::IsCancelled(given) || absl::IsUnknown(given) ||
+      (absl::IsInternal(given) && !context.GetServerTrailingMetadata().contains(kOwnStatusKey));
+  return of_connection ? absl::UnavailableError(given.message()) : given;
 }
 
 }  // namespace gradwire

@@ -10,8 +10,10 @@
 #include "grpcpp/support/status.h"
 
 namespace grpc {
+class ClientContext;
 class ServerBuilder;
-}
+class ServerContextBase;
+}  // namespace grpc
 
 namespace gradwire {
 
@@ -25,7 +27,9 @@ inline constexpr std::string_view kBearerPrefix = "Bearer ";
 grpc::ChannelArguments ClientChannelArguments(absl::Duration keepalive);
 void ConfigureServerChannels(absl::Duration keepalive, grpc::ServerBuilder& builder);
 
-grpc::Status ToGrpc(const absl::Status& status);
-absl::Status FromGrpc(const grpc::Status& status);
+// Marks the status as one that gradwire chose, in the call's trailing metadata.
+grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContextBase& context);
+// A failure of the connection gives kUnavailable, whichever code gRPC or a proxy chose for it.
+absl::Status FromGrpc(const grpc::Status& status, const grpc::ClientContext& context);
 
 }  // namespace gradwire

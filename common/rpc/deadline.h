@@ -12,6 +12,20 @@
 
 namespace gradwire {
 
+// When to try again: later after each failure, up to a second.
+class Backoff {
+ public:
+  absl::Time until() const { return until_; }
+  void NoteFailure() {
+    until_ = SteadyNow() + pause_;
+    pause_ = std::min(pause_ * 1.3, absl::Seconds(1));
+  }
+
+ private:
+  absl::Time until_ = absl::InfinitePast();
+  absl::Duration pause_ = absl::Milliseconds(20);
+};
+
 class Deadline {
  public:
   // `check` is asked between slices of a wait, and ends the wait by returning an error.
@@ -26,6 +40,11 @@ class Deadline {
     ended_ = absl::OkStatus();
   }
 
+  // The timeout also starts again at the time that `excused` gives.
+  void ExcuseUntil(std::function<absl::Time()> excused) { excused_ = std::move(excused); }
+
+  absl::Duration remaining() const { return deadline_ - SteadyNow(); }
+
   // Notes one more chunk of a transfer. A retry renews the timeout only once it gets further than
   // the tries before it, so a transfer that always breaks does time out.
   void NoteProgress() {
@@ -36,20 +55,21 @@ class Deadline {
 
   // How long to block before calling Continue.
   absl::Duration Slice() const {
-    return std::clamp(deadline_ - SteadyNow(), absl::ZeroDuration(), absl::Milliseconds(100));
+    return std::clamp(remaining(), absl::ZeroDuration(), absl::Milliseconds(100));
   }
 
   bool Continue() {
     if (ended_.ok() && check_) ended_ = check_();
+    if (excused_) deadline_ = std::max(deadline_, excused_() + timeout_);
     if (ended_.ok() && SteadyNow() >= deadline_) ended_ = absl::DeadlineExceededError("timed out");
     return ended_.ok();
   }
 
-  // Waits before another try, longer each time up to a second. Returns Continue().
+  // Waits before another try. Returns Continue().
   bool BackOff() {
     chunks_ = 0;
-    const absl::Time until = SteadyNow() + backoff_;
-    backoff_ = std::min(backoff_ * 1.3, absl::Seconds(1));
+    backoff_.NoteFailure();
+    const absl::Time until = backoff_.until();
     while (Continue() && SteadyNow() < until)
       absl::SleepFor(std::min(Slice(), until - SteadyNow()));
     return ended_.ok();
@@ -63,7 +83,8 @@ class Deadline {
   absl::Duration timeout_;
   std::function<absl::Status()> check_;
   absl::Time deadline_;
-  absl::Duration backoff_ = absl::Milliseconds(20);
+  std::function<absl::Time()> excused_;
+  Backoff backoff_;
   size_t chunks_ = 0;
   size_t most_chunks_ = 0;
   absl::Status ended_;

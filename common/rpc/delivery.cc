@@ -61,7 +61,7 @@ class DeliverStream : public StreamReactor<v1::DeliverRequest, v1::DeliverRespon
 }  // namespace
 
 grpc::ServerBidiReactor<v1::DeliverRequest, v1::DeliverResponse>* AcceptDelivery(
-    StreamHost& host, FindRecipient find, const grpc::CallbackServerContext& context) {
+    StreamHost& host, FindRecipient find, grpc::CallbackServerContext& context) {
   return std::make_shared<DeliverStream>(host, std::move(find))->Begin(context);
 }
 

@@ -24,6 +24,6 @@ using FindRecipient = std::function<absl::StatusOr<std::shared_ptr<Recipient>>(c
 
 // `host` must outlive the call.
 grpc::ServerBidiReactor<v1::DeliverRequest, v1::DeliverResponse>* AcceptDelivery(
-    StreamHost& host, FindRecipient find, const grpc::CallbackServerContext& context);
+    StreamHost& host, FindRecipient find, grpc::CallbackServerContext& context);
 
 }  // namespace gradwire

@@ -1,20 +1,12 @@
 #include "common/rpc/endpoint.h"
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/match.h"
 #include "common/base/errors.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/credentials.h"
 #include "grpcpp/create_channel.h"
 
 namespace gradwire {
-namespace {
-
-bool FromConnection(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::IsCancelled(status) || absl::IsUnknown(status);
-}
-
-}  // namespace
 
 absl::StatusOr<Endpoint> Endpoint::Create(const std::string& address, const Security& security) {
   Endpoint endpoint;
@@ -26,18 +18,18 @@ absl::StatusOr<Endpoint> Endpoint::Create(const std::string& address, const Secu
   if (security.tls_cert.empty() != security.tls_key.empty()) {
     return Invalid("tls_cert and tls_key go together");
   }
-  grpc::SslCredentialsOptions tls;
+  TlsSettings& tls = endpoint.tls_;
   if (!security.tls_ca.empty()) {
-    ABSL_ASSIGN_OR_RETURN(tls.pem_root_certs, ReadCertificates(security.tls_ca));
+    ABSL_ASSIGN_OR_RETURN(tls.authorities, ReadCertificates(security.tls_ca));
   }
   if (!security.tls_cert.empty()) {
-    ABSL_ASSIGN_OR_RETURN(const KeyPair pair, ReadKeyPair(security.tls_cert, security.tls_key));
-    tls.pem_cert_chain = pair.certificates;
-    tls.pem_private_key = pair.key;
+    ABSL_ASSIGN_OR_RETURN(tls.identity, ReadKeyPair(security.tls_cert, security.tls_key));
   }
-  endpoint.encrypted_ = security.tls || !security.tls_ca.empty() || !security.tls_cert.empty();
+  tls.enabled = security.tls || !security.tls_ca.empty() || !security.tls_cert.empty();
   endpoint.credentials_ =
-      endpoint.encrypted_ ? grpc::SslCredentials(tls) : grpc::InsecureChannelCredentials();
+      tls.enabled
+          ? grpc::SslCredentials({tls.authorities, tls.identity.key, tls.identity.certificates})
+          : grpc::InsecureChannelCredentials();
   return endpoint;
 }
 
@@ -51,24 +43,16 @@ void Endpoint::Authorize(grpc::ClientContext& context) const {
   context.AddMetadata(std::string(kAuthorizationKey), absl::StrCat(kBearerPrefix, token_));
 }
 
-bool Endpoint::WorthRetrying(const absl::Status& status) {
-  // gRPC gives a failed handshake the same code as a server that is down; only the text differs.
-  for (std::string_view lasting : {"certificate verify failed", "hostname verification",
-                                   "is not in peer certificate", "wrong version number"}) {
-    if (absl::StrContainsIgnoreCase(status.message(), lasting)) return false;
-  }
-  return FromConnection(status);
+absl::Status Endpoint::Diagnose() const {
+  return InContext("cannot use the server at " + address_,
+                   ProbeTls(ParseAddress(address_).value(), tls_));
 }
 
 absl::Status Endpoint::Explain(const absl::Status& status) const {
-  if (!FromConnection(status)) return status;
-  const bool hung_up = absl::StrContains(status.message(), "failed to connect") &&
-                       !absl::StrContains(status.message(), "refused") && WorthRetrying(status);
-  const char* hint = !hung_up     ? ""
-                     : encrypted_ ? " (does it require a client certificate?)"
-                                  : " (does it require TLS?)";
-  return absl::UnavailableError(
-      absl::StrCat("cannot use the server at ", address_, hint, ": ", status.message()));
+  if (!WorthRetrying(status)) return status;
+  absl::Status explained = Diagnose();
+  explained.Update(InContext("cannot use the server at " + address_, status));
+  return explained;
 }
 
 }  // namespace gradwire

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/rpc/tls_probe.h"
 #include "gradwire/group_options.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
@@ -24,17 +25,19 @@ class Endpoint {
 
   const std::string& address() const { return address_; }
   const std::string& token() const { return token_; }
-  bool encrypted() const { return encrypted_; }
+  bool encrypted() const { return tls_.enabled; }
 
   // Whether a call that failed with `status` may succeed on a new connection.
-  static bool WorthRetrying(const absl::Status& status);
-  // Names the server in an error that came from the connection and not from the server itself.
+  static bool WorthRetrying(const absl::Status& status) { return absl::IsUnavailable(status); }
+  // A fault in the TLS settings, which no retry mends; or OK. It connects to the server to see.
+  absl::Status Diagnose() const;
+  // Names the server, and any such fault, in an error that is worth retrying.
   absl::Status Explain(const absl::Status& status) const;
 
  private:
   std::string address_;
   std::string token_;
-  bool encrypted_ = false;
+  TlsSettings tls_;
   std::shared_ptr<grpc::ChannelCredentials> credentials_;
 };
 

@@ -22,7 +22,7 @@ absl::StatusOr<Response> Call(const Endpoint& endpoint, absl::Duration timeout,
   context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
   Response response;
   const absl::Status status =
-      FromGrpc((Stub(endpoint.NewChannel()).*method)(&context, request, &response));
+      FromGrpc((Stub(endpoint.NewChannel()).*method)(&context, request, &response), context);
   if (absl::IsDeadlineExceeded(status)) {
     return endpoint.Explain(absl::UnavailableError("it did not answer in time"));
   }

@@ -1,7 +1,9 @@
 #include "common/rpc/listen.h"
 
+#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -10,6 +12,7 @@
 #include <memory>
 #include <system_error>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
 
@@ -73,6 +76,23 @@ absl::StatusOr<std::string> OwnHostTowards(const Address& address) {
     if (found) return host.data();
   }
   return Refused("there is no route to ", address.ToString());
+}
+
+absl::Status CheckFileLimit() {
+  constexpr rlim_t kSpareFiles = 8;
+  // The system gives the lowest free number.
+  const int fd = open("/", O_PATH | O_CLOEXEC);
+  const bool exhausted = fd < 0 && (errno == EMFILE || errno == ENFILE);
+  if (fd >= 0) close(fd);
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  if (!exhausted && (fd < 0 || static_cast<rlim_t>(fd) + kSpareFiles < files.rlim_cur))
+    return absl::OkStatus();
+  const std::string message =
+      absl::StrCat("the server is at its limit of ", files.rlim_cur,
+                   " open files; raise it with ulimit -n, or systemd's LimitNOFILE");
+  LOG_EVERY_N_SEC(WARNING, 10) << "error: " << message;
+  return absl::UnavailableError(message);
 }
 
 absl::Status CheckCanListen(const Address& address) {

@@ -1,4 +1,4 @@
-// Checks on an address before a server listens there.
+// Checks on whether a server can listen at an address.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -14,5 +14,9 @@ absl::StatusOr<std::string> OwnHostTowards(const Address& address);
 
 // Binds and releases the address. gRPC and the HTTP library fail without saying why.
 absl::Status CheckCanListen(const Address& address);
+
+// Logs and returns kUnavailable when few files are left to open. Refusing calls with that leaves
+// enough to accept a connection and say why.
+absl::Status CheckFileLimit();
 
 }  // namespace gradwire

@@ -1,7 +1,10 @@
-// A blocking gRPC stream whose every wait has a deadline and can be interrupted.
+// A client's gRPC stream. It can be polled, and its every wait has a deadline and can be
+// interrupted.
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -15,8 +18,8 @@
 
 namespace gradwire {
 
-// A call returns the stream's final status if that has ended, or else the deadline's. A Read that
-// ran out of deadline may be tried again; after any other error, only destroy the stream.
+// A call returns the stream's final status if that has ended, or else the deadline's. After an
+// error, only destroy the stream. Not thread-safe.
 template <typename Out, typename In>
 class RpcStream {
  public:
@@ -40,44 +43,61 @@ class RpcStream {
     }
   }
 
-  absl::Status Write(const Out& message, Deadline& deadline) {
-    call_->Write(message, this);
-    return Complete(deadline);
+  bool can_write() const { return !writing_ && !broken_; }
+  // Requires can_write(). The message is serialized at once.
+  void StartWrite(const Out& message) {
+    writing_ = true;
+    call_->Write(message, &writing_);
   }
 
-  // The next call must be Read.
-  void StartRead() {
-    if (!std::exchange(reading_, true)) call_->Read(&incoming_, this);
+  // Waits up to `wait` for one event, and returns the message if that was the arrival of one.
+  absl::StatusOr<std::optional<In>> Poll(absl::Duration wait) {
+    if (!reading_ && !finishing_) {
+      reading_ = true;
+      call_->Read(&incoming_, &reading_);
+    }
+    return AwaitEvent(wait);
+  }
+
+  absl::Status Write(const Out& message, Deadline& deadline) {
+    StartWrite(message);
+    // After a failure, only reading to the end gives the call's status.
+    while (!can_write()) {
+      ABSL_RETURN_IF_ERROR(
+          (broken_ ? Poll(deadline.Slice()) : AwaitEvent(deadline.Slice())).status());
+      if (!can_write() && !deadline.Continue()) return deadline.ended();
+    }
+    return absl::OkStatus();
   }
 
   absl::StatusOr<In> Read(Deadline& deadline) {
-    StartRead();
-    ABSL_RETURN_IF_ERROR(Complete(deadline));
-    reading_ = false;
-    return std::exchange(incoming_, {});
+    while (true) {
+      ABSL_ASSIGN_OR_RETURN(std::optional<In> message, Poll(deadline.Slice()));
+      if (message) return *std::move(message);
+      if (!deadline.Continue()) return deadline.ended();
+    }
   }
 
  private:
-  // Waits for the operation in progress. If that fails, the call's status says why.
-  absl::Status Complete(Deadline& deadline) {
-    while (true) {
-      void* tag = nullptr;
-      bool ok = false;
-      const gpr_timespec until = gpr_time_add(
-          gpr_now(GPR_CLOCK_MONOTONIC),
-          gpr_time_from_micros(absl::ToInt64Microseconds(deadline.Slice()), GPR_TIMESPAN));
-      if (queue_.AsyncNext(&tag, &ok, until) != grpc::CompletionQueue::GOT_EVENT) {
-        if (!deadline.Continue()) return deadline.ended();
-      } else if (finishing_) {
-        return status_.ok() ? absl::UnavailableError("the server ended the stream")
-                            : FromGrpc(status_);
-      } else if (ok) {
-        return absl::OkStatus();
-      } else {
-        finishing_ = true;
-        call_->Finish(&status_, this);
-      }
+  absl::StatusOr<std::optional<In>> AwaitEvent(absl::Duration wait) {
+    void* tag = nullptr;
+    bool ok = false;
+    const gpr_timespec until = gpr_time_add(
+        gpr_now(GPR_CLOCK_MONOTONIC),
+        gpr_time_from_micros(absl::ToInt64Microseconds(std::max(wait, absl::ZeroDuration())),
+                             GPR_TIMESPAN));
+    if (queue_.AsyncNext(&tag, &ok, until) != grpc::CompletionQueue::GOT_EVENT) return std::nullopt;
+    if (tag == &finishing_) {
+      return status_.ok() ? absl::UnavailableError("the server ended the stream")
+                          : FromGrpc(status_, context_);
     }
+    *static_cast<bool*>(tag) = false;
+    broken_ |= !ok;
+    if (tag != &reading_) return std::nullopt;
+    if (ok) return std::exchange(incoming_, {});
+    finishing_ = true;
+    call_->Finish(&status_, &finishing_);
+    return AwaitEvent(wait);
   }
 
   grpc::TemplatedGenericStub<Out, In> stub_;
@@ -86,8 +106,11 @@ class RpcStream {
   std::unique_ptr<grpc::ClientAsyncReaderWriter<Out, In>> call_;
   In incoming_;
   grpc::Status status_;
+  // The operations under way, each of which has its flag as its tag.
+  bool writing_ = false;
   bool reading_ = false;
   bool finishing_ = false;
+  bool broken_ = false;
 };
 
 }  // namespace gradwire

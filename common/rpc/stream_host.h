@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "common/base/buffer_pool.h"
 #include "common/rpc/open_streams.h"
 #include "common/rpc/token_check.h"
 
@@ -18,6 +19,7 @@ struct StreamHost {
 
   const TokenCheck token;
   OpenStreams streams;
+  BufferPool buffers;
 };
 
 }  // namespace gradwire

@@ -11,6 +11,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/synchronization/mutex.h"
 #include "common/rpc/channel.h"
+#include "common/rpc/listen.h"
 #include "common/rpc/stream_host.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/server_callback.h"
@@ -28,10 +29,13 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
   explicit StreamReactor(StreamHost& host) : stream_host_(host) {}
 
   // Starts the call. The reactor keeps itself alive until gRPC is done with it.
-  StreamReactor* Begin(const grpc::CallbackServerContext& context) {
+  StreamReactor* Begin(grpc::CallbackServerContext& context) {
+    context_ = &context;
     self_ = this->shared_from_this();
     if (const absl::Status allowed = stream_host_.token.Check(context); !allowed.ok()) {
       End(allowed);
+    } else if (const absl::Status files = CheckFileLimit(); !files.ok()) {
+      End(files);
     } else if (const absl::Status added = stream_host_.streams.Add(self_); !added.ok()) {
       Refuse(added);
     } else {
@@ -98,7 +102,7 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
     }
     if (outcome_ || client_done_) {
       finished_ = true;
-      this->Finish(ToGrpc(outcome_.value_or(absl::OkStatus())));
+      this->Finish(ToGrpc(outcome_.value_or(absl::OkStatus()), *context_));
     } else if (std::exchange(wants_read_, false)) {
       this->StartRead(&incoming_);
     }
@@ -106,6 +110,7 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
 
   void OnReadDone(bool ok) final {
     if (ok) {
+      const BufferPool::Scope buffers(stream_host_.buffers);
       OnRequest(std::exchange(incoming_, {}));
     } else if (const absl::Status status = OnLastRequest(); !status.ok()) {
       Refuse(status);
@@ -134,6 +139,7 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
   }
 
   StreamHost& stream_host_;
+  grpc::CallbackServerContext* context_ = nullptr;
   std::shared_ptr<StreamReactor> self_;
   In incoming_;
 

@@ -29,4 +29,12 @@ inline TrafficKind KindOf(const v1::RunResponse& head) {
   return head.has_snapshot() ? TrafficKind::kSnapshot : TrafficKind::kControl;
 }
 
+// What a chunk after the first adds to its data. The number of chunks follows the link's speed, so
+// these bytes count as control, and the bytes of a round are the same in every run.
+template <typename Message>
+size_t FramingBytes(const Message& chunk) {
+  return chunk.head_case() == Message::HEAD_NOT_SET ? chunk.ByteSizeLong() - chunk.data().size()
+                                                    : 0;
+}
+
 }  // namespace gradwire

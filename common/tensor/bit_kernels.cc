@@ -47,6 +47,21 @@ size_t CountNibblesImpl(const uint64_t* words, size_t n, uint64_t flip) {
   });
 }
 
+uint32_t SumOfHashesImpl(const uint32_t* words, size_t n) {
+  const hn::ScalableTag<uint32_t> d;
+  const auto step = hn::Set(d, static_cast<uint32_t>(hn::Lanes(d)) * kHashStride);
+  auto factors = hn::Add(hn::Mul(hn::Iota(d, 0), hn::Set(d, kHashStride)), hn::Set(d, 1));
+  auto sums = hn::Zero(d);
+  const auto add = [&](hn::Vec<decltype(d)> some) HWY_ATTR {
+    sums = hn::Add(sums, hn::Mul(hn::Xor(some, hn::ShiftRight<15>(some)), factors));
+    factors = hn::Add(factors, step);
+  };
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= n; i += hn::Lanes(d)) add(hn::LoadU(d, words + i));
+  if (i < n) add(hn::LoadN(d, words + i, n - i));
+  return hn::ReduceSum(d, sums);
+}
+
 void ListBitsImpl(const uint64_t* words, size_t n, uint64_t flip, uint32_t* indices) {
   const Words d;
   const auto flips = hn::Set(d, flip);
@@ -183,6 +198,7 @@ HWY_EXPORT(CountBitsImpl);
 HWY_EXPORT(ExtendCrc32cImpl);
 HWY_EXPORT(CountNibblesImpl);
 HWY_EXPORT(ListBitsImpl);
+HWY_EXPORT(SumOfHashesImpl);
 HWY_EXPORT(PutBitsImpl);
 HWY_EXPORT(GetBitsImpl);
 
@@ -205,6 +221,10 @@ uint64_t PutBits(std::span<const uint64_t> words, Masks masks, char* stream, uin
 uint64_t GetBits(std::span<uint64_t> words, Masks masks, std::string_view stream,
                  uint64_t position) {
   return HWY_DYNAMIC_DISPATCH(GetBitsImpl)(words.data(), words.size(), masks, stream, position);
+}
+
+uint32_t SumOfHashes(const void* words, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(SumOfHashesImpl)(static_cast<const uint32_t*>(words), count);
 }
 
 uint32_t ExtendCrc32c(uint32_t crc, std::string_view bytes) {

@@ -40,6 +40,15 @@ uint64_t PutBits(std::span<const uint64_t> words, Masks masks, char* stream, uin
 uint64_t GetBits(std::span<uint64_t> words, Masks masks, std::string_view stream,
                  uint64_t position);
 
+// The term of the word at `index` in a sum of hashes. For each index it is a bijection, so a change
+// of any one word changes the sum.
+inline constexpr uint32_t kHashStride = 2 * 0x9e37'79b1U;
+constexpr uint32_t HashWord(uint32_t word, size_t index) {
+  return (word ^ word >> 15) * (static_cast<uint32_t>(index) * kHashStride + 1);
+}
+// The sum of HashWord over aligned 32-bit words.
+uint32_t SumOfHashes(const void* words, size_t count);
+
 // Continues a CRC32C. conda-forge's Abseil is built without the processor's instruction for it.
 uint32_t ExtendCrc32c(uint32_t crc, std::string_view bytes);
 

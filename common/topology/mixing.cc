@@ -118,11 +118,11 @@ absl::StatusOr<std::string> Replicas::Encode(TensorView values) const {
   const Update difference = {values, replicas_[0].view()};
   ABSL_RETURN_IF_ERROR(difference.Check(kMaxUpdateMagnitude));
   // All ranks use the same seed, so those that agree send the same.
-  const RoundSettings round = {
-      DensityInRound(compressor_, steps_ + 1), steps_, LargestFinite(values.dtype),
-      compressor_.method == Method::kSignSgd ? MeanMagnitude(difference) : 1};
+  const RoundSettings round = {DensityInRound(compressor_, steps_ + 1), steps_,
+                               LargestFinite(values.dtype),
+                               MethodOf(compressor_).sends_signs() ? MeanMagnitude(difference) : 1};
   const CompressedTensor sent =
-      FindMethod(compressor_.method)->compress({values.size, &difference}, compressor_, round);
+      MethodOf(compressor_).compress({values.size, &difference}, compressor_, round);
   return EncodePayload({&sent, 1});
 }
 

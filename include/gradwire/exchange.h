@@ -33,6 +33,9 @@ struct StepOptions {
   // copy of them. Otherwise the update stays in the residual and is sent later.
   bool undo_if_skipped = false;
   int threads = 1;  // For compressing large tensors. The bytes do not depend on it.
+  // For a reduce exchange: a checksum of the model that the aggregates are applied to. A rank that
+  // gives another than the rest gets an error, and is not counted.
+  std::optional<uint32_t> model_checksum = std::nullopt;
 };
 
 struct RoundOutcome {
@@ -52,8 +55,9 @@ enum class OtherJob : uint8_t {
 };
 
 namespace client {
-class Driver;
-}
+struct ExchangeAccess;
+class Participant;
+}  // namespace client
 
 // Calls take one slot for each tensor of the layout.
 //
@@ -75,9 +79,9 @@ class Exchange {
   absl::Status Sync(std::span<Slot> slots);
 
   absl::StatusOr<RoundOutcome> Step(std::span<Slot> slots, const StepOptions& options = {});
-  // Step for a weights exchange, without waiting for the round: that runs while the caller computes
-  // its next update, from weights that are then one round old. Gives the outcome of the round
-  // before, if one was running. Sync finishes the last.
+  // Step for a weights exchange, without waiting for the round: an I/O thread runs it while the
+  // caller computes its next update, from weights that are then one round old. Gives the outcome of
+  // the round before, if one was running. Sync finishes the last.
   absl::StatusOr<std::optional<RoundOutcome>> StepAhead(std::span<Slot> slots,
                                                         const StepOptions& options = {});
   // Takes part in a round by asking all ranks to skip it.
@@ -94,7 +98,7 @@ class Exchange {
   uint64_t round() const;
   bool unfinished() const;
   // Whether StepAhead has left a round running.
-  bool ahead() const { return ahead_; }
+  bool ahead() const;
   const ExchangeSpec& spec() const;
   // What has not been sent yet. Empty if nothing ever stayed behind.
   std::span<const float> residual(size_t tensor) const;
@@ -103,18 +107,18 @@ class Exchange {
 
   // Published weights, residual, momentum, warm-up, and any unfinished round.
   std::string SaveState() const;
-  // Call Sync next. Another rank's state gives its weights and round, but not its residual.
+  // Call Sync next, which leaves a round running if StepAhead had when the state was saved. Another
+  // rank's state gives its weights and round, but not its residual.
   absl::Status LoadState(std::string_view state, OtherJob other_job);
 
  private:
-  explicit Exchange(std::unique_ptr<client::Driver> driver);
-  absl::Status Accept(std::span<const Slot> slots);
-  absl::StatusOr<RoundOutcome> Finish(std::span<Slot> slots);
-  void MeasureResidual();
+  friend client::ExchangeAccess;
 
-  std::unique_ptr<client::Driver> driver_;
-  bool ahead_ = false;
-  absl::Time next_measure_ = absl::InfinitePast();
+  Exchange(std::shared_ptr<client::Session> session,
+           std::unique_ptr<client::Participant> participant);
+
+  std::shared_ptr<client::Session> session_;
+  std::unique_ptr<client::Participant> participant_;
 };
 
 }  // namespace gradwire

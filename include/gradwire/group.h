@@ -45,6 +45,11 @@ class Group {
   // error that names it, and `values` stay as they were.
   absl::Status AllReduce(MutableTensorView values, std::span<const int64_t> shape);
 
+  // Tells the other ranks to wait for this one for up to `seconds` from now, before their timeouts
+  // start: for an evaluation, say. 0 ends that. It does not hold up a round that has its
+  // min_workers.
+  absl::Status SetBusy(double seconds);
+
   // Costs no round trip: the mean of the values since the last heartbeat goes with the next.
   void Report(Measure measure, double value);
 

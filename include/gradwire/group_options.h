@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 
@@ -31,7 +32,8 @@ struct GroupOptions {
   double straggler_seconds = 5;  // How long a round that has them waits for other live workers.
   double participation = 1;      // The share of the ranks that each round samples.
 
-  // The longest that any call waits without progress, reconnecting as needed.
+  // The longest that any call waits without progress, reconnecting as needed. Bytes that move to or
+  // from this worker, or a rank that it waits for, are progress.
   double timeout_seconds = 60;
   Security security = {};
   // Asked about ten times a second during a wait, on the waiting thread. True ends the wait with
@@ -43,6 +45,11 @@ struct GroupOptions {
   // worker reaches the server, and under TLS "relay".
   std::string peer_address = "";
   std::string peer_listen = "";  // GRADWIRE_PEER_LISTEN: where to listen, if not at peer_address.
+
+  // Gets a line for people every few seconds during a long wait, on the waiting thread: what is
+  // being transferred and how far it is, or who holds things up. It also hears of pushes that keep
+  // coming too late.
+  std::function<void(std::string_view)> on_wait = nullptr;
 };
 
 // Fills empty settings from the environment.

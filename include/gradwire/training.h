@@ -54,8 +54,8 @@ class Replica {
   // Whether the optimizer is to step without its momentum.
   bool replaces_momentum() const { return replaces_momentum_; }
 
-  // See Exchange::Sync. Local steps that LoadState brought stay in the model, if they are still
-  // for the next round.
+  // See Exchange::Sync. Local steps since the last round stay in the model, unless they come from
+  // a state that a later process of this rank has gone on from.
   absl::Status Sync(std::span<Slot> model);
 
   // Call after each step of the optimizer. Every `local_steps` calls it runs a round and gives its
@@ -77,6 +77,8 @@ class Replica {
   absl::Status LoadState(std::string_view state, OtherJob other_job);
 
  private:
+  friend client::ExchangeAccess;
+
   Replica(std::unique_ptr<Exchange> exchange, const TrainingOptions& options,
           bool replaces_momentum);
   void ForgetSteps();

@@ -109,7 +109,7 @@ int JobsMain(int argc, char** argv) {
   add_job_command("restart", "Discard a job's rounds and weights, and keep its policy");
   add_job_command("delete", "Remove a job and all that it has stored");
   if (const std::optional<int> code = ParseFlags(app, argc, argv)) return *code;
-  StartLogging();
+  SetUpProcess();
   return ExitStatus(app.get_name(), RunCommand(app.get_subcommands()[0]->get_name(), flags));
 }
 

@@ -1,50 +1,25 @@
 #include "server/exchange/coordinator.h"
 
-#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
 #include "common/base/clock.h"
-#include "common/base/errors.h"
 #include "proto/convert.h"
-#include "proto/policy.h"
 
 namespace gradwire::server {
 namespace {
 
-absl::Status CheckDigest(std::string_view payload, uint32_t digest) {
-  if (Crc32c(payload) == digest) return absl::OkStatus();
-  return Damaged("bad payload: it does not match its digest");
-}
-
-absl::Status CheckMagnitudes(std::span<const CompressedTensor> tensors, const Layout& layout) {
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    if (const double peak = Peak(tensors[i]); peak > kMaxPushMagnitude) {
-      return Damaged("bad payload: tensor ", Quote(layout[i].name), ": a value of magnitude ", peak,
-                     " is over the limit of ", kMaxPushMagnitude);
-    }
-  }
-  return absl::OkStatus();
-}
-
-// The other workers show this text to their users.
-absl::Status CheckSkipReason(std::string_view reason) {
-  const auto printable = [](char c) { return c >= ' ' && c <= '~'; };
-  if (reason.size() <= kMaxSkipReasonBytes && std::ranges::all_of(reason, printable)) {
-    return absl::OkStatus();
-  }
-  return Invalid("a skip reason takes up to ", kMaxSkipReasonBytes, " printable ASCII characters");
-}
+constexpr std::array kFeatures = {v1::FEATURE_RESUMABLE_TRANSFERS, v1::FEATURE_NAMED_BASE};
 
 absl::Status AheadOfServer(uint64_t held, uint64_t version) {
   return Refused("the worker has seen round ", held, " but the server has finished only ", version);
 }
 
-Reply ResultReply(const PublishedRound& round) {
-  Reply reply = {{{}, round.payload}, round.counts};
-  *reply.message.head.mutable_result() = round.result;
-  return reply;
+absl::Status ModelDiffers(uint32_t rank, std::string_view others, uint64_t round) {
+  return Damaged("the weights of rank ", rank, " differ from those of ", others, " in round ",
+                 round,
+                 "; start all ranks from the same weights, or from checkpoints of the same run");
 }
 
 }  // namespace
@@ -52,329 +27,382 @@ Reply ResultReply(const PublishedRound& round) {
 Coordinator::Coordinator(CoordinatorContext context, std::unique_ptr<Ledger> ledger)
     : context_(context),
       ledger_(std::move(ledger)),
-      quorum_(Quorum(context.policy)),
-      links_by_rank_(context.policy.world_size()),
-      ranks_(context.policy.world_size()) {
-  StartRound();
-}
+      policy_(context.policy, context.membership, context.metrics),
+      aggregator_(ledger_->spec(), context.limits, context.memory, context.metrics),
+      catch_up_(*ledger_, context.memory),
+      uploads_(context.policy.world_size(), ledger_->spec().layout, context.limits, context.memory),
+      streams_by_rank_(context.policy.world_size()) {}
 
-void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open) {
+void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open, absl::Time now) {
+  Stream stream = {.peer = peer,
+                   .incarnation = open.incarnation(),
+                   .resumable = Lists(open, v1::FEATURE_RESUMABLE_TRANSFERS)};
   Reply reply;
   v1::Opened& opened = *reply.message.head.mutable_opened();
   opened.set_version(ledger_->version());
+  for (v1::Feature feature : kFeatures) {
+    if (Lists(open, feature)) opened.add_features(feature);
+  }
+  if (stream.resumable) {
+    stream.partial = open.partial();
+    if (open.waiting_interval_seconds() > 0)
+      stream.waiting_interval = absl::Seconds(open.waiting_interval_seconds());
+  }
   if (open.observer()) {
-    links_[peer.get()] = {peer, std::nullopt};
     *opened.mutable_spec() = ToProto(ledger_->spec());
   } else {
-    const absl::Status holds = context_.membership.CheckHolder(open.rank(), open.incarnation());
+    const uint32_t rank = open.rank();
+    const absl::Status holds = context_.membership.CheckHolder(rank, open.incarnation());
     if (!holds.ok()) return peer->Fail(holds);
-    // The old stream may be broken without our knowing. If it is not, its worker opened it twice.
-    if (const Link* old = links_by_rank_[open.rank()]) {
-      old->peer->Fail(absl::AbortedError("this rank has opened the exchange again"));
-      Detach(old->peer.get());
+    // The old stream may be broken without our knowing. If it is not, its worker opened the
+    // exchange twice, or this Open is an earlier try that was long on its way.
+    if (Stream* old = streams_by_rank_[rank]) {
+      const bool given_up = old->incarnation == open.incarnation() && open.attempt() < old->attempt;
+      if (given_up)
+        return peer->Fail(absl::UnavailableError("a later stream has replaced this one"));
+      absl::Status cause = context_.membership.CheckHolder(rank, old->incarnation);
+      cause.Update(absl::AbortedError("this rank has opened the exchange again"));
+      Dismiss(*old, cause, now);
     }
-    links_by_rank_[open.rank()] = &(links_[peer.get()] = {peer, open.rank(), open.incarnation()});
-    opened.set_counted_round(ledger_->MarkOf(open.rank()).round());
+    stream.rank = rank;
+    stream.attempt = open.attempt();
+    detached_.erase(rank);
+    opened.set_counted_round(ledger_->MarkOf(rank).round());
+    opened.set_counted_sequence(ledger_->MarkOf(rank).sequence());
+    opened.set_base_checksum(ledger_->BaseChecksum(ledger_->version()).value_or(0));
+    if (stream.resumable && uploads_.of(rank).received_bytes() > 0)
+      *opened.mutable_partial() = uploads_.of(rank).partial();
   }
+  Stream& added = streams_[peer.get()] = std::move(stream);
+  if (added.rank) streams_by_rank_[*added.rank] = &added;
   peer->Send(std::move(reply));
 }
 
-void Coordinator::Detach(const Peer* peer) {
-  const auto found = links_.find(peer);
-  if (found == links_.end()) return;
-  const Link& link = found->second;
-  if (link.rank) {
-    links_by_rank_[*link.rank] = nullptr;
-    ranks_[*link.rank].pushed = false;
+void Coordinator::WithdrawPush(uint32_t rank) {
+  if (aggregator_.Remove(rank)) policy_.WithdrawPush(rank);
+}
+
+void Coordinator::Detach(const Peer* peer, absl::Time now) {
+  const auto found = streams_.find(peer);
+  if (found == streams_.end()) return;
+  const Stream& stream = found->second;
+  if (stream.rank) {
+    streams_by_rank_[*stream.rank] = nullptr;
+    WithdrawPush(*stream.rank);
+    uploads_.Interrupt(*stream.rank);
+    if (stream.resumable) {
+      detached_[*stream.rank] = now;
+    } else {
+      uploads_.Forget(*stream.rank);
+    }
   }
-  if (link.push && --pushes_ < quorum_) straggler_deadline_ = absl::InfiniteFuture();
-  if (weights_source_ == peer) weights_source_ = nullptr;
-  links_.erase(found);
+  if (!stream.rank && !stream.resumable) catch_up_.Release(stream.reader());
+  ready_streams_ -= stream.ready ? 1 : 0;
+  if (weights_source_ == &stream) weights_source_ = nullptr;
+  streams_.erase(found);
+}
+
+void Coordinator::Dismiss(Stream& stream, const absl::Status& status, absl::Time now) {
+  stream.peer->Fail(status);
+  Detach(stream.peer.get(), now);
 }
 
 void Coordinator::FailAll(const absl::Status& status) {
-  while (!links_.empty()) {
-    links_.begin()->second.peer->Fail(status);
-    Detach(links_.begin()->first);
-  }
+  while (!streams_.empty()) Dismiss(streams_.begin()->second, status, absl::InfinitePast());
 }
 
-absl::Status Coordinator::Handle(const Peer* peer, Request request, absl::Time now) {
-  const auto found = links_.find(peer);
-  if (found == links_.end()) return absl::OkStatus();
-  const bool is_push = request.message.head.has_push();
-  absl::Status status = Dispatch(found->second, std::move(request), now);
+bool Coordinator::has_observers() const {
+  return std::ranges::any_of(streams_, [](const auto& stream) { return !stream.second.rank; });
+}
+
+void Coordinator::Send(Stream& stream, Reply reply) {
+  if (stream.resumable && !reply.message.bytes().empty()) {
+    reply.message.head.set_digest(reply.digest);
+    ResumeFrom(stream.partial, reply.message);
+  }
+  stream.peer->Send(std::move(reply));
+}
+
+absl::Status Coordinator::Handle(const Peer* peer, v1::RunRequest chunk, absl::Time now) {
+  const auto found = streams_.find(peer);
+  if (found == streams_.end()) return absl::OkStatus();
+  Stream& stream = found->second;
+  const std::optional<uint32_t> rank = stream.rank;
+  const bool continues = rank && uploads_.of(*rank).in_progress();
+  const v1::RunRequest& head = continues ? uploads_.of(*rank).head() : chunk;
+  const bool of_push = head.has_push();
+  const bool of_round = of_push || head.has_ready();
+  if (!continues) {
+    stream.told_time = now;
+    stream.told_version = ledger_->version();
+  }
+  absl::Status status = Receive(stream, std::move(chunk), now);
   if (absl::IsInternal(status)) return status;
   if (!status.ok()) {
-    if (is_push) context_.metrics.CountRefusedPush();
-    found->second.peer->Fail(status);
-    Detach(peer);
+    if (of_push) context_.metrics.CountRefusedPush();
+    Dismiss(stream, status, now);
+    if (rank) uploads_.Forget(*rank);
+  } else if (rank && uploads_.of(*rank).in_progress()) {
+    return absl::OkStatus();
   }
   // A push that cannot close the round should not cost a look at every rank.
-  return is_push && pushes_ < quorum_ ? absl::OkStatus() : Poll(now);
+  const bool decides = policy_.pushes() + ready_streams_ >= policy_.quorum() ||
+                       (ready_streams_ > 0 && aggregator_.asked_to_skip());
+  return of_round && !decides ? absl::OkStatus() : Poll(now);
 }
 
-absl::Status Coordinator::Dispatch(Link& link, Request request, absl::Time now) {
-  const v1::RunRequest& head = request.message.head;
-  if (link.rank) {
-    ABSL_RETURN_IF_ERROR(context_.membership.CheckHolder(*link.rank, link.incarnation));
+absl::Status Coordinator::Receive(Stream& stream, v1::RunRequest chunk, absl::Time now) {
+  if (!stream.rank) {
+    if (stream.fetch || !chunk.has_fetch())
+      return Invalid("an observer can only fetch, once at a time");
+    return OnFetch(stream, chunk.fetch());
   }
-  if (head.has_first_weights()) return OnFirstWeights(link, request.message);
-  if (link.push || link.fetch) return Invalid("the last request has not been answered yet");
-  if (head.has_push()) return OnPush(link, std::move(request), now);
-  if (head.has_fetch()) return OnFetch(link, head.fetch());
+  const uint32_t rank = *stream.rank;
+  ABSL_RETURN_IF_ERROR(context_.membership.CheckHolder(rank, stream.incarnation));
+  context_.membership.Hear(rank, stream.incarnation, now);
+  if (uploads_.of(rank).in_progress()) {
+    context_.membership.NoteTransfer(rank, now);
+  } else if (chunk.has_first_weights()) {
+    if (&stream != weights_source_) return Invalid("the server did not ask for weights");
+  } else if (HasPush(stream) || stream.fetch || stream.ready) {
+    return Invalid("the last request has not been answered yet");
+  }
+  ABSL_ASSIGN_OR_RETURN(std::optional<Whole<v1::RunRequest>> whole,
+                        uploads_.Add(rank, std::move(chunk)));
+  if (!whole) return absl::OkStatus();
+  if (whole->head.has_first_weights()) return OnFirstWeights(stream, whole->bytes(), now);
+  if (whole->head.has_push()) return OnPush(stream, *std::move(whole), now);
+  if (whole->head.has_fetch()) return OnFetch(stream, whole->head.fetch());
+  if (whole->head.has_ready()) return OnReady(stream, whole->head.ready());
   return Invalid("the stream is open already");
 }
 
-absl::StatusOr<Coordinator::HeldPush> Coordinator::DecodePush(Request request) {
-  const ExchangeSpec& spec = ledger_->spec();
-  const absl::Time start = SteadyNow();
-  HeldPush push;
-  push.head = std::move(*request.message.head.mutable_push());
-  push.payload_memory = std::move(request.memory);
-  ABSL_RETURN_IF_ERROR(CheckDigest(request.message.bytes(), push.head.digest()));
-  if (push.head.has_skip_reason()) {
-    ABSL_RETURN_IF_ERROR(CheckSkipReason(push.head.skip_reason()));
-    return push;
-  }
-  if (spec.layout.empty() == push.head.layout().empty()) {
-    return Invalid("a push has a layout exactly when its exchange has none");
-  }
-  ABSL_ASSIGN_OR_RETURN(push.layout, FromProto(push.head.layout()));
-  ABSL_RETURN_IF_ERROR(context_.limits.Check(push.layout));
-  const Layout& layout = spec.layout.empty() ? push.layout : spec.layout;
-  ABSL_ASSIGN_OR_RETURN(push.tensors, DecodePayload(request.message.payload, layout));
-  if (!spec.stateless()) ABSL_RETURN_IF_ERROR(CheckMagnitudes(push.tensors, layout));
-  uint64_t decoded_bytes = 0;
-  for (const CompressedTensor& tensor : push.tensors) decoded_bytes += HeapBytes(tensor);
-  ABSL_ASSIGN_OR_RETURN(push.decoded_memory, context_.memory.Reserve(decoded_bytes));
-  context_.metrics.CountPayload(
-      Direction::kUp,
-      CountBits(push.tensors, layout, spec.recipe.uplink.method, request.message.bytes().size()));
-  context_.metrics.ObserveCodec(CodecStage::kDecode, SecondsSince(start));
-  return push;
+bool Coordinator::StartsFromReplacedWeights(uint32_t rank, const v1::Push& push) const {
+  if (ledger_->spec().kind != ExchangeKind::kWeights || push.round() != 1) return false;
+  if (!push.has_base_checksum()) return outdated_.contains(rank);
+  return ledger_->BaseChecksum(0).value_or(push.base_checksum()) != push.base_checksum();
 }
 
-absl::Status Coordinator::OnPush(Link& link, Request request, absl::Time now) {
-  const uint64_t round = request.message.head.push().round();
-  if (!link.rank) return Invalid("an observer cannot push");
-  if (round == 0) return Invalid("rounds count from 1");
+absl::Status Coordinator::Rebase(Stream& stream, const v1::Push& push) {
+  if (!push.has_base_checksum()) {
+    return Refused("rank ", *stream.rank,
+                   " began round 1 from first weights that another rank has ",
+                   "since replaced with its checkpoint's; start this worker again");
+  }
+  uploads_.Forget(*stream.rank);
+  Reply reply;
+  reply.message.head.mutable_rebase();
+  Send(stream, std::move(reply));
+  return absl::OkStatus();
+}
+
+absl::Status Coordinator::CheckBase(uint32_t rank, const v1::Push& push) const {
+  if (push.base_version() >= push.round())
+    return Invalid("a push's base must come before its round");
+  const std::optional<uint32_t> known = ledger_->BaseChecksum(push.base_version());
+  if (push.has_base_checksum() && known && *known != push.base_checksum()) {
+    return Damaged("rank ", rank,
+                   ledger_->spec().kind == ExchangeKind::kWeights
+                       ? "'s weights differ from the server's after round "
+                       : " has applied other results than the server's up to round ",
+                   push.base_version());
+  }
+  const PublishedRound* finished = catch_up_.Find(push.round());
+  if (finished != nullptr && push.has_model_checksum() &&
+      finished->model_checksum.value_or(push.model_checksum()) != push.model_checksum()) {
+    return ModelDiffers(rank, "the other ranks", push.round());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Coordinator::OnPush(Stream& stream, Whole<v1::RunRequest> request, absl::Time now) {
+  const uint32_t rank = *stream.rank;
+  const v1::Push head = request.head.push();
+  const uint64_t version = ledger_->version();
+  if (head.round() == 0) return Invalid("rounds count from 1");
   if (ledger_->needs_weights()) return Refused("the exchange has no weights yet");
-  if (round - 1 > ledger_->version()) return AheadOfServer(round - 1, ledger_->version());
-  ABSL_ASSIGN_OR_RETURN(HeldPush push, DecodePush(std::move(request)));
-  if (round <= ledger_->version()) {
-    AnswerPush(link, push.head);
-    return absl::OkStatus();
+  if (head.round() - 1 > version) return AheadOfServer(head.round() - 1, version);
+  if (head.inquiry() && head.round() > version) return AheadOfServer(head.round(), version);
+  if (StartsFromReplacedWeights(rank, head)) return Rebase(stream, head);
+  ABSL_RETURN_IF_ERROR(CheckBase(rank, head));
+  if (!head.inquiry()) {
+    ABSL_ASSIGN_OR_RETURN(DecodedPush push, aggregator_.Decode(std::move(request)));
+    if (head.round() > version) {
+      push.incarnation = stream.incarnation;
+      ABSL_RETURN_IF_ERROR(aggregator_.Add(rank, std::move(push)));
+      policy_.AddPush(rank, now);
+      catch_up_.Release(stream.reader());
+      return absl::OkStatus();
+    }
   }
-  if (!push.layout.empty() && (pushes_ == 0 || !working_memory_)) {
-    working_memory_.reset();
-    ABSL_ASSIGN_OR_RETURN(working_memory_,
-                          context_.memory.Reserve(Ledger::WorkingBytes(push.layout)));
-  }
-  link.push = std::move(push);
-  // A worker may have been sampled by a server that has since restarted.
-  ranks_[*link.rank].pushed = ranks_[*link.rank].sampled = true;
-  if (++pushes_ == 1) first_push_time_ = last_push_.time = now;
-  last_push_ = {*link.rank, now, now - last_push_.time};
-  if (pushes_ == quorum_) {
-    straggler_deadline_ = now + absl::Seconds(context_.policy.straggler_seconds());
-  }
+  AnswerPush(stream, head);
   return absl::OkStatus();
 }
 
-absl::Status Coordinator::OnFetch(Link& link, const v1::Fetch& fetch) {
-  if (ledger_->spec().kind != ExchangeKind::kWeights) {
+absl::Status Coordinator::OnFetch(Stream& stream, const v1::Fetch& fetch) {
+  if (ledger_->spec().kind != ExchangeKind::kWeights)
     return Refused("a reduce exchange holds no weights");
-  }
-  if (!link.rank && ledger_->needs_weights()) return Refused("the exchange has no weights yet");
-  if (fetch.version() > ledger_->version()) {
+  if (!stream.rank && ledger_->needs_weights()) return Refused("the exchange has no weights yet");
+  if (fetch.version() > ledger_->version())
     return AheadOfServer(fetch.version(), ledger_->version());
-  }
-  link.fetch = fetch;
+  stream.fetch = fetch;
   return absl::OkStatus();
 }
 
-absl::Status Coordinator::OnFirstWeights(Link& link, const Whole<v1::RunRequest>& message) {
-  if (link.peer.get() != weights_source_) return Invalid("the server did not ask for weights");
-  ABSL_RETURN_IF_ERROR(CheckDigest(message.bytes(), message.head.first_weights().digest()));
-  if (ledger_->version() == 0) ABSL_RETURN_IF_ERROR(ledger_->SetFirstWeights(message.bytes()));
-  if (link.fetch) link.fetch->set_replace_weights(false);
+absl::Status Coordinator::OnReady(Stream& stream, const v1::Ready& ready) {
+  if (ready.round() > ledger_->version() + 1)
+    return AheadOfServer(ready.round() - 1, ledger_->version());
+  if (ready.round() > ledger_->version()) {
+    stream.ready = true;
+    ++ready_streams_;
+  } else {
+    Reply reply;
+    reply.message.head.mutable_proceed();
+    Send(stream, std::move(reply));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Coordinator::OnFirstWeights(Stream& stream, std::string_view payload, absl::Time now) {
+  const bool replaces = !ledger_->needs_weights();
+  ABSL_RETURN_IF_ERROR(ledger_->SetFirstWeights(payload));
+  uploads_.Forget(*stream.rank);
+  stream.fetch->set_replace_weights(false);
   weights_source_ = nullptr;
-  return absl::OkStatus();
-}
-
-void Coordinator::Refresh(absl::Time now) {
-  const std::vector<Presence> presences = context_.membership.Presences(now);
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) ranks_[rank].presence = presences[rank];
-  if (context_.policy.participation() < 1) {
-    SampleRanks(ledger_->version() + 1, SampledWorkers(context_.policy), ranks_);
+  for (uint32_t rank = 0; replaces && rank < streams_by_rank_.size(); ++rank) {
+    outdated_.insert(rank);
+    const auto held = aggregator_.pushes().find(rank);
+    if (held == aggregator_.pushes().end()) continue;
+    const v1::Push push = held->second.head;
+    WithdrawPush(rank);
+    Stream& other = *streams_by_rank_[rank];
+    if (const absl::Status told = Rebase(other, push); !told.ok()) Dismiss(other, told, now);
   }
+  return absl::OkStatus();
 }
 
 absl::Status Coordinator::Poll(absl::Time now) {
-  Refresh(now);
-  if (ledger_->needs_weights()) {
-    FindWeightsSource();
-    return absl::OkStatus();
+  policy_.Refresh(ledger_->version() + 1, now);
+  FindWeightsSource(now);
+  // No round closes on first weights that are about to be replaced.
+  if (!ledger_->needs_weights() && weights_source_ == nullptr)
+    ABSL_RETURN_IF_ERROR(CloseRoundIfDue(now));
+  const bool skip = aggregator_.asked_to_skip();
+  if (skip || policy_.pushes() + ready_streams_ >= policy_.quorum()) AnswerReady(skip);
+  for (auto& [peer, stream] : streams_) {
+    if (stream.fetch && !ledger_->needs_weights()) AnswerFetch(stream, now);
+    catch_up_.Touch(stream.reader(), now);
   }
-  const RoundDecision decision = DecideRound(ranks_, quorum_, straggler_deadline_, now);
-  if (decision.closes()) {
-    CountStragglers(decision, now);
-    ABSL_RETURN_IF_ERROR(CloseRound(decision.reason, now));
-    Refresh(now);
-  }
-  for (auto& [peer, link] : links_) {
-    if (link.fetch) AnswerFetch(link);
-  }
+  catch_up_.Expire(now);
+  std::erase_if(detached_, [&](const auto& detached) {
+    const bool expired = now - detached.second > kTransferRetention;
+    if (expired) uploads_.Forget(detached.first);
+    return expired;
+  });
+  TellWaiting(now);
   return absl::OkStatus();
 }
 
-// Rank 0 gives the first weights if it can, so that they do not depend on who started first.
-void Coordinator::FindWeightsSource() {
-  if (weights_source_ != nullptr) {
-    if (ranks_[links_.at(weights_source_).rank.value()].presence != Presence::kSilent) return;
-    links_.at(weights_source_).peer->Fail(absl::UnavailableError("the worker's lease ran out"));
-    Detach(weights_source_);
+void Coordinator::FindWeightsSource(absl::Time now) {
+  if (weights_source_ != nullptr &&
+      policy_.ranks()[*weights_source_->rank].presence == Presence::kSilent) {
+    Dismiss(*weights_source_, absl::UnavailableError("the worker's lease ran out"), now);
   }
-  const bool awaits_rank_0 = quorum_ == ranks_.size() || WorthAwaiting(ranks_[0].presence);
-  for (size_t rank = 0; rank < (awaits_rank_0 ? 1 : ranks_.size()); ++rank) {
-    const Link* link = links_by_rank_[rank];
-    if (link == nullptr || !link->fetch || ranks_[rank].presence == Presence::kSilent) continue;
-    return AskForWeights(*link);
+  if (weights_source_ != nullptr || !ledger_->needs_weights()) return;
+  // A rank whose link has dropped in the middle of its upload is given a while to go on.
+  for (const auto& [rank, since] : detached_) {
+    if (uploads_.of(rank).received_bytes() > 0 && now - since < context_.membership.lease()) return;
   }
+  Stream* chosen = nullptr;
+  for (Stream* stream : streams_by_rank_) {
+    if (stream == nullptr || !stream->fetch) continue;
+    if (uploads_.of(*stream->rank).received_bytes() > 0 &&
+        policy_.ranks()[*stream->rank].presence != Presence::kSilent) {
+      return AskForWeights(*stream);
+    }
+    if (chosen == nullptr && policy_.MayGiveFirstWeights(*stream->rank)) chosen = stream;
+  }
+  if (chosen != nullptr) AskForWeights(*chosen);
 }
 
-void Coordinator::AskForWeights(const Link& link) {
+void Coordinator::AskForWeights(Stream& stream) {
   Reply reply;
   reply.message.head.mutable_send_weights();
-  link.peer->Send(std::move(reply));
-  weights_source_ = link.peer.get();
+  Send(stream, std::move(reply));
+  weights_source_ = &stream;
 }
 
-std::optional<std::string> Coordinator::SkipReason() const {
-  const Layout* first_layout = nullptr;
-  size_t first_rank = 0;
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
-    const Link* link = links_by_rank_[rank];
-    if (link == nullptr || !link->push) continue;
-    const HeldPush& push = *link->push;
-    if (push.head.has_skip_reason()) {
-      return absl::StrCat("rank ", rank, " asked to skip it: ", push.head.skip_reason());
-    }
-    if (first_layout == nullptr) {
-      first_layout = &push.layout;
-      first_rank = rank;
-    } else if (const absl::Status same = CheckSameLayout(*first_layout, push.layout); !same.ok()) {
-      return absl::StrCat("rank ", rank, " disagrees with rank ", first_rank, ": ", same.message());
-    }
+absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
+  if (!policy_.Decide(now).closes()) return absl::OkStatus();
+  const uint64_t round = ledger_->version() + 1;
+  for (const auto& [rank, other] : aggregator_.Dissenters()) {
+    Dismiss(*streams_by_rank_[rank], ModelDiffers(rank, absl::StrCat("rank ", other), round), now);
   }
-  return std::nullopt;
-}
-
-void Coordinator::CountStragglers(const RoundDecision& decision, absl::Time now) {
-  context_.metrics.CountStraggler(last_push_.rank, last_push_.gap);
-  for (uint32_t rank : decision.missing) {
-    if (WorthAwaiting(ranks_[rank].presence)) {
-      context_.metrics.CountStraggler(rank, now - last_push_.time);
-    }
-  }
-}
-
-absl::Status Coordinator::CloseRound(RoundReason reason, absl::Time now) {
+  const RoundDecision decision = policy_.Decide(now);
+  if (!decision.closes()) return absl::OkStatus();
   const absl::Time start = SteadyNow();
-  std::vector<CountedPush> pushes;
-  const Layout* layout = &ledger_->spec().layout;
-  for (uint32_t rank = 0; rank < ranks_.size(); ++rank) {
-    const Link* link = links_by_rank_[rank];
-    if (link == nullptr || !link->push) continue;
-    const HeldPush& push = *link->push;
-    pushes.push_back({rank, push.head.digest(), {push.tensors, push.head.examples()}});
-    if (layout->empty()) layout = &push.layout;
-  }
-  const std::optional<std::string> skip_reason = SkipReason();
+  const std::optional<std::string> skip_reason = aggregator_.SkipReason();
   ABSL_RETURN_IF_ERROR(skip_reason ? ledger_->Skip(*skip_reason)
-                                   : ledger_->Publish(pushes, *layout));
-  context_.metrics.CountRound(ReasonName(reason),
-                              absl::ToDoubleSeconds(now - first_push_time_) + SecondsSince(start));
-  for (Link* link : links_by_rank_) {
-    if (link == nullptr || !link->push) continue;
-    AnswerPush(*link, link->push->head);
-    link->push.reset();
-  }
-  StartRound();
+                                   : ledger_->Publish(aggregator_.Combine()));
+  policy_.CountRound(decision, now, SecondsSince(start));
+  catch_up_.KeepLatest();
+  for (const auto& [rank, push] : aggregator_.pushes())
+    AnswerPush(*streams_by_rank_[rank], push.head);
+  AnswerReady(skip_reason.has_value());
+  // What the ranks without a stream had sent is of no use now.
+  for (const auto& [rank, since] : std::exchange(detached_, {})) uploads_.Forget(rank);
+  aggregator_.Clear();
+  policy_.StartRound();
+  policy_.Refresh(round + 1, now);
   return absl::OkStatus();
 }
 
-void Coordinator::StartRound() {
-  for (RankState& rank : ranks_) {
-    rank.sampled = context_.policy.participation() == 1;
-    rank.pushed = false;
-  }
-  pushes_ = 0;
-  straggler_deadline_ = absl::InfiniteFuture();
-  working_memory_.reset();
-}
-
-// A worker pushes a round only once it knows the fate of its last push, so one mark a rank is
-// enough to recognise a push that was counted and is now sent again.
-void Coordinator::AnswerPush(const Link& link, const v1::Push& push) {
-  const PublishedRound* round = ledger_->ring().Find(push.round());
+// A worker makes a push only once it knows the fate of its last, so one mark a rank is enough to
+// recognise a push that was counted and is now named again.
+void Coordinator::AnswerPush(Stream& stream, const v1::Push& push) {
+  uploads_.Forget(*stream.rank);
+  const PublishedRound* round = catch_up_.Find(push.round());
   Reply reply = round != nullptr ? ResultReply(*round) : Reply();
   v1::Result& result = *reply.message.head.mutable_result();
-  const stored::v1::Mark mark = ledger_->MarkOf(link.rank.value());
+  const stored::v1::Mark mark = ledger_->MarkOf(*stream.rank);
+  const bool same_sequence =
+      mark.sequence() == push.sequence() || mark.sequence() == 0 || push.sequence() == 0;
   result.set_round(push.round());
-  result.set_counted(mark.round() == push.round() && mark.digest() == push.digest());
+  result.set_counted(same_sequence && mark.round() == push.round() &&
+                     mark.digest() == push.digest());
   result.set_newer_rounds(ledger_->version() - push.round());
   result.set_expired(round == nullptr);
   if (!result.counted() && !result.has_skip_reason()) context_.metrics.CountLatePush();
-  link.peer->Send(std::move(reply));
+  Send(stream, std::move(reply));
 }
 
-void Coordinator::AnswerFetch(Link& link) {
-  const uint64_t version = ledger_->version();
-  const v1::Fetch& fetch = link.fetch.value();
-  if (link.rank && !ranks_[*link.rank].sampled && version < fetch.await_turn_until()) return;
-
-  const bool has_base = link.rank && (!fetch.has_initial_checksum() ||
-                                      fetch.initial_checksum() == ledger_->initial_checksum());
-  if (link.peer.get() == weights_source_) return;
-  if (link.rank && !has_base && version == 0 && fetch.replace_weights()) {
-    if (weights_source_ == nullptr) AskForWeights(link);
-    return;
-  }
-  // The ring holds no more bytes than a snapshot takes, so it is the cheaper whenever it reaches.
-  if (has_base && (fetch.version() == version || ledger_->ring().Find(fetch.version() + 1))) {
-    for (uint64_t round = fetch.version() + 1; round <= version; ++round) {
-      Reply reply = ResultReply(*ledger_->ring().Find(round));
-      reply.catch_up = true;
-      link.peer->Send(std::move(reply));
+void Coordinator::AnswerFetch(Stream& stream, absl::Time now) {
+  const v1::Fetch& fetch = *stream.fetch;
+  if (&stream == weights_source_) return;
+  if (stream.rank) {
+    if (!policy_.ranks()[*stream.rank].sampled && ledger_->version() < fetch.await_turn_until())
+      return;
+    if (fetch.replace_weights() && ledger_->version() == 0 && !catch_up_.HasBase(fetch)) {
+      if (weights_source_ == nullptr) AskForWeights(stream);
+      return;
     }
-  } else {
-    Reply reply = {.message = {{}, ledger_->Snapshot()}, .catch_up = link.rank && version > 0};
-    if (!reply.message.payload) return;  // A later Poll tries again.
-    reply.message.head.mutable_snapshot()->set_version(version);
-    link.peer->Send(std::move(reply));
+    outdated_.erase(*stream.rank);
+    uploads_.Forget(*stream.rank);
   }
-  Reply reply;
-  reply.message.head.mutable_current()->set_version(version);
-  reply.message.head.mutable_current()->set_checksum(ledger_->Checksum());
-  link.peer->Send(std::move(reply));
-  link.fetch.reset();
+  std::vector<Reply> replies = catch_up_.Answer(stream.reader(), fetch, stream.partial, now);
+  if (replies.empty()) return;  // A later Poll tries again.
+  for (Reply& reply : replies) Send(stream, std::move(reply));
+  stream.fetch.reset();
 }
 
-void Coordinator::Describe(absl::Time now, v1::ExchangeInfo& info) const {
-  info.set_version(ledger_->version());
-  std::vector<uint32_t> awaited;
-  std::string what;
-  if (ledger_->needs_weights()) {
-    awaited = {weights_source_ != nullptr ? links_.at(weights_source_).rank.value() : 0};
-    what = "the first weights from ";
-  } else if (has_peers()) {
-    awaited = DecideRound(ranks_, quorum_, straggler_deadline_, now).missing;
+void Coordinator::AnswerReady(bool skip) {
+  if (std::exchange(ready_streams_, 0) == 0) return;
+  for (auto& [peer, stream] : streams_) {
+    if (!std::exchange(stream.ready, false)) continue;
+    Reply reply;
+    reply.message.head.mutable_proceed()->set_skip(skip);
+    Send(stream, std::move(reply));
   }
-  info.mutable_awaited_ranks()->Assign(awaited.begin(), awaited.end());
-  info.set_waiting(pushes_ > 0 || (ledger_->needs_weights() && has_peers()));
-  info.set_awaited(what + DescribeRanks(awaited, ranks_));
 }
 
 }  // namespace gradwire::server

@@ -1,123 +1,128 @@
-// The server's side of the exchange protocol, as a state machine that knows nothing of gRPC: it
-// takes whole requests and the time, and hands whole replies to peers.
+// The server's side of the exchange protocol, as a state machine that knows nothing of gRPC. It
+// takes chunks and the time, and hands whole replies to peers. Who counts in a round, how pushes
+// combine and how a worker catches up are each another class's business.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "common/rpc/chunks.h"
-#include "gradwire/v1/jobs.pb.h"
-#include "server/exchange/ledger.h"
-#include "server/jobs/quorum.h"
-#include "server/runtime/limits.h"
+#include "server/exchange/aggregator.h"
+#include "server/exchange/catch_up.h"
+#include "server/exchange/round_policy.h"
+#include "server/exchange/uploads.h"
 
 namespace gradwire::server {
-
-struct Reply {
-  Whole<v1::RunResponse> message;
-  BitCounts counts = {};
-  bool catch_up = false;
-};
-
-// One worker's stream. Neither call may call back into the coordinator.
-class Peer {
- public:
-  virtual ~Peer() = default;
-  virtual void Send(Reply reply) = 0;
-  // Ends the stream with an error.
-  virtual void Fail(const absl::Status& status) = 0;
-};
-
-struct Request {
-  Whole<v1::RunRequest> message;
-  MemoryBudget::Reservation memory = {};  // For the payload.
-};
 
 // What a coordinator works with. All of it outlives the coordinator.
 struct CoordinatorContext {
   const v1::JobPolicy& policy;
-  const Membership& membership;
+  Membership& membership;
   const Limits& limits;
   MemoryBudget& memory;
   JobMetrics& metrics;
 };
 
-// A bad request fails its own peer and changes nothing. A returned error is the store's: the
-// caller must then FailAll and drop the coordinator. Not thread-safe.
+inline bool Lists(const v1::Open& open, v1::Feature feature) {
+  return std::ranges::find(open.features(), feature) != open.features().end();
+}
+
+// A bad request fails its own peer and changes nothing. A returned error is the log's: the caller
+// must then FailAll and drop the coordinator. Not thread-safe.
 class Coordinator {
  public:
   Coordinator(CoordinatorContext context, std::unique_ptr<Ledger> ledger);
 
   // Requires an Open whose spec the caller has compared with the ledger's.
-  void Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open);
-  absl::Status Handle(const Peer* peer, Request request, absl::Time now);
-  // Forgets the peer and any push of it in the open round; a worker that comes back pushes again.
-  void Detach(const Peer* peer);
+  void Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open, absl::Time now);
+  absl::Status Handle(const Peer* peer, v1::RunRequest chunk, absl::Time now);
+  // Forgets the peer, and takes any push of it out of the open round. Its bytes are kept, for a
+  // worker that comes back and names them.
+  void Detach(const Peer* peer, absl::Time now);
   // Acts on the passing of time and on changes of membership.
   absl::Status Poll(absl::Time now);
   void FailAll(const absl::Status& status);
 
-  bool has_peers() const { return !links_.empty(); }
+  bool has_peers() const { return !streams_.empty(); }
+  bool has_observers() const;
   Ledger& ledger() { return *ledger_; }
   // Fills in the version and who is awaited, as of the last Poll.
   void Describe(absl::Time now, v1::ExchangeInfo& info) const;
 
  private:
-  struct HeldPush {
-    v1::Push head;
-    Layout layout;  // Only if the exchange has none.
-    std::vector<CompressedTensor> tensors;
-    MemoryBudget::Reservation payload_memory;
-    MemoryBudget::Reservation decoded_memory;
-  };
-
-  struct Link {
+  struct Stream {
     std::shared_ptr<Peer> peer;
     std::optional<uint32_t> rank;  // Empty for an observer.
     uint64_t incarnation = 0;
-    std::optional<HeldPush> push = std::nullopt;
+    uint64_t attempt = 0;
+    bool resumable = false;
+    v1::Partial partial = {};
+    // The request that waits for its answer, unless that is a push.
     std::optional<v1::Fetch> fetch = std::nullopt;
+    bool ready = false;
+    // Of its Waiting messages: how often, and the time and the version as of the last.
+    absl::Duration waiting_interval = absl::InfiniteDuration();
+    absl::Time told_time = absl::InfinitePast();
+    uint64_t told_version = 0;
+
+    CatchUp::Reader reader() const { return {!rank, rank ? *rank : incarnation}; }
   };
 
-  absl::Status Dispatch(Link& link, Request request, absl::Time now);
-  absl::Status OnPush(Link& link, Request request, absl::Time now);
-  absl::StatusOr<HeldPush> DecodePush(Request request);
-  absl::Status OnFetch(Link& link, const v1::Fetch& fetch);
-  absl::Status OnFirstWeights(Link& link, const Whole<v1::RunRequest>& message);
+  // Those who hold up a request.
+  struct Awaited {
+    std::vector<uint32_t> ranks;
+    std::string text;
+    Membership::Activity activity;
+  };
 
-  void Refresh(absl::Time now);
-  void FindWeightsSource();
-  void AskForWeights(const Link& link);
-  void CountStragglers(const RoundDecision& decision, absl::Time now);
-  absl::Status CloseRound(RoundReason reason, absl::Time now);
-  std::optional<std::string> SkipReason() const;
-  void StartRound();
-  void AnswerPush(const Link& link, const v1::Push& push);
-  void AnswerFetch(Link& link);
+  absl::Status Receive(Stream& stream, v1::RunRequest chunk, absl::Time now);
+  absl::Status OnPush(Stream& stream, Whole<v1::RunRequest> request, absl::Time now);
+  absl::Status CheckBase(uint32_t rank, const v1::Push& push) const;
+  bool StartsFromReplacedWeights(uint32_t rank, const v1::Push& push) const;
+  absl::Status Rebase(Stream& stream, const v1::Push& push);
+  absl::Status OnFetch(Stream& stream, const v1::Fetch& fetch);
+  absl::Status OnReady(Stream& stream, const v1::Ready& ready);
+  absl::Status OnFirstWeights(Stream& stream, std::string_view payload, absl::Time now);
+
+  void Send(Stream& stream, Reply reply);
+  void Dismiss(Stream& stream, const absl::Status& status, absl::Time now);
+  void WithdrawPush(uint32_t rank);
+  bool HasPush(const Stream& stream) const {
+    return stream.rank && aggregator_.pushes().contains(*stream.rank);
+  }
+  void FindWeightsSource(absl::Time now);
+  void AskForWeights(Stream& stream);
+  absl::Status CloseRoundIfDue(absl::Time now);
+  void AnswerPush(Stream& stream, const v1::Push& push);
+  void AnswerFetch(Stream& stream, absl::Time now);
+  void AnswerReady(bool skip);
+
+  // In coordinator_waiting.cc.
+  Awaited WhoIsAwaited(bool by_ready, absl::Time now) const;
+  void TellWaiting(absl::Time now);
 
   CoordinatorContext context_;
   std::unique_ptr<Ledger> ledger_;
-  const size_t quorum_;
-  std::map<const Peer*, Link> links_;
-  std::vector<Link*> links_by_rank_;
-  const Peer* weights_source_ = nullptr;  // Has been asked for the first weights.
+  RoundPolicy policy_;
+  Aggregator aggregator_;
+  CatchUp catch_up_;
+  Uploads uploads_;
 
-  // The open round.
-  std::vector<RankState> ranks_;
-  size_t pushes_ = 0;
-  absl::Time first_push_time_;
-  struct {
-    uint32_t rank = 0;
-    absl::Time time;
-    absl::Duration gap;  // Since the push before it.
-  } last_push_;
-  absl::Time straggler_deadline_;
-  MemoryBudget::Reservation working_memory_;  // Only if the exchange has no layout.
+  std::map<const Peer*, Stream> streams_;
+  std::vector<Stream*> streams_by_rank_;
+  std::map<uint32_t, absl::Time> detached_;  // Ranks that have left an upload behind, and when.
+  size_t ready_streams_ = 0;
+  Stream* weights_source_ = nullptr;  // Has been asked for the first weights.
+  // Ranks that have not fetched since the first weights were replaced. This guards the workers of
+  // release 8e4869e, whose pushes name no base.
+  std::set<uint32_t> outdated_;
 };
 
 }  // namespace gradwire::server

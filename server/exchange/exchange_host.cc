@@ -1,12 +1,9 @@
 #include "server/exchange/exchange_host.h"
 
-#include <malloc.h>
-
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "common/base/clock.h"
-#include "common/base/reuse.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
 
@@ -38,152 +35,125 @@ absl::StatusOr<std::shared_ptr<ExchangeHost>> ExchangeHost::Find(Runtime& runtim
 
 absl::Status ExchangeHost::Recover(Runtime& runtime) {
   for (const std::shared_ptr<Job>& job : runtime.jobs.All()) {
-    ABSL_ASSIGN_OR_RETURN(const auto names, runtime.store->ReadExchangeNames(job->generation()));
+    ABSL_ASSIGN_OR_RETURN(const auto names,
+                          runtime.store->LogNames(job->generation(), LogKind::kExchange));
     for (const std::string& name : names) {
       if (name.starts_with('#')) continue;  // Another service's entry.
       ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name, IfMissing::kAdd));
-      ABSL_RETURN_IF_ERROR(host->Load(std::nullopt));
-      host->Unload();
+      ABSL_RETURN_IF_ERROR(host->AfterRecovery(host->Load(std::nullopt)));
+      host->Unload(absl::OkStatus());
     }
   }
   return absl::OkStatus();
 }
 
 ExchangeHost::ExchangeHost(Runtime& runtime, std::shared_ptr<Job> job, std::string name)
-    : runtime_(runtime),
-      job_(std::move(job)),
-      name_(std::move(name)),
-      strand_(std::make_shared<Strand>(runtime.executor)) {}
+    : HostedPart(runtime, std::move(job), runtime.executor), name_(std::move(name)) {}
 
-// Brings the exchange into memory, and creates it from `spec` if the store does not have it.
+// Brings the exchange into memory, and creates it from `spec` if its log is empty.
 absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
-  const LedgerContext context = {{job_->generation(), name_},
-                                 *runtime_.store,
-                                 runtime_.memory,
-                                 job_->metrics(),
-                                 runtime_.limits.max_ring_bytes,
-                                 static_cast<int>(runtime_.executor.threads())};
-  const std::string where = absl::StrCat("job ", Quote(job_->name()), ", exchange ", Quote(name_));
+  ABSL_ASSIGN_OR_RETURN(auto log,
+                        runtime().store->OpenLog(job().generation(), LogKind::kExchange, name_));
+  const LedgerContext context = {*log, runtime().memory, job().metrics(),
+                                 runtime().limits.max_ring_bytes,
+                                 static_cast<int>(runtime().executor.threads())};
+  const std::string where = absl::StrCat("job ", Quote(job().name()), ", exchange ", Quote(name_));
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Ledger> ledger, InContext(where, Ledger::Load(context)));
   if (!ledger) {
-    if (!spec) return NoSuchExchange(*job_, name_);
+    if (!spec) return NoSuchExchange(job(), name_);
     ABSL_ASSIGN_OR_RETURN(ledger, InContext(where, Ledger::Create(context, *spec)));
   }
-  {
-    const absl::MutexLock lock(mutex_);
-    info_.set_name(name_);
-    *info_.mutable_spec() = ToProto({ledger->spec().kind, {}, ledger->spec().recipe});
-    info_.set_tensors(ledger->spec().layout.size());
-    info_.set_elements(ElementCount(ledger->spec().layout));
-  }
+  info_.set_name(name_);
+  *info_.mutable_spec() = ToProto({ledger->spec().kind, {}, ledger->spec().recipe});
+  info_.set_tensors(ledger->spec().layout.size());
+  info_.set_elements(ElementCount(ledger->spec().layout));
+  log_ = std::move(log);
   coordinator_ = std::make_unique<Coordinator>(
-      CoordinatorContext{job_->policy(), job_->membership(), runtime_.limits, runtime_.memory,
-                         job_->metrics()},
+      CoordinatorContext{job().policy(), job().membership(), runtime().limits, runtime().memory,
+                         job().metrics()},
       std::move(ledger));
+  NoteLoaded(runtime().memory);
   Publish();
-  wants_tick_ = true;
   return absl::OkStatus();
 }
 
 absl::Status ExchangeHost::Admit(const std::optional<ExchangeSpec>& spec) {
-  ABSL_RETURN_IF_ERROR(job_->closed());
+  ABSL_RETURN_IF_ERROR(job().closed());
   if (!coordinator_) ABSL_RETURN_IF_ERROR(Load(spec));
   absl::Status same = spec ? CheckSameSpec(coordinator_->ledger().spec(), *spec) : absl::OkStatus();
   if (same.ok()) return same;
   return Refused("this worker does not match exchange ", Quote(name_), " of job ",
-                 Quote(job_->name()), ": ", same.message());
+                 Quote(job().name()), ": ", same.message());
 }
 
 void ExchangeHost::Open(std::shared_ptr<Peer> peer, v1::Open open, std::optional<ExchangeSpec> spec,
                         Task done) {
-  strand_->Post([self = shared_from_this(), peer = std::move(peer), open = std::move(open),
-                 spec = std::move(spec), done = std::move(done)]() mutable {
-    if (const absl::Status admitted = self->Admit(spec); admitted.ok()) {
-      self->coordinator_->Attach(peer, open);
+  Post([this, peer = std::move(peer), open = std::move(open), spec = std::move(spec),
+        done = std::move(done)]() mutable {
+    if (const absl::Status admitted = Admit(spec); admitted.ok()) {
+      coordinator_->Attach(peer, open, SteadyNow());
     } else {
-      peer->Fail(admitted);
+      peer->Fail(absl::IsInternal(admitted) ? job().Explain(admitted) : admitted);
     }
     done();
   });
 }
 
-void ExchangeHost::Handle(const Peer* peer, Request request, Task done) {
-  strand_->Post([self = shared_from_this(), peer, request = std::move(request),
-                 done = std::move(done)]() mutable {
-    if (self->coordinator_) {
-      self->CheckStored(self->coordinator_->Handle(peer, std::move(request), SteadyNow()));
-    }
+void ExchangeHost::Handle(const Peer* peer, v1::RunRequest chunk, Task done) {
+  Post([this, peer, chunk = std::move(chunk), done = std::move(done)]() mutable {
+    if (coordinator_) CheckStored(coordinator_->Handle(peer, std::move(chunk), SteadyNow()));
     done();
   });
 }
 
 void ExchangeHost::Detach(std::shared_ptr<Peer> peer) {
-  strand_->Post([self = shared_from_this(), peer = std::move(peer)] {
-    if (self->coordinator_) self->coordinator_->Detach(peer.get());
+  Post([this, peer = std::move(peer)] {
+    if (coordinator_) coordinator_->Detach(peer.get(), SteadyNow());
+    NoteUse();
   });
 }
 
-void ExchangeHost::Tick(bool idle) {
-  if (!wants_tick_.exchange(false)) return;
-  strand_->Post([self = shared_from_this(), idle] {
-    self->OnTick(idle);
-    if (self->coordinator_) self->wants_tick_ = true;
-  });
+void ExchangeHost::OnTick() {
+  if (coordinator_) CheckStored(coordinator_->Poll(SteadyNow()));
+  if (coordinator_) Publish();
 }
 
-void ExchangeHost::OnTick(bool idle) {
-  const absl::Time now = SteadyNow();
-  if (coordinator_) CheckStored(coordinator_->Poll(now));
-  if (!coordinator_) return;
-  Publish();
-  if (!idle || coordinator_->has_peers() || now < next_spill_) return;
-  const absl::Status stored =
-      runtime_.store->persistent() ? absl::OkStatus() : coordinator_->ledger().Checkpoint();
-  if (stored.ok()) {
-    Unload();
-  } else {
-    runtime_.Report(InContext("cannot move an idle job to a temporary file", stored));
-    next_spill_ = now + absl::Minutes(1);
-  }
+// The streams of workers that have left their job may linger for as long as their processes.
+bool ExchangeHost::InUse(bool attended) const {
+  return attended ? coordinator_->has_peers() : coordinator_->has_observers();
 }
 
-// After a failed write the memory is ahead of the store. Nobody has seen the difference, and the
-// next Open starts again from the store.
+absl::Status ExchangeHost::MoveToDisk() {
+  if (!log_->durable()) ABSL_RETURN_IF_ERROR(coordinator_->ledger().Checkpoint());
+  Unload(absl::UnavailableError("the job was idle, and has been moved to disk"));
+  return absl::OkStatus();
+}
+
+// After a failed write the memory is ahead of the log. Nobody has seen the difference, and the next
+// Open starts again from the log.
 void ExchangeHost::CheckStored(const absl::Status& status) {
-  if (status.ok()) return;
-  coordinator_->FailAll(job_->Explain(InContext("the server cannot store the round", status)));
-  Unload();
+  if (!status.ok()) Unload(job().Explain(InContext("the server cannot store the round", status)));
 }
 
-void ExchangeHost::Unload() {
+void ExchangeHost::Unload(const absl::Status& status) {
+  if (!coordinator_) return;
+  coordinator_->FailAll(status);
+  if (!absl::IsInternal(status)) info_.set_version(coordinator_->ledger().version());
   coordinator_.reset();
-  DropSpareBuffers();
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
-  const absl::MutexLock lock(mutex_);
-  info_.set_in_memory(false);
-  info_.clear_waiting();
-  info_.clear_awaited();
-  info_.clear_awaited_ranks();
+  log_.reset();
+  NoteUnloaded();
+  Publish();
 }
 
 void ExchangeHost::Publish() {
-  const absl::MutexLock lock(mutex_);
-  info_.set_in_memory(true);
-  coordinator_->Describe(SteadyNow(), info_);
-}
-
-void ExchangeHost::Close(const absl::Status& status) {
-  strand_->Post([self = shared_from_this(), status] {
-    if (self->coordinator_) self->coordinator_->FailAll(status);
-    self->Unload();
-  });
-}
-
-void ExchangeHost::Describe(v1::JobInfo& info) const {
-  const absl::ReaderMutexLock lock(mutex_);
-  if (info_.has_spec()) *info.add_exchanges() = info_;
+  info_.set_in_memory(coordinator_ != nullptr);
+  info_.clear_waiting();
+  info_.clear_awaited();
+  info_.clear_awaited_ranks();
+  if (coordinator_) coordinator_->Describe(SteadyNow(), info_);
+  v1::JobInfo description;
+  *description.add_exchanges() = info_;
+  SetDescription(std::move(description));
 }
 
 }  // namespace gradwire::server

@@ -1,21 +1,18 @@
-// Runs one exchange of a job: gives its coordinator a strand and the time, and moves its state
-// between memory and the store.
+// Runs one exchange of a job: gives its coordinator the time, and moves its state between memory
+// and its log.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "absl/base/thread_annotations.h"
-#include "absl/synchronization/mutex.h"
 #include "server/exchange/coordinator.h"
-#include "server/runtime/runtime.h"
+#include "server/runtime/hosted_part.h"
 
 namespace gradwire::server {
 
 // Thread-safe; no call but Recover blocks.
-class ExchangeHost : public JobPart, public std::enable_shared_from_this<ExchangeHost> {
+class ExchangeHost : public HostedPart {
  public:
   enum class IfMissing : uint8_t { kAdd, kRefuse };
 
@@ -30,34 +27,29 @@ class ExchangeHost : public JobPart, public std::enable_shared_from_this<Exchang
 
   // `spec` is the Open's, and empty for an observer. `done` runs when the request has been handled.
   void Open(std::shared_ptr<Peer> peer, v1::Open open, std::optional<ExchangeSpec> spec, Task done);
-  void Handle(const Peer* peer, Request request, Task done);
+  void Handle(const Peer* peer, v1::RunRequest chunk, Task done);
   void Detach(std::shared_ptr<Peer> peer);
 
-  void Tick(bool idle) override;
-  void Close(const absl::Status& status) override;
-  void Describe(v1::JobInfo& info) const override;
-
  private:
-  // These run on the strand.
+  bool WantsTicks() const override { return coordinator_ != nullptr; }
+  void OnTick() override;
+  void OnClose(const absl::Status& status) override { Unload(status); }
+  bool InUse(bool attended) const override;
+  absl::Status MoveToDisk() override;
+
   absl::Status Load(const std::optional<ExchangeSpec>& spec);
   absl::Status Admit(const std::optional<ExchangeSpec>& spec);
-  void OnTick(bool idle);
   void CheckStored(const absl::Status& status);
-  void Unload();
+  // Ends any streams with `status`.
+  void Unload(const absl::Status& status);
   void Publish();
 
-  Runtime& runtime_;
-  const std::shared_ptr<Job> job_;
   const std::string name_;
-  const std::shared_ptr<Strand> strand_;
-  std::atomic<bool> wants_tick_ = false;
 
-  // Used on the strand alone.
+  // Used on the strand alone. The first two are set while the exchange is in memory.
+  std::unique_ptr<Log> log_;
   std::unique_ptr<Coordinator> coordinator_;
-  absl::Time next_spill_ = absl::InfinitePast();
-
-  mutable absl::Mutex mutex_;
-  v1::ExchangeInfo info_ ABSL_GUARDED_BY(mutex_);
+  v1::ExchangeInfo info_;
 };
 
 }  // namespace gradwire::server

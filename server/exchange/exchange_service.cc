@@ -12,21 +12,23 @@
 namespace gradwire::server {
 namespace {
 
-// Joins chunks into requests, cuts replies into chunks, and counts both.
+// Hands chunks to the exchange, cuts replies into chunks, and counts both.
 class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public Peer {
  public:
   using ServerStream::ServerStream;
 
   void Send(Reply reply) override {
-    job_->metrics().CountPayload(Direction::kDown, reply.counts);
+    if (reply.message.head.offset() == 0)
+      job_->metrics().CountPayload(Direction::kDown, reply.counts);
     Write(
-        [job = job_, kind = KindOf(reply.message.head), catch_up = reply.catch_up,
+        [this, kind = KindOf(reply.message.head), catch_up = reply.catch_up,
          chunks = Splitter(std::move(reply.message))]() mutable -> std::optional<v1::RunResponse> {
           if (chunks.done()) return std::nullopt;
-          v1::RunResponse chunk = chunks.Next();
-          const size_t bytes = chunk.ByteSizeLong();
-          job->metrics().CountWire(Direction::kDown, kind, bytes);
-          if (catch_up) job->metrics().CountCatchUp(bytes);
+          if (chunks.started() && rank_) job_->membership().NoteTransfer(*rank_, SteadyNow());
+          const absl::MutexLock lock(sizer_mutex_);
+          v1::RunResponse chunk = resumable_ ? chunks.Next(sizer_, SteadyNow()) : chunks.Next();
+          Count(Direction::kDown, kind, chunk);
+          if (catch_up) job_->metrics().CountCatchUp(chunk.ByteSizeLong());
           return chunk;
         });
   }
@@ -35,8 +37,24 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
 
  private:
   void OnRequest(v1::RunRequest request) override {
-    const absl::Status status = host_ ? Receive(std::move(request)) : Open(std::move(request));
-    if (!status.ok()) Refuse(status);
+    if (!host_) {
+      if (const absl::Status status = Open(std::move(request)); !status.ok()) Refuse(status);
+      return;
+    }
+    if (request.head_case() != v1::RunRequest::HEAD_NOT_SET) {
+      upload_kind_ = KindOf(request);
+      const absl::MutexLock lock(sizer_mutex_);
+      sizer_.NoteDelivered(SteadyNow());
+    }
+    Count(Direction::kUp, upload_kind_, request);
+    host_->Handle(this, std::move(request), ThenReadNext());
+  }
+
+  template <typename Message>
+  void Count(Direction direction, TrafficKind kind, const Message& chunk) {
+    const size_t framing = resumable_ ? FramingBytes(chunk) : 0;
+    job_->metrics().CountWire(direction, kind, chunk.ByteSizeLong() - framing);
+    if (framing > 0) job_->metrics().CountWire(direction, TrafficKind::kControl, framing);
   }
 
   void OnClosed() override {
@@ -57,8 +75,9 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
       ABSL_RETURN_IF_ERROR(job_->membership().CheckHolder(open.rank(), open.incarnation()));
       ABSL_ASSIGN_OR_RETURN(spec, FromProto(open.spec()));
       ABSL_RETURN_IF_ERROR(runtime().limits.Check(spec->layout));
-      max_payload_bytes_ = MaxPayloadBytes(spec->layout);
+      rank_ = open.rank();
     }
+    resumable_ = Lists(open, v1::FEATURE_RESUMABLE_TRANSFERS);
     const auto if_missing = spec ? ExchangeHost::IfMissing::kAdd : ExchangeHost::IfMissing::kRefuse;
     ABSL_ASSIGN_OR_RETURN(host_, ExchangeHost::Find(runtime(), job_, open.exchange(), if_missing));
     host_->Open(Shared<RunStream>(), std::move(*request.mutable_open()), std::move(spec),
@@ -66,41 +85,13 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
     return absl::OkStatus();
   }
 
-  absl::Status ReservePayload(const v1::RunRequest& first) {
-    uint64_t max_bytes = max_payload_bytes_;
-    if (!first.push().layout().empty()) {
-      ABSL_ASSIGN_OR_RETURN(const Layout layout, FromProto(first.push().layout()));
-      ABSL_RETURN_IF_ERROR(runtime().limits.Check(layout));
-      max_bytes = MaxPayloadBytes(layout);
-    }
-    ABSL_ASSIGN_OR_RETURN(const uint64_t bytes, assembler_.CheckLength(first, max_bytes));
-    ABSL_ASSIGN_OR_RETURN(payload_memory_, runtime().memory.Reserve(bytes));
-    return absl::OkStatus();
-  }
-
-  absl::Status Receive(v1::RunRequest chunk) {
-    const bool first = !assembler_.in_progress();
-    job_->metrics().CountWire(Direction::kUp, KindOf(first ? chunk : assembler_.head()),
-                              chunk.ByteSizeLong());
-    if (const absl::Status reserved = first ? ReservePayload(chunk) : absl::OkStatus();
-        !reserved.ok()) {
-      if (chunk.has_push()) job_->metrics().CountRefusedPush();
-      return reserved;
-    }
-    ABSL_ASSIGN_OR_RETURN(auto whole, assembler_.Add(std::move(chunk)));
-    if (whole) {
-      host_->Handle(this, {*std::move(whole), std::move(payload_memory_)}, ThenReadNext());
-    } else {
-      ReadNext();
-    }
-    return absl::OkStatus();
-  }
-
   std::shared_ptr<Job> job_;
   std::shared_ptr<ExchangeHost> host_;
-  uint64_t max_payload_bytes_ = 0;
-  Assembler<v1::RunRequest> assembler_;
-  MemoryBudget::Reservation payload_memory_;
+  std::optional<uint32_t> rank_;
+  bool resumable_ = false;
+  TrafficKind upload_kind_ = TrafficKind::kControl;
+  absl::Mutex sizer_mutex_;
+  ChunkSizer sizer_ ABSL_GUARDED_BY(sizer_mutex_);
 };
 
 }  // namespace

@@ -5,7 +5,9 @@
 #include <utility>
 #include <vector>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
+#include "common/base/archive.h"
 #include "common/base/clock.h"
 #include "common/base/errors.h"
 #include "proto/convert.h"
@@ -13,7 +15,8 @@
 namespace gradwire::server {
 namespace {
 
-// A checksum costs a pass over the weights at both ends.
+constexpr size_t kKeptBaseChecksums = 64;
+// A CRC costs a pass over the weights at both ends.
 constexpr uint64_t kRoundsBetweenChecksums = 32;
 // Stored rounds give way to a checkpoint at this many, which bounds the time to recover, or when
 // they outweigh the state this many times, which bounds the disk space.
@@ -28,14 +31,16 @@ uint64_t RingBytes(const ExchangeSpec& spec, uint64_t limit) {
 }
 
 uint64_t StateBytes(const ExchangeSpec& spec) {
-  const uint64_t vectors = (FindMethod(spec.recipe.downlink.method)->sparse ? 1 : 0) +
-                           (spec.recipe.outer_momentum != 0 ? 1 : 0);
+  const uint64_t vectors =
+      (MethodOf(spec.recipe.downlink).sparse() ? 1 : 0) + (spec.recipe.outer_momentum != 0 ? 1 : 0);
   return (spec.kind == ExchangeKind::kWeights ? MaxPayloadBytes(spec.layout) : 0) +
          vectors * sizeof(float) * ElementCount(spec.layout);
 }
 
-stored::v1::Round RoundRecord(const v1::Result& result, const BitCounts& counts) {
+stored::v1::Round RoundRecord(const v1::Result& result, const BitCounts& counts,
+                              std::optional<uint32_t> model_checksum = std::nullopt) {
   stored::v1::Round round;
+  if (model_checksum) round.set_model_checksum(*model_checksum);
   *round.mutable_result() = result;
   round.set_dense_bits(counts.dense_bits);
   round.set_nominal_bits(counts.nominal_bits);
@@ -46,29 +51,33 @@ stored::v1::Round RoundRecord(const v1::Result& result, const BitCounts& counts)
 PublishedRound ToPublished(const stored::v1::Round& round, SharedBytes payload) {
   const BitCounts counts = {8 * payload->size(), round.dense_bits(), round.nominal_bits(),
                             round.entropy_bits()};
-  return {round.result(), std::move(payload), counts};
+  const uint32_t digest = Crc32c(*payload);
+  return {round.result(), std::move(payload), counts, digest,
+          round.has_model_checksum() ? std::optional(round.model_checksum()) : std::nullopt};
 }
 
 }  // namespace
 
-Ledger::Ledger(LedgerContext context, ExchangeSpec spec, MemoryBudget::Reservation memory)
-    : context_(std::move(context)),
+Ledger::Ledger(const LedgerContext& context, ExchangeSpec spec, MemoryBudget::Reservation memory)
+    : context_(context),
       spec_(std::move(spec)),
       memory_(std::move(memory)),
       downlink_(spec_.layout, spec_.recipe),
       ring_(RingBytes(spec_, context_.max_ring_bytes)) {}
 
-absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Allocate(LedgerContext context, ExchangeSpec spec) {
+absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Allocate(const LedgerContext& context,
+                                                         ExchangeSpec spec) {
   const uint64_t bytes =
       StateBytes(spec) + WorkingBytes(spec.layout) + RingBytes(spec, context.max_ring_bytes);
   ABSL_ASSIGN_OR_RETURN(MemoryBudget::Reservation memory, context.memory.Reserve(bytes));
-  return std::unique_ptr<Ledger>(
-      new Ledger(std::move(context), std::move(spec), std::move(memory)));
+  return std::unique_ptr<Ledger>(new Ledger(context, std::move(spec), std::move(memory)));
 }
 
-absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Create(LedgerContext context, ExchangeSpec spec) {
-  ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(std::move(context), std::move(spec)));
-  if (ledger->context_.store.persistent()) ABSL_RETURN_IF_ERROR(ledger->Checkpoint());
+absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Create(const LedgerContext& context,
+                                                       ExchangeSpec spec) {
+  ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(context, std::move(spec)));
+  if (!ledger->needs_weights()) ledger->NoteBaseChecksum(0);
+  if (ledger->context_.log.durable()) ABSL_RETURN_IF_ERROR(ledger->Checkpoint());
   return ledger;
 }
 
@@ -82,17 +91,34 @@ uint32_t Ledger::Checksum() {
   return *checksum_;
 }
 
-SharedBytes Ledger::Snapshot() {
-  if (SharedBytes cached = snapshot_.lock()) return cached;
-  const bool prepaid = prepaid_snapshot_.expired();
-  auto memory = context_.memory.Reserve(prepaid ? 0 : MaxPayloadBytes(spec_.layout));
-  if (!memory.ok()) return nullptr;
-  const auto held = std::make_shared<std::pair<std::string, MemoryBudget::Reservation>>(
-      weights_.value().Encode(), *std::move(memory));
-  SharedBytes snapshot(held, &held->first);
-  snapshot_ = snapshot;
-  if (prepaid) prepaid_snapshot_ = snapshot;
-  return snapshot;
+std::optional<uint32_t> Ledger::BaseChecksum(uint64_t version) const {
+  if (version == 0) return first_base_checksum_;
+  if (version > version_ || version_ - version >= base_checksums_.size()) return std::nullopt;
+  return base_checksums_[base_checksums_.size() - 1 - (version_ - version)];
+}
+
+void Ledger::NoteBaseChecksum(uint32_t checksum) {
+  if (version_ == 0) {
+    first_base_checksum_ = checksum;
+    base_checksums_.clear();
+  }
+  base_checksums_.push_back(checksum);
+  if (base_checksums_.size() > kKeptBaseChecksums) base_checksums_.pop_front();
+}
+
+std::optional<WeightsSnapshot> Ledger::Snapshot() {
+  SharedBytes snapshot = snapshot_.lock();
+  if (!snapshot) {
+    const bool prepaid = prepaid_snapshot_.expired();
+    auto memory = context_.memory.Reserve(prepaid ? 0 : MaxPayloadBytes(spec_.layout));
+    if (!memory.ok()) return std::nullopt;
+    const auto held = std::make_shared<std::pair<std::string, MemoryBudget::Reservation>>(
+        weights_.value().Encode(), *std::move(memory));
+    snapshot_ = snapshot = SharedBytes(held, &held->first);
+    snapshot_digest_ = Crc32c(*snapshot);
+    if (prepaid) prepaid_snapshot_ = snapshot;
+  }
+  return WeightsSnapshot{std::move(snapshot), version_, snapshot_digest_, Checksum()};
 }
 
 absl::Status Ledger::SetFirstWeights(std::string_view payload) {
@@ -100,7 +126,8 @@ absl::Status Ledger::SetFirstWeights(std::string_view payload) {
   checksum_.reset();
   snapshot_.reset();
   initial_checksum_ = Checksum();
-  return context_.store.persistent() ? Checkpoint() : absl::OkStatus();
+  NoteBaseChecksum(weights_->BaseChecksum());
+  return context_.log.durable() ? Checkpoint() : absl::OkStatus();
 }
 
 void Ledger::ApplyToWeights(std::span<const CompressedTensor> published) {
@@ -114,25 +141,31 @@ void Ledger::Record(const stored::v1::Round& round, SharedBytes payload) {
   version_ = round.result().round();
   for (const stored::v1::Mark& mark : round.marks()) marks_[mark.rank()] = mark;
   ring_.Add(ToPublished(round, std::move(payload)));
+  NoteBaseChecksum(weights_ ? weights_->BaseChecksum()
+                            : ChainChecksum(base_checksums_.back(), ring_.rounds().back().digest));
 }
 
-absl::Status Ledger::Publish(std::span<const CountedPush> pushes, const Layout& layout) {
-  absl::Time start = SteadyNow();
-  std::vector<PushedTensors> pushed;
-  for (const CountedPush& push : pushes) pushed.push_back(push.pushed);
-  const std::vector<CompressedTensor> aggregate =
-      Aggregate(pushed, layout, spec_.recipe.aggregation);
-  context_.metrics.ObserveCodec(CodecStage::kAggregate, SecondsSince(start));
-
-  start = SteadyNow();
+absl::Status Ledger::Publish(RoundInput input) {
+  const absl::Time start = SteadyNow();
+  const Layout& layout = spec_.layout.empty() ? input.layout : spec_.layout;
   v1::Result result;
   result.set_round(version_ + 1);
-  result.set_contributors(static_cast<uint32_t>(pushes.size()));
-  const SharedBytes payload =
-      Share(spec_.layout.empty() ? EncodePayload(aggregate)
-                                 : downlink_.Encode(aggregate, result.round(), context_.threads));
+  result.set_contributors(static_cast<uint32_t>(input.marks.size()));
+  SharedBytes payload = Share(
+      spec_.layout.empty() ? EncodePayload(input.aggregate)
+                           : downlink_.Encode(input.aggregate, result.round(), context_.threads));
   // The weights move by what the workers will decode, and by nothing else.
-  const auto published = DecodePayload(payload, layout);
+  auto published = DecodePayload(payload, layout);
+  if (const size_t dropped =
+          published.ok() && weights_ ? weights_->DropOverflows(layout, *published) : 0) {
+    LOG_EVERY_N_SEC(WARNING, 10)
+        << "round " << result.round() << " would carry " << dropped
+        << " weights beyond the range of their type, and leaves them as they are";
+    payload = Share(EncodePayload(*published));
+    published = DecodePayload(payload, layout);
+    // Replaying this round would leave what was dropped in the residual.
+    rounds_since_checkpoint_ = kMaxStoredRounds;
+  }
   if (!published.ok()) {
     return absl::InternalError(
         absl::StrCat("the result overflowed: ", published.status().message()));
@@ -140,16 +173,11 @@ absl::Status Ledger::Publish(std::span<const CountedPush> pushes, const Layout& 
   ApplyToWeights(*published);
   if (weights_ && result.round() % kRoundsBetweenChecksums == 0) result.set_checksum(Checksum());
   stored::v1::Round round = RoundRecord(
-      result, CountBits(*published, layout, spec_.recipe.downlink.method, payload->size()));
+      result, CountBits(*published, layout, spec_.recipe.downlink.method, payload->size()),
+      input.model_checksum);
   context_.metrics.ObserveCodec(CodecStage::kEncode, SecondsSince(start));
-
-  for (const CountedPush& push : pushes) {
-    stored::v1::Mark& mark = *round.add_marks();
-    mark.set_rank(push.rank);
-    mark.set_round(result.round());
-    mark.set_digest(push.digest);
-  }
-  return Commit(round, payload, aggregate);
+  round.mutable_marks()->Add(input.marks.begin(), input.marks.end());
+  return Commit(round, payload, input.aggregate);
 }
 
 absl::Status Ledger::Skip(const std::string& reason) {
@@ -162,7 +190,7 @@ absl::Status Ledger::Skip(const std::string& reason) {
 absl::Status Ledger::Commit(const stored::v1::Round& round, const SharedBytes& payload,
                             std::span<const CompressedTensor> aggregate) {
   Record(round, payload);
-  if (!context_.store.persistent()) return absl::OkStatus();
+  if (!context_.log.durable()) return absl::OkStatus();
   const absl::Time start = SteadyNow();
   const std::string record = round.SerializeAsString();
   const std::string replayed = downlink_.has_state() ? EncodePayload(aggregate) : "";
@@ -171,14 +199,14 @@ absl::Status Ledger::Commit(const stored::v1::Round& round, const SharedBytes& p
   const bool due = ++rounds_since_checkpoint_ >= kMaxStoredRounds ||
                    bytes_since_checkpoint_ > kMaxLogToStateRatio * state_bytes;
   const std::array<std::string_view, 3> parts = {record, *payload, replayed};
-  const absl::Status status =
-      due ? Checkpoint() : context_.store.AppendRound(context_.key, version_, parts);
+  const absl::Status status = due ? Checkpoint() : context_.log.Append(version_, parts);
   context_.metrics.ObserveStore(SecondsSince(start));
   return status;
 }
 
-absl::Status Ledger::ReplayRound(uint64_t round, Store::Parts parts) {
+absl::Status Ledger::ReplayRound(uint64_t round, Log::Parts parts) {
   stored::v1::Round record;
+  if (needs_weights()) return Damaged("it has rounds and no weights");
   if (round != version_ + 1) return Damaged("round ", version_ + 1, " is missing");
   if (parts.size() != 3 || !record.ParseFromString(parts[0]) || record.result().round() != round) {
     return Damaged("round ", round, " is unreadable");
@@ -207,22 +235,24 @@ absl::Status Ledger::Checkpoint() {
   exchange.set_version(version_);
   for (const auto& [rank, mark] : marks_) *exchange.add_marks() = mark;
   if (weights_) exchange.set_initial_checksum(initial_checksum_);
+  exchange.mutable_base_checksums()->Assign(base_checksums_.begin(), base_checksums_.end());
+  if (first_base_checksum_) exchange.set_first_base_checksum(*first_base_checksum_);
   const std::string weights = weights_ ? weights_->Encode() : "";
   std::vector<std::string_view> parts = {"", weights};
   for (const PublishedRound& round : ring_.rounds()) {
-    *exchange.add_ring() = RoundRecord(round.result, round.counts);
+    *exchange.add_ring() = RoundRecord(round.result, round.counts, round.model_checksum);
     parts.push_back(*round.payload);
   }
   for (std::string_view part : downlink_.state().Parts()) parts.push_back(part);
   const std::string record = exchange.SerializeAsString();
   parts[0] = record;
-  ABSL_RETURN_IF_ERROR(context_.store.WriteCheckpoint(context_.key, parts));
+  ABSL_RETURN_IF_ERROR(context_.log.Replace(parts));
   rounds_since_checkpoint_ = bytes_since_checkpoint_ = 0;
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& context,
-                                                        Store::Parts parts) {
+                                                        Log::Parts parts) {
   stored::v1::Exchange exchange;
   if (parts.size() < 2 || !exchange.ParseFromString(parts[0]) ||
       parts.size() < 2 + static_cast<size_t>(exchange.ring_size())) {
@@ -236,6 +266,14 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
     ledger->initial_checksum_ = exchange.initial_checksum();
     ABSL_ASSIGN_OR_RETURN(ledger->weights_, Weights::Decode(ledger->spec_.layout, parts[1]));
   }
+  ledger->base_checksums_.assign(exchange.base_checksums().begin(),
+                                 exchange.base_checksums().end());
+  if (exchange.has_first_base_checksum())
+    ledger->first_base_checksum_ = exchange.first_base_checksum();
+  // Release 8e4869e stored none.
+  if (ledger->base_checksums_.empty() && !ledger->needs_weights()) {
+    ledger->NoteBaseChecksum(ledger->weights_ ? ledger->weights_->BaseChecksum() : 0);
+  }
   size_t next = 2;
   for (const stored::v1::Round& round : exchange.ring()) {
     ledger->ring_.Add(ToPublished(round, Share(std::string(parts[next++]))));
@@ -245,14 +283,18 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
 }
 
 absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Load(const LedgerContext& context) {
+  // Reading takes no more than the ledger's working memory, which it reserves only once it has
+  // read.
+  ABSL_ASSIGN_OR_RETURN(const uint64_t bytes, context.log.LargestEntryBytes());
+  ABSL_RETURN_IF_ERROR(context.memory.Reserve(bytes).status());
   std::unique_ptr<Ledger> ledger;
-  const auto visit = [&](uint64_t round, Store::Parts parts) -> absl::Status {
+  const auto visit = [&](uint64_t round, Log::Parts parts) -> absl::Status {
     if (ledger) return ledger->ReplayRound(round, parts);
     if (round != 0) return Damaged("its checkpoint is missing");
     ABSL_ASSIGN_OR_RETURN(ledger, Restore(context, parts));
     return absl::OkStatus();
   };
-  ABSL_RETURN_IF_ERROR(context.store.ReadEntries(context.key, visit));
+  ABSL_RETURN_IF_ERROR(context.log.Read(visit));
   return ledger;
 }
 

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/round/downlink.h"
@@ -15,32 +17,42 @@
 #include "server/exchange/result_ring.h"
 #include "server/metrics/metrics.h"
 #include "server/runtime/memory_budget.h"
-#include "server/storage/store.h"
+#include "server/storage/log.h"
 
 namespace gradwire::server {
 
 // What a ledger works with. All of it outlives the ledger.
 struct LedgerContext {
-  ExchangeKey key;
-  Store& store;
+  Log& log;
   MemoryBudget& memory;
   JobMetrics& metrics;
   uint64_t max_ring_bytes;
   int threads = 1;  // For selecting from a large tensor.
 };
 
-struct CountedPush {
-  uint32_t rank;
-  uint32_t digest;
-  PushedTensors pushed;
+// What a round's pushes come to.
+struct RoundInput {
+  std::vector<CompressedTensor> aggregate;
+  Layout layout = {};  // Only if the exchange has none.
+  std::vector<stored::v1::Mark> marks = {};
+  std::optional<uint32_t> model_checksum = std::nullopt;
 };
 
-// With a persistent store, every change is durable before its call returns. After an error of code
-// kInternal the memory may be ahead of the store, and the ledger must be dropped. Not thread-safe.
+// The weights as they travel.
+struct WeightsSnapshot {
+  SharedBytes payload;
+  uint64_t version;
+  uint32_t digest;    // Of the payload,
+  uint32_t checksum;  // and of the weights.
+};
+
+// With a durable log, every change is durable before its call returns. After an error of code
+// kInternal the memory may be ahead of the log, and the ledger must be dropped. Not thread-safe.
 class Ledger {
  public:
-  static absl::StatusOr<std::unique_ptr<Ledger>> Create(LedgerContext context, ExchangeSpec spec);
-  // Null if the store has no such exchange.
+  static absl::StatusOr<std::unique_ptr<Ledger>> Create(const LedgerContext& context,
+                                                        ExchangeSpec spec);
+  // Null if the log is empty.
   static absl::StatusOr<std::unique_ptr<Ledger>> Load(const LedgerContext& context);
 
   const ExchangeSpec& spec() const { return spec_; }
@@ -50,17 +62,21 @@ class Ledger {
   const Downlink& downlink() const { return downlink_; }
   // The last counted push of `rank`; of round 0 if there is none.
   stored::v1::Mark MarkOf(uint32_t rank) const;
+  // What a push that started from `version` must name. Only the latest versions' and version 0's
+  // are known.
+  std::optional<uint32_t> BaseChecksum(uint64_t version) const;
 
   bool needs_weights() const { return spec_.kind == ExchangeKind::kWeights && !weights_; }
   // These three require weights.
   uint32_t initial_checksum() const { return initial_checksum_; }
   uint32_t Checksum();
-  // Null while slow workers are still receiving older snapshots and there is no memory for another.
-  SharedBytes Snapshot();
+  // Empty while slow workers are still receiving older snapshots and there is no memory for
+  // another.
+  std::optional<WeightsSnapshot> Snapshot();
 
   absl::Status SetFirstWeights(std::string_view payload);
-  // Finishes the next round with `pushes`, in rank order, of tensors laid out as `layout`.
-  absl::Status Publish(std::span<const CountedPush> pushes, const Layout& layout);
+  // Finishes the next round.
+  absl::Status Publish(RoundInput input);
   // Finishes the next round without changing anything.
   absl::Status Skip(const std::string& reason);
 
@@ -71,12 +87,14 @@ class Ledger {
   static uint64_t WorkingBytes(const Layout& layout) { return 2 * MaxPayloadBytes(layout); }
 
  private:
-  Ledger(LedgerContext context, ExchangeSpec spec, MemoryBudget::Reservation memory);
-  static absl::StatusOr<std::unique_ptr<Ledger>> Allocate(LedgerContext context, ExchangeSpec spec);
+  Ledger(const LedgerContext& context, ExchangeSpec spec, MemoryBudget::Reservation memory);
+  static absl::StatusOr<std::unique_ptr<Ledger>> Allocate(const LedgerContext& context,
+                                                          ExchangeSpec spec);
   static absl::StatusOr<std::unique_ptr<Ledger>> Restore(const LedgerContext& context,
-                                                         Store::Parts parts);
-  absl::Status ReplayRound(uint64_t round, Store::Parts parts);
+                                                         Log::Parts parts);
+  absl::Status ReplayRound(uint64_t round, Log::Parts parts);
   void ApplyToWeights(std::span<const CompressedTensor> published);
+  void NoteBaseChecksum(uint32_t checksum);
   void Record(const stored::v1::Round& round, SharedBytes payload);
   absl::Status Commit(const stored::v1::Round& round, const SharedBytes& payload,
                       std::span<const CompressedTensor> aggregate);
@@ -90,10 +108,13 @@ class Ledger {
   Downlink downlink_;
   std::map<uint32_t, stored::v1::Mark> marks_;
   ResultRing ring_;
+  std::deque<uint32_t> base_checksums_;  // The last is that of version_.
+  std::optional<uint32_t> first_base_checksum_;
 
   // Of the present weights, once someone has asked.
   std::optional<uint32_t> checksum_;
   std::weak_ptr<const std::string> snapshot_;
+  uint32_t snapshot_digest_ = 0;
   // One snapshot at a time fits in the memory that the ledger has set aside.
   std::weak_ptr<const std::string> prepaid_snapshot_;
 

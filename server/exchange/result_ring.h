@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <utility>
 
 #include "common/codec/payload.h"
@@ -15,6 +16,8 @@ struct PublishedRound {
   v1::Result result;  // Without the fields that differ from worker to worker.
   SharedBytes payload;
   BitCounts counts;
+  uint32_t digest = 0;  // Of the payload.
+  std::optional<uint32_t> model_checksum = std::nullopt;
 };
 
 // Holds consecutive rounds within a number of bytes, but always the latest.
@@ -40,11 +43,12 @@ class ResultRing {
   const std::deque<PublishedRound>& rounds() const { return rounds_; }
   uint64_t bytes() const { return bytes_; }
 
- private:
+  // The memory that a round takes.
   static uint64_t Cost(const PublishedRound& round) {
     return sizeof(round) + round.payload->size() + round.result.skip_reason().size();
   }
 
+ private:
   uint64_t max_bytes_;
   uint64_t bytes_ = 0;
   std::deque<PublishedRound> rounds_;

@@ -74,11 +74,10 @@ class Job {
   absl::Status Explain(const absl::Status& failure) const;
 
   v1::JobInfo Describe(absl::Time now) const;
-
- private:
   std::vector<std::shared_ptr<JobPart>> Parts() const;
   std::vector<uint32_t> LiveRanks(absl::Time now) const;
 
+ private:
   const stored::v1::Job record_;
   Membership membership_;
   JobMetrics metrics_;

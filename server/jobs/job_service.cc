@@ -52,8 +52,16 @@ class AttendStream : public ServerStream<v1::AttendRequest, v1::AttendResponse> 
     ABSL_RETURN_IF_ERROR(job_->closed());
     ABSL_RETURN_IF_ERROR(job_->membership().Renew(ticket_, SteadyNow()));
     ABSL_RETURN_IF_ERROR(job_->reports().Add(ticket_.rank, report));
-    if (report.leaving()) job_->membership().Leave(ticket_, Membership::Departure::kAnnounced);
-    return v1::AttendResponse();
+    Membership& membership = job_->membership();
+    const absl::Time now = SteadyNow();
+    if (report.transferring()) membership.NoteTransfer(ticket_.rank, now);
+    membership.SetBusyUntil(ticket_.rank, report.busy_seconds() > 0
+                                              ? now + absl::Seconds(report.busy_seconds())
+                                              : absl::InfinitePast());
+    if (report.leaving()) membership.Leave(ticket_, Membership::Departure::kAnnounced);
+    v1::AttendResponse response;
+    response.set_others_busy(membership.OthersBusy(ticket_.rank, now));
+    return response;
   }
 
   void Reply(const v1::AttendRequest& request, absl::StatusOr<v1::AttendResponse> response) {
@@ -78,13 +86,13 @@ grpc::ServerUnaryReactor* JobService::Answer(grpc::CallbackServerContext& contex
                                              absl::AnyInvocable<absl::Status()> work) {
   grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
   if (const absl::Status allowed = runtime_.token.Check(context); !allowed.ok()) {
-    reactor->Finish(ToGrpc(allowed));
+    reactor->Finish(ToGrpc(allowed, context));
     return reactor;
   }
-  runtime_.job_strand->Post([this, reactor, work = std::move(work)]() mutable {
+  runtime_.job_strand->Post([this, &context, reactor, work = std::move(work)]() mutable {
     const absl::Status status = work();
     runtime_.Report(status);
-    reactor->Finish(ToGrpc(status));
+    reactor->Finish(ToGrpc(status, context));
   });
   return reactor;
 }

@@ -40,10 +40,9 @@ std::shared_ptr<Job> JobTable::Add(stored::v1::Job record, Membership::Origin or
   return jobs_[job->name()] = job;
 }
 
-absl::Status JobTable::Recover() {
-  ABSL_ASSIGN_OR_RETURN(std::vector<stored::v1::Job> records, store_.ReadJobs());
-  for (stored::v1::Job& record : records) Add(std::move(record), Membership::Origin::kRecovered);
-  return absl::OkStatus();
+void JobTable::Recover() {
+  for (const stored::v1::Job& record : store_.recovered_jobs())
+    Add(record, Membership::Origin::kRecovered);
 }
 
 absl::StatusOr<std::shared_ptr<Job>> JobTable::Create(const std::string& name,

@@ -25,7 +25,7 @@ class JobTable {
   std::vector<std::shared_ptr<Job>> All() const;
 
   // These use the store, and must be called one at a time.
-  absl::Status Recover();
+  void Recover();
   // Finds or creates the job that `join` asks for, and refuses another policy than the job's.
   absl::StatusOr<std::shared_ptr<Job>> Admit(const v1::Join& join);
   absl::Status Restart(const std::string& name);

@@ -23,7 +23,7 @@ Membership::Membership(size_t world_size, absl::Duration lease, Origin origin)
     : lease_(lease), origin_(origin), seats_(world_size) {}
 
 Presence Membership::PresenceOf(const Seat& seat, absl::Time now) const {
-  if (seat.connected) return now < seat.expiry ? Presence::kLive : Presence::kSilent;
+  if (!seat.streams.empty()) return now < seat.expiry ? Presence::kLive : Presence::kSilent;
   if (seat.incarnation != 0) return Presence::kLeft;
   return now < expected_until_ ? Presence::kExpected : Presence::kNeverJoined;
 }
@@ -58,14 +58,20 @@ absl::StatusOr<Membership::Ticket> Membership::Join(std::optional<uint32_t> rank
         seat.defended ? absl::StatusCode::kAlreadyExists : absl::StatusCode::kUnavailable,
         absl::StrCat("another live worker holds rank ", *rank));
   }
-  seat = {incarnation, seat.serial + 1, true, now + lease_};
-  return Ticket{*rank, seat.serial};
+  if (seat.incarnation != incarnation) {
+    seat = {incarnation};
+    busy_until_.erase(*rank);
+  }
+  seat.streams.insert(++last_serial_);
+  seat.expiry = now + lease_;
+  seat.announced_departure = false;
+  return Ticket{*rank, last_serial_, incarnation};
 }
 
 absl::Status Membership::Renew(Ticket ticket, absl::Time now) {
   const absl::MutexLock lock(mutex_);
   Seat& seat = seats_[ticket.rank];
-  if (seat.serial != ticket.serial) return TakenOver(ticket.rank);
+  if (seat.incarnation != ticket.incarnation) return TakenOver(ticket.rank);
   seat.expiry = now + lease_;
   seat.defended = true;
   return absl::OkStatus();
@@ -74,9 +80,55 @@ absl::Status Membership::Renew(Ticket ticket, absl::Time now) {
 void Membership::Leave(Ticket ticket, Departure departure) {
   const absl::MutexLock lock(mutex_);
   Seat& seat = seats_[ticket.rank];
-  if (seat.serial != ticket.serial) return;
-  seat.connected = false;
-  seat.announced_departure |= departure == Departure::kAnnounced;
+  if (seat.incarnation != ticket.incarnation) return;
+  seat.streams.erase(ticket.serial);
+  if (departure == Departure::kUnannounced) return;
+  seat.streams.clear();
+  seat.announced_departure = true;
+}
+
+void Membership::Hear(uint32_t rank, uint64_t incarnation, absl::Time now) {
+  const absl::MutexLock lock(mutex_);
+  if (rank < seats_.size() && seats_[rank].incarnation == incarnation)
+    seats_[rank].expiry = now + lease_;
+}
+
+void Membership::NoteTransfer(uint32_t rank, absl::Time now) {
+  const absl::MutexLock lock(mutex_);
+  seats_[rank].last_transfer = now;
+}
+
+void Membership::SetBusyUntil(uint32_t rank, absl::Time until) {
+  const absl::MutexLock lock(mutex_);
+  if (until == absl::InfinitePast()) {
+    busy_until_.erase(rank);
+  } else {
+    busy_until_[rank] = until;
+  }
+}
+
+bool Membership::IsBusy(uint32_t rank, absl::Time now) const {
+  const auto found = busy_until_.find(rank);
+  return found != busy_until_.end() && now < found->second &&
+         PresenceOf(seats_[rank], now) == Presence::kLive;
+}
+
+Membership::Activity Membership::ActivityOf(std::span<const uint32_t> ranks, absl::Time now) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  Activity activity;
+  for (uint32_t rank : ranks) {
+    activity.last_transfer = std::max(activity.last_transfer, seats_[rank].last_transfer);
+    activity.busy |= IsBusy(rank, now);
+  }
+  return activity;
+}
+
+bool Membership::OthersBusy(uint32_t rank, absl::Time now) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  for (const auto& [other, until] : busy_until_) {
+    if (other != rank && IsBusy(other, now)) return true;
+  }
+  return false;
 }
 
 size_t Membership::CountLost(absl::Time now) const {

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <set>
+#include <span>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -28,10 +31,17 @@ inline bool WorthAwaiting(Presence presence) {
 // Thread-safe. Time is passed in.
 class Membership {
  public:
-  // Identifies one Join, so that a stream that has been superseded cannot renew or leave.
+  // Identifies one Join. A worker that replaces a silent stream has two for a while.
   struct Ticket {
     uint32_t rank;
     uint64_t serial;
+    uint64_t incarnation;
+  };
+
+  // What some ranks are doing, for those who wait for them.
+  struct Activity {
+    absl::Time last_transfer = absl::InfinitePast();
+    bool busy = false;
   };
 
   enum class Origin : uint8_t { kNew, kRecovered };
@@ -46,9 +56,19 @@ class Membership {
   absl::Status Renew(Ticket ticket, absl::Time now);
   void Leave(Ticket ticket, Departure departure = Departure::kUnannounced);
 
+  // Bytes from the rank's holder renew its lease too, as its heartbeats may be queued behind them.
+  void Hear(uint32_t rank, uint64_t incarnation, absl::Time now);
+  // A long transfer to or from the rank has moved.
+  void NoteTransfer(uint32_t rank, absl::Time now);
+  // A rank is busy only while it is live. The infinite past ends it.
+  void SetBusyUntil(uint32_t rank, absl::Time until);
+  Activity ActivityOf(std::span<const uint32_t> ranks, absl::Time now) const;
+  bool OthersBusy(uint32_t rank, absl::Time now) const;
+
   // Refuses a worker whose rank has since gone to another.
   absl::Status CheckHolder(uint32_t rank, uint64_t incarnation) const;
 
+  absl::Duration lease() const { return lease_; }
   // By rank.
   std::vector<Presence> Presences(absl::Time now) const;
   // The ranks whose holders have fallen silent, or are gone without a word.
@@ -57,16 +77,17 @@ class Membership {
  private:
   struct Seat {
     uint64_t incarnation = 0;
-    uint64_t serial = 0;
-    bool connected = false;
+    std::set<uint64_t> streams = {};  // By their tickets' serials.
     absl::Time expiry = absl::InfinitePast();
     // Who last asked for this seat while it was held, and whether the holder has renewed since.
     uint64_t claimant = 0;
     bool defended = false;
     bool announced_departure = false;
+    absl::Time last_transfer = absl::InfinitePast();
   };
 
   Presence PresenceOf(const Seat& seat, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool IsBusy(uint32_t rank, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<uint32_t> FreeRank(uint64_t incarnation, absl::Time now) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
@@ -74,6 +95,8 @@ class Membership {
   const Origin origin_;
   mutable absl::Mutex mutex_;
   std::vector<Seat> seats_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_serial_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<uint32_t, absl::Time> busy_until_ ABSL_GUARDED_BY(mutex_);
   // One lease after the first Join.
   absl::Time expected_until_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
 };

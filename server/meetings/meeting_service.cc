@@ -1,6 +1,5 @@
 #include "server/meetings/meeting_service.h"
 
-#include <atomic>
 #include <set>
 #include <utility>
 
@@ -8,18 +7,18 @@
 #include "server/meetings/rendezvous.h"
 #include "server/neighbors/topology_keeper.h"
 #include "server/routing/group_sweeps.h"
+#include "server/runtime/hosted_part.h"
 #include "server/runtime/server_stream.h"
 
 namespace gradwire::server {
 namespace {
 
 // Runs one rendezvous on a strand. Thread-safe.
-class MeetingRoom : public JobPart, public std::enable_shared_from_this<MeetingRoom> {
+class MeetingRoom : public HostedPart {
  public:
   MeetingRoom(Runtime& runtime, const std::shared_ptr<Job>& job, v1::Topic topic)
-      : job_(job),
+      : HostedPart(runtime, job, runtime.executor),
         topic_(topic),
-        strand_(std::make_shared<Strand>(runtime.executor)),
         rendezvous_(job->membership(), job->policy().world_size(),
                     topic == v1::TOPIC_ROUTING ? ConcludeRoutingSteps(job->metrics())
                                                : ConcludeTopologies(runtime, job)) {}
@@ -27,7 +26,7 @@ class MeetingRoom : public JobPart, public std::enable_shared_from_this<MeetingR
   void Enter(std::shared_ptr<Endable> stream, v1::MeetResponse previous, Task done) {
     Post([this, stream = std::move(stream), previous = std::move(previous),
           done = std::move(done)]() mutable {
-      if (const absl::Status closed = job_->closed(); !closed.ok()) return stream->End(closed);
+      if (const absl::Status closed = job().closed(); !closed.ok()) return stream->End(closed);
       streams_.insert(stream);
       rendezvous_.Restore(previous);
       done();
@@ -47,49 +46,30 @@ class MeetingRoom : public JobPart, public std::enable_shared_from_this<MeetingR
     });
   }
 
-  void Tick(bool /*idle*/) override {
-    if (!wants_tick_.exchange(false)) return;
-    Post([this] {
-      rendezvous_.Poll(SteadyNow());
-      const absl::MutexLock lock(mutex_);
-      missing_ = rendezvous_.Missing();
-    });
-  }
-
-  void Close(const absl::Status& status) override {
-    Post([this, status] {
-      for (const auto& stream : std::exchange(streams_, {})) stream->End(status);
-    });
-  }
-
-  void Describe(v1::JobInfo& info) const override {
-    const absl::ReaderMutexLock lock(mutex_);
-    if (missing_.empty()) return;
-    v1::MeetingInfo& meeting = *info.add_meetings();
-    meeting.set_topic(topic_ == v1::TOPIC_ROUTING ? "routing" : "topology");
-    meeting.mutable_awaited_ranks()->Assign(missing_.begin(), missing_.end());
-  }
-
  private:
-  void Post(Task task) {
-    strand_->Post([self = shared_from_this(), task = std::move(task)]() mutable {
-      task();
-      const absl::ReaderMutexLock lock(self->mutex_);
-      if (self->rendezvous_.waiting() || !self->missing_.empty()) self->wants_tick_ = true;
-    });
+  bool WantsTicks() const override { return rendezvous_.waiting() || described_; }
+
+  void OnTick() override {
+    rendezvous_.Poll(SteadyNow());
+    v1::JobInfo info;
+    described_ = rendezvous_.waiting();
+    if (described_) {
+      const std::vector<uint32_t> missing = rendezvous_.Missing();
+      v1::MeetingInfo& meeting = *info.add_meetings();
+      meeting.set_topic(topic_ == v1::TOPIC_ROUTING ? "routing" : "topology");
+      meeting.mutable_awaited_ranks()->Assign(missing.begin(), missing.end());
+    }
+    SetDescription(std::move(info));
   }
 
-  const std::shared_ptr<Job> job_;
-  const v1::Topic topic_;
-  const std::shared_ptr<Strand> strand_;
-  std::atomic<bool> wants_tick_ = false;
+  void OnClose(const absl::Status& status) override {
+    for (const auto& stream : std::exchange(streams_, {})) stream->End(status);
+  }
 
-  // Used on the strand alone.
+  const v1::Topic topic_;
   Rendezvous rendezvous_;
   std::set<std::shared_ptr<Endable>> streams_;
-
-  mutable absl::Mutex mutex_;
-  std::vector<uint32_t> missing_ ABSL_GUARDED_BY(mutex_);
+  bool described_ = false;  // Whether the description names a meeting.
 };
 
 class MeetStream : public ServerStream<v1::MeetRequest, v1::MeetResponse> {

@@ -9,6 +9,10 @@
 namespace gradwire::server {
 namespace {
 
+absl::Duration WaitOf(const v1::MeetRequest& request) {
+  return absl::Seconds(request.wait_seconds() > 0 ? request.wait_seconds() : 0);
+}
+
 v1::MeetResponse FailedMeeting(const absl::Status& status) {
   v1::MeetResponse response;
   *response.mutable_failure() = ToProto(status);
@@ -42,8 +46,7 @@ void Rendezvous::Restore(const v1::MeetResponse& previous) {
 void Rendezvous::Arrive(uint32_t rank, Arrival arrival, absl::Time now) {
   Place& place = places_[rank];
   if (!place.arrival) ++arrived_;
-  const double wait_seconds = arrival.request.wait_seconds();
-  place.deadline = now + absl::Seconds(wait_seconds > 0 ? wait_seconds : 0);
+  place.deadline = now + WaitOf(arrival.request);
   place.arrival = std::move(arrival);
   if (MissedLastOutcome(place)) {
     Answer(place, last_);
@@ -96,6 +99,12 @@ std::vector<uint32_t> Rendezvous::Missing() const {
 }
 
 void Rendezvous::Poll(absl::Time now) {
+  if (membership_.ActivityOf(Missing(), now).busy) {
+    for (Place& place : places_) {
+      if (place.arrival) place.deadline = now + WaitOf(place.arrival->request);
+    }
+    return;
+  }
   const auto overdue = [now](const Place& place) { return place.arrival && now >= place.deadline; };
   if (!waiting() || std::ranges::none_of(places_, overdue)) return;
   std::vector<RankState> ranks;

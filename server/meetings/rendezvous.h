@@ -39,7 +39,8 @@ class Rendezvous {
   // Takes the place of any request that the rank has waiting. `rank` is in range.
   void Arrive(uint32_t rank, Arrival arrival, absl::Time now);
   void Withdraw(uint32_t rank, const void* stream);
-  // Once the first deadline has passed, gives all who wait the same error.
+  // Once the first deadline has passed, gives all who wait the same error. Deadlines start again
+  // for as long as a missing rank is busy.
   void Poll(absl::Time now);
 
   bool waiting() const { return arrived_ > 0; }

@@ -128,7 +128,9 @@ ServerMetrics::ServerMetrics()
                    .Register(registry_)),
       jobs_(AddGauge(registry_, "gradwire_jobs", "Jobs on this server.", {})),
       buffered_bytes_(AddGauge(registry_, "gradwire_buffered_bytes",
-                               "Memory set aside for exchanges and the pushes in hand.", {})) {
+                               "Memory set aside for exchanges and the pushes in hand.", {})),
+      memory_bytes_(AddGauge(registry_, "gradwire_memory_bytes",
+                             "Memory that counts against --max-memory-bytes.", {})) {
   for (const auto& [code, cause] : kCauses) errors_->Add({{"cause", cause}});
 }
 
@@ -138,9 +140,10 @@ void ServerMetrics::CountError(const absl::Status& status) {
   }
 }
 
-void ServerMetrics::SetUsage(size_t jobs, uint64_t buffered_bytes) {
+void ServerMetrics::SetUsage(size_t jobs, uint64_t buffered_bytes, uint64_t memory_bytes) {
   jobs_->Set(static_cast<double>(jobs));
   buffered_bytes_->Set(static_cast<double>(buffered_bytes));
+  memory_bytes_->Set(static_cast<double>(memory_bytes));
 }
 
 std::string ServerMetrics::Render(std::vector<const MetricSet*> jobs) const {

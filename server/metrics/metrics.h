@@ -67,7 +67,7 @@ class ServerMetrics {
 
   // Counts a refusal or failure by its cause, which the status code gives.
   void CountError(const absl::Status& status);
-  void SetUsage(size_t jobs, uint64_t buffered_bytes);
+  void SetUsage(size_t jobs, uint64_t buffered_bytes, uint64_t memory_bytes);
   // For calls that name no job. Its label is empty, which Prometheus takes as no label.
   MetricSet& without_job() { return without_job_; }
 
@@ -79,6 +79,7 @@ class ServerMetrics {
   prometheus::Family<prometheus::Counter>* errors_;
   prometheus::Gauge* jobs_;
   prometheus::Gauge* buffered_bytes_;
+  prometheus::Gauge* memory_bytes_;
   MetricSet without_job_{""};
 };
 

@@ -28,6 +28,10 @@ class KeptTopology : public JobPart {
   v1::TopologyInfo topology_ ABSL_GUARDED_BY(mutex_);
 };
 
+absl::StatusOr<std::unique_ptr<Log>> TopologyLog(Runtime& runtime, const Job& job) {
+  return runtime.store->OpenLog(job.generation(), LogKind::kExchange, kTopologyEntry);
+}
+
 absl::Status Keep(Job& job, v1::TopologyInfo topology) {
   ABSL_ASSIGN_OR_RETURN(const auto kept, job.FindOrAdd<KeptTopology>("topology", "", [](size_t) {
     return std::make_shared<KeptTopology>();
@@ -62,12 +66,11 @@ Rendezvous::Conclude ConcludeTopologies(Runtime& runtime, const std::shared_ptr<
   return [&runtime,
           job](std::span<const v1::MeetRequest> requests) -> absl::StatusOr<v1::MeetResponse> {
     ABSL_ASSIGN_OR_RETURN(v1::TopologyInfo topology, Agree(requests));
-    if (runtime.store->persistent()) {
+    if (runtime.store->durable()) {
       const std::string record = topology.SerializeAsString();
-      ABSL_RETURN_IF_ERROR(
-          InContext("the server cannot store the topology",
-                    runtime.store->WriteCheckpoint({job->generation(), kTopologyEntry},
-                                                   std::array<std::string_view, 1>{record})));
+      ABSL_ASSIGN_OR_RETURN(const auto log, TopologyLog(runtime, *job));
+      ABSL_RETURN_IF_ERROR(InContext("the server cannot store the topology",
+                                     log->Replace(std::array<std::string_view, 1>{record})));
     }
     v1::MeetResponse response;
     *response.mutable_peers()->mutable_addresses() = topology.addresses();
@@ -78,14 +81,14 @@ Rendezvous::Conclude ConcludeTopologies(Runtime& runtime, const std::shared_ptr<
 
 absl::Status RecoverTopologies(Runtime& runtime) {
   for (const std::shared_ptr<Job>& job : runtime.jobs.All()) {
-    ABSL_RETURN_IF_ERROR(runtime.store->ReadEntries(
-        {job->generation(), kTopologyEntry}, [&](uint64_t /*round*/, Store::Parts parts) {
-          v1::TopologyInfo topology;
-          if (parts.size() != 1 || !topology.ParseFromString(parts[0])) {
-            return Damaged("the topology of job ", Quote(job->name()), " is unreadable");
-          }
-          return Keep(*job, std::move(topology));
-        }));
+    ABSL_ASSIGN_OR_RETURN(const auto log, TopologyLog(runtime, *job));
+    ABSL_RETURN_IF_ERROR(log->Read([&](uint64_t /*number*/, Log::Parts parts) {
+      v1::TopologyInfo topology;
+      if (parts.size() != 1 || !topology.ParseFromString(parts[0])) {
+        return Damaged("the topology of job ", Quote(job->name()), " is unreadable");
+      }
+      return Keep(*job, std::move(topology));
+    }));
   }
   return absl::OkStatus();
 }

@@ -27,6 +27,7 @@ class UseStream : public ServerStream<v1::UseRequest, v1::UseResponse> {
     const v1::OpenTable& open = request.open();
     ABSL_ASSIGN_OR_RETURN(job_, runtime().jobs.Find(open.job(), open.generation()));
     ABSL_ASSIGN_OR_RETURN(host_, TableHost::Find(runtime(), job_, open.table()));
+    open_ = open;
     return absl::OkStatus();
   }
 
@@ -44,6 +45,8 @@ class UseStream : public ServerStream<v1::UseRequest, v1::UseResponse> {
   absl::Status Receive(v1::UseRequest chunk) {
     if (!host_) ABSL_RETURN_IF_ERROR(Open(chunk));
     job_->metrics().CountWire(Direction::kUp, TrafficKind::kReplay, chunk.ByteSizeLong());
+    if (assembler_.in_progress())
+      job_->membership().Hear(open_.rank(), open_.incarnation(), SteadyNow());
     if (!assembler_.in_progress()) ABSL_RETURN_IF_ERROR(ReservePayload(chunk));
     ABSL_ASSIGN_OR_RETURN(auto whole, assembler_.Add(std::move(chunk)));
     if (!whole) {
@@ -69,6 +72,7 @@ class UseStream : public ServerStream<v1::UseRequest, v1::UseResponse> {
     ReadNext();
   }
 
+  v1::OpenTable open_;
   std::shared_ptr<Job> job_;
   std::shared_ptr<TableHost> host_;
   Assembler<v1::UseRequest> assembler_;

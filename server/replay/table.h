@@ -56,6 +56,7 @@ class Table {
   absl::StatusOr<Selection> Read(const v1::ReadItems& request) const;
 
   size_t size() const { return items_.size(); }
+  std::string_view item(size_t place) const { return *items_[place].bytes; }
   uint64_t bytes() const { return bytes_; }
   uint64_t first_id() const { return first_id_; }
   uint64_t next_id() const { return first_id_ + items_.size(); }

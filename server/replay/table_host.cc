@@ -43,60 +43,71 @@ absl::StatusOr<std::shared_ptr<TableHost>> TableHost::Find(Runtime& runtime,
 }
 
 absl::Status TableHost::Recover(Runtime& runtime) {
-  std::set<uint64_t> live;
-  for (const auto& job : runtime.jobs.All()) live.insert(job->generation());
-  ABSL_ASSIGN_OR_RETURN(const auto with_tables, runtime.table_store.Recover(live));
   for (const auto& job : runtime.jobs.All()) {
-    if (!with_tables.contains(job->generation())) continue;
-    ABSL_ASSIGN_OR_RETURN(Store* const store, runtime.table_store.For(job->generation()));
-    ABSL_ASSIGN_OR_RETURN(const auto names, store->ReadExchangeNames(job->generation()));
+    ABSL_ASSIGN_OR_RETURN(const auto names,
+                          runtime.store->LogNames(job->generation(), LogKind::kTable));
     for (const std::string& name : names) {
       ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name));
-      ABSL_RETURN_IF_ERROR(host->OpenLog());
-      ABSL_RETURN_IF_ERROR(
-          InContext(absl::StrCat("job ", Quote(job->name()), ", table ", Quote(name)),
-                    host->log_->Load(host->table_)));
-      host->Publish();
+      ABSL_RETURN_IF_ERROR(host->AfterRecovery(host->Load()));
+      host->Unload();
     }
   }
   return absl::OkStatus();
 }
 
-TableHost::TableHost(Runtime& runtime, std::shared_ptr<Job> job, std::string name)
-    : runtime_(runtime),
-      job_(std::move(job)),
+TableHost::TableHost(Runtime& runtime, const std::shared_ptr<Job>& job, std::string name)
+    : HostedPart(runtime, job, runtime.replay_executor),
       name_(std::move(name)),
-      strand_(std::make_shared<Strand>(runtime.replay_executor)),
-      series_(job_->metrics(), name_),
-      table_(runtime.limits, runtime.replay_memory) {
+      series_(job->metrics(), name_) {}
+
+absl::Status TableHost::Load() {
+  ABSL_ASSIGN_OR_RETURN(auto log,
+                        runtime().store->OpenLog(job().generation(), LogKind::kTable, name_));
+  const absl::Status loaded =
+      log_.emplace(std::move(log)).Load(table_.emplace(runtime().limits, runtime().replay_memory));
+  if (!loaded.ok()) {
+    Unload();
+    return InContext(absl::StrCat("job ", Quote(job().name()), ", table ", Quote(name_)), loaded);
+  }
+  NoteLoaded(runtime().replay_memory);
   Publish();
+  return absl::OkStatus();
 }
 
-absl::Status TableHost::OpenLog() {
-  if (log_) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(Store* const store, runtime_.table_store.For(job_->generation()));
-  if (store != nullptr) log_.emplace(*store, ExchangeKey{job_->generation(), name_});
+void TableHost::Unload() {
+  table_.reset();
+  log_.reset();
+  NoteUnloaded();
+}
+
+absl::Status TableHost::MoveToDisk() {
+  if (!log_->durable()) ABSL_RETURN_IF_ERROR(log_->Rewrite(*table_));
+  Unload();
   return absl::OkStatus();
 }
 
 absl::StatusOr<v1::Changed> TableHost::ApplyChange(const v1::Change& change,
                                                    std::string_view payload) {
-  if (const v1::Changed* earlier = table_.Repeated(change)) return *earlier;
-  ABSL_ASSIGN_OR_RETURN(Table::Prepared prepared, table_.Prepare(change, payload));
-  absl::Status stored = OpenLog();
-  if (log_) stored = log_->Append(table_, prepared.entry, payload);
-  ABSL_RETURN_IF_ERROR(InContext("the server cannot store the change", stored));
+  if (const v1::Changed* earlier = table_->Repeated(change)) return *earlier;
+  ABSL_ASSIGN_OR_RETURN(Table::Prepared prepared, table_->Prepare(change, payload));
+  if (log_->durable()) {
+    ABSL_RETURN_IF_ERROR(InContext("the server cannot store the change",
+                                   log_->Append(*table_, prepared.entry, payload)));
+  }
   v1::Changed outcome = prepared.entry.outcome();
   series_.appended.Increment(static_cast<double>(prepared.items.size()));
-  series_.evicted.Increment(static_cast<double>(table_.Apply(std::move(prepared))));
+  series_.evicted.Increment(static_cast<double>(table_->Apply(std::move(prepared))));
   Publish();
   // The change is safe whether or not the log can be shortened now.
-  if (log_) runtime_.Report(InContext("cannot compact a table", log_->CompactIfDue(table_)));
+  if (log_->durable())
+    runtime().Report(InContext("cannot compact a table", log_->CompactIfDue(*table_)));
   return outcome;
 }
 
 absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& request) {
-  ABSL_RETURN_IF_ERROR(job_->closed());
+  ABSL_RETURN_IF_ERROR(job().closed());
+  if (!table_) ABSL_RETURN_IF_ERROR(Load());
+  NoteUse();
   const v1::UseRequest& head = request.head;
   TableAnswer answer;
   if (head.has_open() || head.has_describe()) {
@@ -105,9 +116,9 @@ absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& reques
     ABSL_ASSIGN_OR_RETURN(*answer.head.mutable_changed(),
                           ApplyChange(head.change(), request.bytes()));
   } else {
-    ABSL_ASSIGN_OR_RETURN(Selection selection, head.has_sample() ? table_.Sample(head.sample())
-                                               : head.has_read() ? table_.Read(head.read())
-                                                                 : table_.At(head.index()));
+    ABSL_ASSIGN_OR_RETURN(Selection selection, head.has_sample() ? table_->Sample(head.sample())
+                                               : head.has_read() ? table_->Read(head.read())
+                                                                 : table_->At(head.index()));
     series_.sampled.Increment(static_cast<double>(selection.items.size()));
     *answer.head.mutable_items() = std::move(selection.head);
     answer.items = std::move(selection.items);
@@ -117,16 +128,16 @@ absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& reques
 }
 
 void TableHost::Handle(TableCall call) {
-  strand_->Post([self = shared_from_this(), call = std::move(call)]() mutable {
-    absl::StatusOr<TableAnswer> answer = self->Serve(call.request);
+  Post([this, call = std::move(call)]() mutable {
+    absl::StatusOr<TableAnswer> answer = Serve(call.request);
     if (call.request.head.has_sample() && absl::IsUnavailable(answer.status())) {
-      self->series_.waits.Increment();
-      self->waiting_.push_back({std::move(call), SteadyNow()});
+      series_.waits.Increment();
+      waiting_.push_back({std::move(call), SteadyNow()});
     } else {
       call.answer(std::move(answer));
       if (!call.request.head.has_change()) return;
     }
-    self->ServeWaiting();
+    ServeWaiting();
   });
 }
 
@@ -134,7 +145,7 @@ void TableHost::ServeWaiting() {
   std::erase_if(waiting_, [this](const Waiting& waiting) {
     absl::StatusOr<TableAnswer> answer = Serve(waiting.call.request);
     const double waited = SecondsSince(waiting.since);
-    if (absl::IsUnavailable(answer.status()) && job_->closed().ok()) {
+    if (absl::IsUnavailable(answer.status()) && job().closed().ok()) {
       if (waited < waiting.call.request.head.sample().wait_seconds()) return false;
       answer = absl::DeadlineExceededError(answer.status().message());
     }
@@ -143,40 +154,28 @@ void TableHost::ServeWaiting() {
     return true;
   });
   series_.waiting.Set(static_cast<double>(waiting_.size()));
-  wants_tick_ = !waiting_.empty();
 }
 
 void TableHost::Withdraw(const void* stream) {
-  strand_->Post([self = shared_from_this(), stream] {
-    std::erase_if(self->waiting_, [&](const Waiting& w) { return w.call.stream == stream; });
-    self->ServeWaiting();
+  Post([this, stream] {
+    std::erase_if(waiting_, [&](const Waiting& w) { return w.call.stream == stream; });
+    ServeWaiting();
   });
 }
 
-void TableHost::Tick(bool /*idle*/) {
-  if (!wants_tick_.exchange(false)) return;
-  strand_->Post([self = shared_from_this()] { self->ServeWaiting(); });
-}
-
-void TableHost::Close(const absl::Status& status) {
-  strand_->Post([self = shared_from_this(), removed = absl::IsAborted(status)] {
-    self->ServeWaiting();
-    if (!removed) return;
-    // Idle streams may keep this object for long.
-    v1::Change clear;
-    clear.mutable_clear();
-    self->table_.Apply(self->table_.Prepare(clear, "").value());
-    self->runtime_.Report(self->runtime_.table_store.Forget(self->job_->generation()));
-  });
+// Idle streams may keep this object for long.
+void TableHost::OnClose(const absl::Status& /*status*/) {
+  ServeWaiting();
+  Unload();
 }
 
 void TableHost::Publish() {
-  const v1::TableLimits& limits = table_.limits();
-  series_.items.Set(static_cast<double>(table_.size()));
-  series_.bytes.Set(static_cast<double>(table_.bytes()));
+  const v1::TableLimits& limits = table_->limits();
+  series_.items.Set(static_cast<double>(table_->size()));
+  series_.bytes.Set(static_cast<double>(table_->bytes()));
   series_.limit_items.Set(static_cast<double>(limits.items()));
-  series_.limit_bytes.Set(
-      static_cast<double>(limits.bytes() != 0 ? limits.bytes() : runtime_.limits.max_replay_bytes));
+  series_.limit_bytes.Set(static_cast<double>(
+      limits.bytes() != 0 ? limits.bytes() : runtime().limits.max_replay_bytes));
 }
 
 // From the series, which any thread may read.

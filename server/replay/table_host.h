@@ -1,7 +1,7 @@
-// Runs one table of a job: gives it a strand and a log, holds the samples that wait, and counts.
+// Runs one table of a job: moves it between memory and its log, holds the samples that wait, and
+// counts.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <list>
 #include <memory>
@@ -10,7 +10,7 @@
 
 #include "common/rpc/chunks.h"
 #include "server/replay/table_log.h"
-#include "server/runtime/runtime.h"
+#include "server/runtime/hosted_part.h"
 
 namespace gradwire::server {
 
@@ -28,7 +28,7 @@ struct TableCall {
 };
 
 // Thread-safe; no call but Recover blocks.
-class TableHost : public JobPart, public std::enable_shared_from_this<TableHost> {
+class TableHost : public HostedPart {
  public:
   // Adds the table if it is new.
   static absl::StatusOr<std::shared_ptr<TableHost>> Find(Runtime& runtime,
@@ -36,13 +36,11 @@ class TableHost : public JobPart, public std::enable_shared_from_this<TableHost>
                                                          const std::string& name);
   static absl::Status Recover(Runtime& runtime);
 
-  TableHost(Runtime& runtime, std::shared_ptr<Job> job, std::string name);
+  TableHost(Runtime& runtime, const std::shared_ptr<Job>& job, std::string name);
 
   void Handle(TableCall call);
   void Withdraw(const void* stream);
 
-  void Tick(bool idle) override;
-  void Close(const absl::Status& status) override;
   void Describe(v1::JobInfo& info) const override;
 
  private:
@@ -58,23 +56,25 @@ class TableHost : public JobPart, public std::enable_shared_from_this<TableHost>
     prometheus::Counter &appended, &sampled, &evicted, &waits, &wait_seconds;
   };
 
-  // These run on the strand.
-  absl::Status OpenLog();
+  bool WantsTicks() const override { return !waiting_.empty(); }
+  void OnTick() override { ServeWaiting(); }
+  void OnClose(const absl::Status& status) override;
+  bool InUse(bool /*attended*/) const override { return !waiting_.empty(); }
+  absl::Status MoveToDisk() override;
+
+  absl::Status Load();
+  void Unload();
   absl::StatusOr<TableAnswer> Serve(const Whole<v1::UseRequest>& request);
   absl::StatusOr<v1::Changed> ApplyChange(const v1::Change& change, std::string_view payload);
   void ServeWaiting();
   v1::TableInfo Info() const;
   void Publish();
 
-  Runtime& runtime_;
-  const std::shared_ptr<Job> job_;
   const std::string name_;
-  const std::shared_ptr<Strand> strand_;
   Series series_;
-  std::atomic<bool> wants_tick_ = false;
 
-  // Used on the strand alone.
-  Table table_;
+  // Used on the strand alone. The first two are set while the table is in memory.
+  std::optional<Table> table_;
   std::optional<TableLog> log_;
   std::list<Waiting> waiting_;
 };

@@ -4,7 +4,9 @@
 #include <array>
 
 #include "absl/status/status_macros.h"
+#include "common/base/bytes.h"
 #include "common/base/errors.h"
+#include "proto/policy.h"
 
 namespace gradwire::server {
 namespace {
@@ -34,7 +36,7 @@ absl::Status TableLog::Load(Table& table) {
     if (std::ssize(table) == snapshot.priorities_size()) return absl::OkStatus();
     return Damaged("it lacks items that its snapshot lists");
   };
-  const auto visit = [&](uint64_t number, Store::Parts parts) -> absl::Status {
+  const auto visit = [&](uint64_t number, Log::Parts parts) -> absl::Status {
     if (number == 0) {
       if (parts.size() != 1 || !snapshot.ParseFromString(parts[0])) {
         return Damaged("its snapshot is unreadable");
@@ -54,7 +56,7 @@ absl::Status TableLog::Load(Table& table) {
     if (number == snapshot.last_entry() + 1) ABSL_RETURN_IF_ERROR(refilled());
     return table.Redo(entry, parts[1]);
   };
-  ABSL_RETURN_IF_ERROR(store_.ReadEntries(key_, visit));
+  ABSL_RETURN_IF_ERROR(log_->Read(visit));
   if (last_number_ > snapshot.last_entry()) return absl::OkStatus();
   last_number_ = snapshot.last_entry();
   return AsDamagedState(refilled());
@@ -64,10 +66,33 @@ absl::Status TableLog::Append(const Table& table, const stored::v1::TableEntry& 
                               std::string_view payload) {
   const std::string record = entry.SerializeAsString();
   ABSL_RETURN_IF_ERROR(
-      store_.AppendRound(key_, last_number_ + 1, std::array<std::string_view, 2>{record, payload}));
+      log_->Append(last_number_ + 1, std::array<std::string_view, 2>{record, payload}));
   ++last_number_;
   Note(table.next_id(), entry, record.size() + payload.size());
   return absl::OkStatus();
+}
+
+absl::Status TableLog::Rewrite(const Table& table) {
+  constexpr size_t kEntryBytes = 1 << 20;
+  stored::v1::Table snapshot = table.Snapshot();
+  ABSL_RETURN_IF_ERROR(log_->Replace({}));
+  for (size_t place = 0; place < table.size();) {
+    stored::v1::TableEntry entry;
+    entry.mutable_outcome()->set_first_id(table.first_id() + place);
+    std::string items;
+    for (size_t count = 0;
+         place < table.size() && items.size() < kEntryBytes && count < kMaxItemsInCall; ++count) {
+      const std::string_view item = table.item(place++);
+      AppendVarint(item.size(), items);
+      items.append(item);
+    }
+    snapshot.set_last_entry(snapshot.last_entry() + 1);
+    const std::string record = entry.SerializeAsString();
+    ABSL_RETURN_IF_ERROR(
+        log_->Append(snapshot.last_entry(), std::array<std::string_view, 2>{record, items}));
+  }
+  const std::string record = snapshot.SerializeAsString();
+  return log_->Compact(std::array<std::string_view, 1>{record}, {});
 }
 
 absl::Status TableLog::CompactIfDue(const Table& table) {
@@ -80,7 +105,7 @@ absl::Status TableLog::CompactIfDue(const Table& table) {
   stored::v1::Table snapshot = table.Snapshot();
   snapshot.set_last_entry(last_number_);
   const std::string record = snapshot.SerializeAsString();
-  ABSL_RETURN_IF_ERROR(store_.Compact(key_, std::array<std::string_view, 1>{record}, spent_));
+  ABSL_RETURN_IF_ERROR(log_->Compact(std::array<std::string_view, 1>{record}, spent_));
   spent_.clear();
   spent_bytes_ = 0;
   return absl::OkStatus();

@@ -4,18 +4,20 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <vector>
 
 #include "server/replay/table.h"
-#include "server/storage/store.h"
+#include "server/storage/log.h"
 
 namespace gradwire::server {
 
 // Not thread-safe.
 class TableLog {
  public:
-  // `store` must outlive the log.
-  TableLog(Store& store, ExchangeKey key) : store_(store), key_(std::move(key)) {}
+  explicit TableLog(std::unique_ptr<Log> log) : log_(std::move(log)) {}
+
+  bool durable() const { return log_->durable(); }
 
   // Fills an empty table from the store.
   absl::Status Load(Table& table);
@@ -23,6 +25,9 @@ class TableLog {
   // Makes durable a change that has been prepared for `table`.
   absl::Status Append(const Table& table, const stored::v1::TableEntry& entry,
                       std::string_view payload);
+
+  // Writes the whole table, to a log that does not follow its changes. Only Load may follow.
+  absl::Status Rewrite(const Table& table);
 
   // Once enough entries have stopped mattering, replaces them with a new snapshot.
   absl::Status CompactIfDue(const Table& table);
@@ -37,8 +42,7 @@ class TableLog {
 
   void Note(uint64_t next_id, const stored::v1::TableEntry& entry, uint64_t bytes);
 
-  Store& store_;
-  ExchangeKey key_;
+  std::unique_ptr<Log> log_;
   uint64_t last_number_ = 0;
   std::deque<Needed> needed_;
   std::vector<uint64_t> spent_;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "common/base/clock.h"
+
 namespace gradwire::server {
 namespace {
 
@@ -13,8 +15,20 @@ Task TakeFront(std::deque<Task>& tasks) {
 
 }  // namespace
 
-Executor::Executor(size_t threads) : size_(threads) {
-  for (size_t i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
+Executor::Executor(size_t threads, const BufferPool& buffers) : size_(threads), buffers_(buffers) {
+  for (size_t i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(Tenure::kUntilStop); });
+}
+
+void Executor::AddThreadIfStuck() {
+  constexpr size_t kMostExtraThreads = 8;
+  const absl::MutexLock lock(mutex_);
+  if (extra_running_ == 0) extra_threads_.clear();
+  if (tasks_.empty() || running_ < size_ + extra_running_ || extra_running_ == kMostExtraThreads ||
+      SteadyNow() - last_start_ < absl::Milliseconds(50)) {
+    return;
+  }
+  ++extra_running_;
+  extra_threads_.emplace_back([this] { Work(Tenure::kUntilIdle); });
 }
 
 void Executor::Post(Task task) {
@@ -27,19 +41,28 @@ void Executor::Stop() {
     const absl::MutexLock lock(mutex_);
     stopping_ = true;
   }
+  extra_threads_.clear();
   threads_.clear();
 }
 
-void Executor::Work() {
-  const auto ready = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return stopping_ || !tasks_.empty();
+void Executor::Work(Tenure tenure) {
+  const BufferPool::Scope buffers(buffers_);
+  const auto ready = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stopping_ || !tasks_.empty() || tenure == Tenure::kUntilIdle;
   };
-  while (true) {
+  for (bool has_run = false;; has_run = true) {
     Task task;
     {
-      const absl::MutexLock lock(mutex_, absl::Condition(&ready));
-      if (tasks_.empty()) return;
+      const absl::MutexLock lock(mutex_);
+      running_ -= has_run ? 1 : 0;
+      mutex_.Await(absl::Condition(&ready));
+      if (tasks_.empty()) {
+        extra_running_ -= tenure == Tenure::kUntilIdle ? 1 : 0;
+        return;
+      }
       task = TakeFront(tasks_);
+      ++running_;
+      last_start_ = SteadyNow();
     }
     task();
   }

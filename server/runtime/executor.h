@@ -1,4 +1,4 @@
-// A fixed set of threads for everything that is slow or blocks, so that gRPC's callbacks never do.
+// The threads for everything that is slow or blocks, so that gRPC's callbacks never do.
 #pragma once
 
 #include <deque>
@@ -9,6 +9,7 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/synchronization/mutex.h"
+#include "common/base/buffer_pool.h"
 
 namespace gradwire::server {
 
@@ -16,22 +17,33 @@ using Task = absl::AnyInvocable<void()>;
 
 class Executor {
  public:
-  explicit Executor(size_t threads);
+  // Tasks use `buffers`, which outlives the executor.
+  Executor(size_t threads, const BufferPool& buffers);
   ~Executor() { Stop(); }
 
   void Post(Task task);
+  // If long tasks have held every thread for a while, starts one more, which ends when no task is
+  // left. A few jobs that write large checkpoints then hold up no other. Not for use during Stop.
+  void AddThreadIfStuck();
   // Runs what is queued, and what that queues, and ends the threads.
   void Stop();
   size_t threads() const { return size_; }
 
  private:
-  void Work();
+  enum class Tenure : uint8_t { kUntilStop, kUntilIdle };
+
+  void Work(Tenure tenure);
 
   const size_t size_;
+  const BufferPool& buffers_;
   absl::Mutex mutex_;
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  size_t running_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t extra_running_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time last_start_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::jthread> threads_;
+  std::vector<std::jthread> extra_threads_;
 };
 
 // Runs its tasks one at a time and in order, so that what they share needs no lock. It goes to the

@@ -22,8 +22,9 @@ struct Limits {
   size_t max_tables = 256;                        // In a job.
   uint64_t max_replay_bytes = uint64_t{1} << 33;  // The items of all tables.
   uint64_t max_item_bytes = uint64_t{1} << 28;
-  uint64_t max_batch_bytes = uint64_t{1} << 31;  // Appended or sampled in one call.
-  uint64_t max_logits = uint64_t{1} << 26;       // In one call to RoutingService.
+  uint64_t max_batch_bytes = uint64_t{1} << 31;   // Appended or sampled in one call.
+  uint64_t max_logits = uint64_t{1} << 26;        // In one call to RoutingService.
+  uint64_t max_memory_bytes = uint64_t{1} << 34;  // The buffered and the replay bytes together.
 
   absl::Status Check(const Layout& layout) const {
     if (layout.size() > max_tensors) {

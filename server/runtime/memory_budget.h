@@ -3,10 +3,10 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "common/base/errors.h"
 
 namespace gradwire::server {
 
@@ -14,32 +14,37 @@ namespace gradwire::server {
 class MemoryBudget {
   struct Release {
     uint64_t bytes;
-    void operator()(MemoryBudget* budget) const { budget->used_bytes_ -= bytes; }
+    void operator()(MemoryBudget* budget) const { budget->Give(bytes); }
   };
 
  public:
   // Gives its bytes back when destroyed.
   using Reservation = std::unique_ptr<MemoryBudget, Release>;
+  // Frees something that is reserved from the given budget, and says whether it did.
+  using Reclaim = std::function<bool(const MemoryBudget&)>;
 
-  explicit MemoryBudget(uint64_t limit_bytes, const char* flag = "--max-buffered-bytes")
-      : limit_bytes_(limit_bytes), flag_(flag) {}
+  // The whole budget.
+  explicit MemoryBudget(uint64_t limit_bytes, Reclaim reclaim = nullptr)
+      : limit_bytes_(limit_bytes), reclaim_(std::move(reclaim)) {}
+  // A part of `whole` with a limit of its own, which `flag` sets.
+  MemoryBudget(MemoryBudget& whole, uint64_t limit_bytes, const char* flag)
+      : limit_bytes_(limit_bytes), flag_(flag), whole_(&whole), reclaim_(whole.reclaim_) {}
 
-  absl::StatusOr<Reservation> Reserve(uint64_t bytes) {
-    uint64_t used = used_bytes_;
-    do {
-      if (bytes > limit_bytes_ - used) {
-        return OverLimit("the server needs ", bytes, " bytes for this and already holds ", used,
-                         "; its ", flag_, " is ", limit_bytes_);
-      }
-    } while (!used_bytes_.compare_exchange_weak(used, used + bytes));
-    return Reservation(this, {bytes});
-  }
+  // Blocks only if it has to reclaim memory.
+  absl::StatusOr<Reservation> Reserve(uint64_t bytes);
 
   uint64_t used_bytes() const { return used_bytes_; }
+  bool IsWithin(const MemoryBudget& other) const { return this == &other || whole_ == &other; }
 
  private:
+  absl::Status Take(uint64_t bytes);
+  absl::Status Refusal(uint64_t bytes) const;
+  void Give(uint64_t bytes);
+
   const uint64_t limit_bytes_;
-  const char* const flag_;
+  const char* const flag_ = "--max-memory-bytes";
+  MemoryBudget* const whole_ = nullptr;
+  const Reclaim reclaim_;
   std::atomic<uint64_t> used_bytes_ = 0;
 };
 

@@ -13,7 +13,6 @@
 #include "server/runtime/limits.h"
 #include "server/runtime/memory_budget.h"
 #include "server/storage/store.h"
-#include "server/storage/table_store.h"
 
 namespace gradwire::server {
 
@@ -22,16 +21,18 @@ struct Runtime : StreamHost {
       : StreamHost(token_in, options.limits.max_streams),
         limits(options.limits),
         lease(absl::Seconds(options.lease_seconds)),
+        idle_after(absl::Seconds(options.idle_seconds)),
         needs_client_certificate(!options.tls_client_ca.empty()),
         insecure(options.insecure),
         store(std::move(store_in)),
-        table_store(options.state_dir, store->durability()),
-        memory(limits.max_buffered_bytes),
-        replay_memory(limits.max_replay_bytes, "--max-replay-bytes"),
+        whole_memory(limits.max_memory_bytes,
+                     [this](const MemoryBudget& budget) { return EvictOne(budget); }),
+        memory(whole_memory, limits.max_buffered_bytes, "--max-buffered-bytes"),
+        replay_memory(whole_memory, limits.max_replay_bytes, "--max-replay-bytes"),
         jobs(*store, limits, lease),
-        executor(options.threads),
-        replay_executor(options.threads),
-        solver_executor((options.threads + 1) / 2),
+        executor(options.threads, buffers),
+        replay_executor(options.threads, buffers),
+        solver_executor((options.threads + 1) / 2, buffers),
         job_strand(std::make_shared<Strand>(executor)) {}
 
   // Counts and logs a refusal or failure.
@@ -43,12 +44,16 @@ struct Runtime : StreamHost {
     LOG_EVERY_N_SEC(WARNING, 0.1) << "error: " << status.message();
   }
 
+  // Moves to disk the part within `budget` that has been unused for longest, if any can go.
+  bool EvictOne(const MemoryBudget& budget);
+
   const Limits limits;
   const absl::Duration lease;
+  const absl::Duration idle_after;
   const bool needs_client_certificate;
   const bool insecure;
   const std::unique_ptr<Store> store;
-  TableStore table_store;
+  MemoryBudget whole_memory;
   MemoryBudget memory;
   MemoryBudget replay_memory;
   ServerMetrics metrics;

@@ -33,6 +33,10 @@ Database::~Database() {
   sqlite3_close(handle_);
 }
 
+void Database::KeepLogOnClose(bool keep) {
+  sqlite3_db_config(handle_, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, keep ? 1 : 0, nullptr);
+}
+
 absl::Status Database::LastError() const {
   const int code = sqlite3_errcode(handle_);
   std::string message = sqlite3_errmsg(handle_);

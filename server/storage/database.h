@@ -40,6 +40,9 @@ class Database {
   Database& operator=(const Database&) = delete;
   ~Database();
 
+  // Whether closing leaves the write-ahead log as it is, and does not fold it into the file.
+  void KeepLogOnClose(bool keep);
+
   // Runs one statement, which stays prepared for the next time.
   absl::Status Run(std::string_view sql, std::initializer_list<Value> values = {});
   absl::Status Query(std::string_view sql, std::initializer_list<Value> values,

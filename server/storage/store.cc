@@ -4,263 +4,246 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
-#include <filesystem>
-#include <optional>
+#include <set>
 
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
 #include "common/base/errors.h"
-#include "common/base/file.h"
 
 namespace gradwire::server {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kApplicationId = 0x47574952;  // "GWIR"
-constexpr int64_t kStateFormat = 1;
-constexpr ArchiveFormat kEntryFormat = {"GWS", 1, "stored entry"};
-// SQLite limits a blob to a gigabyte, and holds one in memory twice.
-constexpr size_t kPieceBytes = size_t{1} << 20;
+constexpr std::array kLogKinds = {LogKind::kExchange, LogKind::kTable};
+// `files` tells a file that is missing from one that was never made, and one that a crash kept from
+// being removed from one whose job is missing.
+constexpr std::array kCatalogTables = {
+    "CREATE TABLE jobs (generation INTEGER PRIMARY KEY, name BLOB NOT NULL UNIQUE, entry BLOB NOT "
+    "NULL)",
+    "CREATE TABLE files (generation INTEGER NOT NULL, kind INTEGER NOT NULL, "
+    "removed INTEGER NOT NULL, PRIMARY KEY (generation, kind))"};
 
-int64_t Signed(uint64_t value) { return static_cast<int64_t>(value); }
-
-absl::Status CreateTables(Database& database) {
-  ABSL_RETURN_IF_ERROR(database.Run("PRAGMA auto_vacuum = INCREMENTAL"));
-  return database.Transact([&]() -> absl::Status {
-    ABSL_RETURN_IF_ERROR(database.Run(absl::StrCat("PRAGMA application_id = ", kApplicationId)));
-    ABSL_RETURN_IF_ERROR(database.Run(absl::StrCat("PRAGMA user_version = ", kStateFormat)));
-    ABSL_RETURN_IF_ERROR(database.Run(
-        "CREATE TABLE jobs (generation INTEGER PRIMARY KEY, name BLOB NOT NULL UNIQUE, "
-        "entry BLOB NOT NULL)"));
-    return database.Run(
-        "CREATE TABLE pieces (generation INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE, "
-        "exchange BLOB NOT NULL, round INTEGER NOT NULL, piece INTEGER NOT NULL, "
-        "data BLOB NOT NULL, PRIMARY KEY (generation, exchange, round, piece))");
-  });
-}
-
-// The file gets its name only once it has its tables, so an empty one is always damage.
-absl::Status CreateDatabaseFile(const std::string& path) {
+bool HoldsLogs(const fs::path& folder) {
   std::error_code error;
-  if (fs::exists(path + "-wal", error)) {
-    return AsDamagedState(Damaged("its database is missing, though its log is there"));
-  }
-  const std::string draft = path + ".new";
-  fs::remove(draft, error);
-  fs::remove(draft + "-journal", error);
-  {
-    ABSL_ASSIGN_OR_RETURN(const auto database, Database::Open(draft));
-    ABSL_RETURN_IF_ERROR(CreateTables(*database));
-  }
-  fs::rename(draft, path, error);
-  return error ? absl::InternalError(error.message()) : SyncParentFolder(path);
-}
-
-absl::Status CheckDatabase(Database& database) {
-  ABSL_ASSIGN_OR_RETURN(const int64_t id, database.QueryInteger("PRAGMA application_id"));
-  if (id != kApplicationId) return AsDamagedState(Damaged("its database is not gradwire's"));
-  ABSL_ASSIGN_OR_RETURN(const int64_t format, database.QueryInteger("PRAGMA user_version"));
-  if (format != kStateFormat) {
-    return absl::InternalError(absl::StrCat("the state has format ", format,
-                                            " and this release reads format ", kStateFormat,
-                                            "; use a newer release"));
-  }
-  ABSL_RETURN_IF_ERROR(
-      database.Query("PRAGMA integrity_check(1)", {}, [](const Database::Row& row) {
-        return row.Bytes(0) == "ok" ? absl::OkStatus() : AsDamagedState(Damaged(row.Bytes(0)));
-      }));
-  return database.Query("PRAGMA foreign_key_check", {}, [](const Database::Row& /*row*/) {
-    return AsDamagedState(Damaged("it holds rounds of a job that it does not list"));
-  });
+  return std::ranges::any_of(fs::directory_iterator(folder, error),
+                             [](const fs::directory_entry& file) {
+                               const std::string name = file.path().filename();
+                               return name == "state.db-wal" || name.ends_with(".exchanges.db") ||
+                                      name.ends_with(".tables.db");
+                             });
 }
 
 }  // namespace
 
-absl::Status AsDamagedState(const absl::Status& status) {
-  if (status.ok() || absl::IsInternal(status) || absl::IsResourceExhausted(status)) return status;
-  return absl::InternalError(absl::StrCat("the state is damaged: ", status.message()));
-}
-
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::string& folder,
                                                    Durability durability) {
   std::unique_ptr<Store> store(new Store);
-  ABSL_RETURN_IF_ERROR(store->OpenFile(folder, durability));
-  return store;
-}
-
-absl::Status Store::OpenFile(const std::string& folder, Durability durability) {
-  const absl::MutexLock lock(mutex_);
-  durability_ = durability;
   std::error_code error;
+  store->durability_ = durability;
   // An absolute path, because SQLite gives some relative ones a special meaning.
-  const std::string path = (fs::absolute(folder, error) / "state.db").string();
+  store->folder_ = fs::absolute(folder, error);
   if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
   if (error) return absl::InternalError(error.message());
-  lock_fd_ = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (lock_fd_ < 0 || flock(lock_fd_, LOCK_EX | LOCK_NB) != 0) {
+  store->lock_fd_ = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (store->lock_fd_ < 0 || flock(store->lock_fd_, LOCK_EX | LOCK_NB) != 0) {
     return absl::InternalError(errno == EWOULDBLOCK ? "another server is using it"
                                                     : std::generic_category().message(errno));
   }
-  if (!fs::exists(fs::symlink_status(path, error))) {
-    ABSL_RETURN_IF_ERROR(CreateDatabaseFile(path));
-  } else if (fs::file_size(path, error) == 0 || error) {
-    // SQLite would take it for a new database, and delete its log.
-    return AsDamagedState(Damaged("its database is empty or unreadable"));
+  absl::Status opened;
+  {
+    const absl::MutexLock lock(store->catalog_mutex_);
+    opened = store->OpenCatalog();
   }
-  ABSL_ASSIGN_OR_RETURN(database_, Database::Open(path));
-  // With one user, the log's index can live in memory and not in a mapped file, which a full disk
-  // would turn into a crash.
-  ABSL_RETURN_IF_ERROR(database_->Run("PRAGMA locking_mode = EXCLUSIVE"));
-  ABSL_RETURN_IF_ERROR(CheckDatabase(*database_));
-  for (const char* pragma : {"PRAGMA journal_mode = WAL", "PRAGMA journal_size_limit = 8388608",
-                             "PRAGMA foreign_keys = ON", "PRAGMA secure_delete = OFF",
-                             durability == Durability::kPower ? "PRAGMA synchronous = FULL"
-                                                              : "PRAGMA synchronous = NORMAL"}) {
-    ABSL_RETURN_IF_ERROR(database_->Run(pragma));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::unique_ptr<Store>> Store::OpenTemporary() {
-  std::unique_ptr<Store> store(new Store);
-  const absl::MutexLock lock(store->mutex_);
-  ABSL_ASSIGN_OR_RETURN(store->database_, Database::Open(""));
-  ABSL_RETURN_IF_ERROR(CreateTables(*store->database_));
-  ABSL_RETURN_IF_ERROR(store->database_->Run("PRAGMA foreign_keys = ON"));
+  ABSL_RETURN_IF_ERROR(AsDamagedState(opened));
   return store;
 }
 
 Store::~Store() {
-  database_.reset();
+  files_.clear();
+  shared_tables_.reset();
+  catalog_.reset();
   if (lock_fd_ >= 0) close(lock_fd_);
 }
 
-absl::StatusOr<std::vector<stored::v1::Job>> Store::ReadJobs() {
-  const absl::MutexLock lock(mutex_);
-  std::vector<stored::v1::Job> jobs;
+absl::Status Store::OpenCatalog() {
+  const std::string path = folder_ / "state.db";
+  if (std::error_code error; !fs::exists(fs::symlink_status(path, error))) {
+    if (HoldsLogs(folder_)) return Damaged("its database is missing, though its logs are there");
+    ABSL_RETURN_IF_ERROR(CreateStateFile(path, kCatalogTables));
+  }
+  ABSL_ASSIGN_OR_RETURN(catalog_, OpenStateFile(path));
+  ABSL_RETURN_IF_ERROR(CheckIntegrity(*catalog_));
+  ABSL_RETURN_IF_ERROR(ReadJobs());
+  ABSL_ASSIGN_OR_RETURN(const int64_t format, catalog_->QueryInteger("PRAGMA user_version"));
+  of_format_1_ = format == 1;
+  return of_format_1_ ? FindFilesOfFormat1() : FindFiles();
+}
+
+absl::Status Store::ReadJobs() {
   const auto read = [&](const Database::Row& row) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const auto parts, ReadArchive(kEntryFormat, row.Bytes(1)));
-    stored::v1::Job& job = jobs.emplace_back();
+    stored::v1::Job& job = recovered_jobs_.emplace_back();
     const bool valid = parts.size() == 1 && job.ParseFromString(parts[0]) &&
                        Signed(job.generation()) == row.Integer(0);
     return valid ? absl::OkStatus() : Damaged("a job's record is unreadable");
   };
-  ABSL_RETURN_IF_ERROR(
-      AsDamagedState(database_->Query("SELECT generation, entry FROM jobs", {}, read)));
-  return jobs;
-}
-
-absl::Status Store::WriteJob(const stored::v1::Job& job) {
-  const std::string record = job.SerializeAsString();
-  const std::string entry = WriteArchive(kEntryFormat, std::array<std::string_view, 1>{record});
-  const absl::MutexLock lock(mutex_);
-  Database& database = *database_;
-  return database.Transact([&]() -> absl::Status {
-    ABSL_RETURN_IF_ERROR(database.Run("DELETE FROM jobs WHERE name = ?", {job.name()}));
-    return database.Run("INSERT INTO jobs VALUES (?, ?, ?)",
-                        {Signed(job.generation()), job.name(), entry});
-  });
-}
-
-absl::Status Store::DeleteJob(const std::string& name) {
-  const absl::MutexLock lock(mutex_);
-  ABSL_RETURN_IF_ERROR(database_->Run("DELETE FROM jobs WHERE name = ?", {name}));
-  // The job is gone whether or not its space can be handed back now.
-  database_->Run("PRAGMA incremental_vacuum").IgnoreError();
-  database_->Run("PRAGMA wal_checkpoint(TRUNCATE)").IgnoreError();
+  ABSL_RETURN_IF_ERROR(catalog_->Query("SELECT generation, entry FROM jobs", {}, read));
+  for (const stored::v1::Job& job : recovered_jobs_) generations_[job.name()] = job.generation();
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> Store::ReadExchangeNames(uint64_t generation) {
-  const absl::MutexLock lock(mutex_);
-  std::vector<std::string> names;
-  ABSL_RETURN_IF_ERROR(database_->Query("SELECT DISTINCT exchange FROM pieces WHERE generation = ?",
-                                        {Signed(generation)}, [&](const Database::Row& row) {
-                                          names.emplace_back(row.Bytes(0));
-                                          return absl::OkStatus();
-                                        }));
-  return names;
-}
-
-absl::Status Store::Insert(const ExchangeKey& key, uint64_t round, Parts parts) {
-  Database& database = *database_;
-  absl::Status status;
-  std::string piece;
-  int64_t pieces = 0;
-  const auto flush = [&] {
-    if (status.ok() && !piece.empty()) {
-      status = database.Run("INSERT INTO pieces VALUES (?, ?, ?, ?, ?)",
-                            {Signed(key.generation), key.name, Signed(round), pieces++, piece});
+absl::Status Store::FindFiles() {
+  std::set<FileKey> listed;
+  std::vector<FileKey> removed;
+  ABSL_RETURN_IF_ERROR(catalog_->Query(
+      "SELECT generation, kind, removed FROM files", {}, [&](const Database::Row& row) {
+        const FileKey key(row.Integer(0),
+                          row.Integer(1) == 0 ? LogKind::kExchange : LogKind::kTable);
+        if (row.Integer(2) != 0) {
+          removed.push_back(key);
+        } else {
+          listed.insert(key);
+        }
+        return absl::OkStatus();
+      }));
+  leftovers_ = std::move(removed);
+  for (const stored::v1::Job& job : recovered_jobs_) {
+    for (LogKind kind : kLogKinds) {
+      const FileKey key(job.generation(), kind);
+      ABSL_RETURN_IF_ERROR(AddFile(key, /*exists=*/listed.erase(key) > 0)->Check());
     }
-    piece.clear();
-  };
-  StreamArchive(kEntryFormat, parts, [&](std::string_view bytes) {
-    while (!bytes.empty() && status.ok()) {
-      const std::string_view taken = bytes.substr(0, kPieceBytes - piece.size());
-      piece.append(taken);
-      bytes.remove_prefix(taken.size());
-      if (piece.size() == kPieceBytes) flush();
+  }
+  return listed.empty() ? absl::OkStatus()
+                        : Damaged("it holds rounds of a job that it does not list");
+}
+
+absl::Status Store::FindFilesOfFormat1() {
+  const std::string tables = folder_ / "replay" / "state.db";
+  if (std::error_code error; fs::exists(tables, error) || fs::exists(tables + "-wal", error)) {
+    ABSL_ASSIGN_OR_RETURN(shared_tables_, InContext("replay", OpenStateFile(tables)));
+    ABSL_RETURN_IF_ERROR(InContext("replay", CheckIntegrity(*shared_tables_)));
+  }
+  for (const stored::v1::Job& job : recovered_jobs_) {
+    AddFile({job.generation(), LogKind::kExchange}, false, catalog_.get());
+    AddFile({job.generation(), LogKind::kTable}, false, shared_tables_.get());
+  }
+  return absl::OkStatus();
+}
+
+// The folder is of format 1, and whole, until the last transaction commits.
+absl::Status Store::MigrateFormat1() {
+  std::vector<FileKey> moved;
+  for (const stored::v1::Job& job : recovered_jobs_) {
+    for (LogKind kind : kLogKinds) {
+      ABSL_ASSIGN_OR_RETURN(const auto file, FindFile({job.generation(), kind}));
+      ABSL_ASSIGN_OR_RETURN(const bool has_logs, file->MoveIn());
+      if (has_logs) moved.emplace_back(job.generation(), kind);
     }
-  });
-  flush();
-  return status;
+  }
+  ABSL_RETURN_IF_ERROR(
+      catalog_->Transact([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_) -> absl::Status {
+        ABSL_RETURN_IF_ERROR(catalog_->Run("DROP TABLE pieces"));
+        ABSL_RETURN_IF_ERROR(catalog_->Run(kCatalogTables[1]));
+        for (const FileKey& key : moved) ABSL_RETURN_IF_ERROR(ListFile(key));
+        return catalog_->Run(absl::StrCat("PRAGMA user_version = ", kStateFormat));
+      }));
+  of_format_1_ = false;
+  shared_tables_.reset();
+  ABSL_RETURN_IF_ERROR(catalog_->Run("PRAGMA incremental_vacuum"));
+  return catalog_->Run("PRAGMA wal_checkpoint(TRUNCATE)");
 }
 
-absl::Status Store::WriteCheckpoint(const ExchangeKey& key, Parts parts) {
-  const absl::MutexLock lock(mutex_);
-  return database_->Transact([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> absl::Status {
-    ABSL_RETURN_IF_ERROR(database_->Run("DELETE FROM pieces WHERE generation = ? AND exchange = ?",
-                                        {Signed(key.generation), key.name}));
-    return Insert(key, 0, parts);
-  });
+absl::Status Store::Accept() {
+  const absl::MutexLock lock(catalog_mutex_);
+  if (!catalog_) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(AllowWrites(*catalog_, durability_));
+  if (of_format_1_)
+    ABSL_RETURN_IF_ERROR(InContext("cannot bring it to format 2", MigrateFormat1()));
+  RemoveStateFile(folder_ / "replay" / "state.db");
+  std::error_code not_empty;
+  fs::remove(folder_ / "replay", not_empty);
+  if (leftovers_.empty()) return absl::OkStatus();
+  for (const FileKey& key : std::exchange(leftovers_, {})) RemoveStateFile(PathOf(key));
+  // On a full disk they are tried again at the next start.
+  catalog_->Run("DELETE FROM files WHERE removed").IgnoreError();
+  return absl::OkStatus();
 }
 
-absl::Status Store::AppendRound(const ExchangeKey& key, uint64_t round, Parts parts) {
-  const absl::MutexLock lock(mutex_);
-  return database_->Transact(
-      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return Insert(key, round, parts); });
+std::string Store::PathOf(FileKey key) const {
+  if (!durable()) return "";
+  return folder_ / absl::StrCat(absl::Hex(key.first, absl::kZeroPad16),
+                                key.second == LogKind::kExchange ? ".exchanges.db" : ".tables.db");
 }
 
-absl::Status Store::Compact(const ExchangeKey& key, Parts parts, std::span<const uint64_t> spent) {
-  const absl::MutexLock lock(mutex_);
-  Database& database = *database_;
-  const auto remove = [&](uint64_t round) {
-    return database.Run("DELETE FROM pieces WHERE generation = ? AND exchange = ? AND round = ?",
-                        {Signed(key.generation), key.name, Signed(round)});
+absl::Status Store::ListFile(FileKey key) {
+  return catalog_->Run(
+      "INSERT OR REPLACE INTO files VALUES (?1, ?2, ?1 NOT IN (SELECT generation FROM jobs))",
+      {Signed(key.first), static_cast<int64_t>(key.second)});
+}
+
+std::shared_ptr<LogFile> Store::AddFile(FileKey key, bool exists, Database* shared) {
+  const auto list = [this, key] {
+    const absl::MutexLock lock(catalog_mutex_);
+    return ListFile(key);
   };
-  return database.Transact([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> absl::Status {
-    for (uint64_t round : spent) ABSL_RETURN_IF_ERROR(remove(round));
-    ABSL_RETURN_IF_ERROR(remove(0));
-    return Insert(key, 0, parts);
-  });
+  const absl::MutexLock lock(files_mutex_);
+  return files_[key] = std::make_shared<LogFile>(
+             LogFile::Options{PathOf(key), key.first, durability_, exists, list, shared});
 }
 
-absl::Status Store::ReadEntries(const ExchangeKey& key,
-                                absl::FunctionRef<absl::Status(uint64_t round, Parts)> visit) {
-  const absl::MutexLock lock(mutex_);
-  std::optional<int64_t> round;
-  std::string entry;
-  const auto flush = [&]() -> absl::Status {
-    if (!round) return absl::OkStatus();
-    ABSL_ASSIGN_OR_RETURN(const auto parts, ReadArchive(kEntryFormat, entry));
-    return visit(static_cast<uint64_t>(*round), parts);
-  };
-  const auto read = [&](const Database::Row& row) -> absl::Status {
-    if (round != row.Integer(0)) {
-      ABSL_RETURN_IF_ERROR(flush());
-      round = row.Integer(0);
-      entry.clear();
+absl::StatusOr<std::shared_ptr<LogFile>> Store::FindFile(FileKey key) {
+  const absl::MutexLock lock(files_mutex_);
+  const auto found = files_.find(key);
+  if (found == files_.end()) return absl::InternalError("its job has been removed");
+  return found->second;
+}
+
+absl::Status Store::ReplaceJob(const std::string& name, const stored::v1::Job* successor) {
+  std::vector<std::shared_ptr<LogFile>> unused;
+  {
+    const absl::MutexLock lock(catalog_mutex_);
+    Database* const catalog = catalog_.get();
+    const auto old = generations_.find(name);
+    const uint64_t generation = old != generations_.end() ? old->second : 0;
+    const auto change = [&]() -> absl::Status {
+      ABSL_RETURN_IF_ERROR(
+          catalog->Run("UPDATE files SET removed = 1 WHERE generation = ?", {Signed(generation)}));
+      ABSL_RETURN_IF_ERROR(catalog->Run("DELETE FROM jobs WHERE name = ?", {name}));
+      if (successor == nullptr) return absl::OkStatus();
+      const std::string record = successor->SerializeAsString();
+      return catalog->Run("INSERT INTO jobs VALUES (?, ?, ?)",
+                          {Signed(successor->generation()), name,
+                           WriteArchive(kEntryFormat, std::array<std::string_view, 1>{record})});
+    };
+    if (catalog != nullptr) ABSL_RETURN_IF_ERROR(catalog->Transact(change));
+    generations_.erase(name);
+    for (LogKind kind : kLogKinds) {
+      if (successor != nullptr) AddFile({generations_[name] = successor->generation(), kind});
+      const absl::MutexLock files_lock(files_mutex_);
+      if (auto file = files_.extract({generation, kind}))
+        unused.push_back(std::move(file.mapped()));
     }
-    entry.append(row.Bytes(1));
-    return absl::OkStatus();
-  };
-  const absl::Status status = database_->Query(
-      "SELECT round, data FROM pieces WHERE generation = ? AND exchange = ? ORDER BY round, piece",
-      {Signed(key.generation), key.name}, read);
-  return AsDamagedState(status.ok() ? flush() : status);
+  }
+  for (const auto& file : unused) file->Remove();
+  return absl::OkStatus();
+}
+
+absl::Status Store::WriteJob(const stored::v1::Job& job) { return ReplaceJob(job.name(), &job); }
+
+absl::Status Store::DeleteJob(const std::string& name) { return ReplaceJob(name, nullptr); }
+
+absl::StatusOr<std::vector<std::string>> Store::LogNames(uint64_t generation, LogKind kind) {
+  ABSL_ASSIGN_OR_RETURN(const auto file, FindFile({generation, kind}));
+  return file->LogNames();
+}
+
+absl::StatusOr<std::unique_ptr<Log>> Store::OpenLog(uint64_t generation, LogKind kind,
+                                                    const std::string& name) {
+  ABSL_ASSIGN_OR_RETURN(const auto file, FindFile({generation, kind}));
+  return file->OpenLog(name);
 }
 
 }  // namespace gradwire::server

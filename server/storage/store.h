@@ -1,79 +1,84 @@
-// The server's state on disk: jobs, and for each exchange a checkpoint and the rounds since. A
-// replay table is kept in the same way, as a snapshot and its changes.
+// The server's state on disk: a catalog of jobs, and each job's logs in files of its own.
+// docs/wire-format.md describes the folder.
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <map>
 #include <memory>
-#include <span>
 #include <string>
-#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "gradwire/stored/v1/stored.pb.h"
-#include "server/storage/database.h"
+#include "server/storage/log_file.h"
 
 namespace gradwire::server {
 
-enum class Durability : uint8_t {
-  kPower,    // A write has reached the disk when it returns.
-  kProcess,  // It has reached the operating system.
-};
+// A job has a file for each, so that writing its tables never holds up its rounds. The numbers are
+// stored.
+enum class LogKind : uint8_t { kExchange = 0, kTable = 1 };
 
-struct ExchangeKey {
-  uint64_t generation;
-  std::string name;
-};
-
-// Thread-safe. Each call is one transaction, and may block on the disk. Errors are kInternal.
+// Thread-safe. Calls may block on the disk, but never on a log's write. Errors are kInternal.
 class Store {
  public:
-  // An entry is a list of byte strings, of any length, under one checksum.
-  using Parts = std::span<const std::string_view>;
-
-  // Locks `folder`, and creates it and the database if there is none. Refuses a folder that is
-  // locked, damaged or of a newer format.
+  // Locks `folder`, and creates it if there is none. Refuses a folder that is locked, damaged or of
+  // a newer format. Until Accept, the store may only be read, and leaves the folder as it is.
   static absl::StatusOr<std::unique_ptr<Store>> Open(const std::string& folder,
                                                      Durability durability);
   // A store that is gone with the process. A server without a state folder puts idle jobs there.
-  static absl::StatusOr<std::unique_ptr<Store>> OpenTemporary();
+  static std::unique_ptr<Store> OpenTemporary() { return std::unique_ptr<Store>(new Store); }
   ~Store();
 
-  bool persistent() const { return lock_fd_ >= 0; }
-  Durability durability() const { return durability_; }
+  // Call once all that it holds has been found sound. Brings an older folder to the present format.
+  absl::Status Accept();
 
-  absl::StatusOr<std::vector<stored::v1::Job>> ReadJobs();
+  bool durable() const { return !folder_.empty(); }
+
+  // Those that Open found.
+  const std::vector<stored::v1::Job>& recovered_jobs() const { return recovered_jobs_; }
   // Replaces any job of the same name, with all that it stored.
   absl::Status WriteJob(const stored::v1::Job& job);
   absl::Status DeleteJob(const std::string& name);
 
-  absl::StatusOr<std::vector<std::string>> ReadExchangeNames(uint64_t generation);
-  // Replaces all the exchange's entries.
-  absl::Status WriteCheckpoint(const ExchangeKey& key, Parts parts);
-  absl::Status AppendRound(const ExchangeKey& key, uint64_t round, Parts parts);
-  // Replaces the checkpoint, and removes only the rounds in `spent`.
-  absl::Status Compact(const ExchangeKey& key, Parts parts, std::span<const uint64_t> spent);
-  // Visits the checkpoint, as round 0, and then the rounds in order. `visit` must not use the
-  // store.
-  absl::Status ReadEntries(const ExchangeKey& key,
-                           absl::FunctionRef<absl::Status(uint64_t round, Parts)> visit);
+  // These need a job that the store has. Opening does not block.
+  absl::StatusOr<std::vector<std::string>> LogNames(uint64_t generation, LogKind kind);
+  absl::StatusOr<std::unique_ptr<Log>> OpenLog(uint64_t generation, LogKind kind,
+                                               const std::string& name);
 
  private:
-  Store() = default;
-  absl::Status OpenFile(const std::string& folder, Durability durability);
-  absl::Status Insert(const ExchangeKey& key, uint64_t round, Parts parts)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  using FileKey = std::pair<uint64_t, LogKind>;
 
+  Store() = default;
+  absl::Status OpenCatalog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
+  absl::Status ReadJobs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
+  absl::Status FindFiles() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
+  absl::Status FindFilesOfFormat1() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
+  absl::Status MigrateFormat1() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
+  absl::Status ReplaceJob(const std::string& name, const stored::v1::Job* successor);
+  absl::Status ListFile(FileKey key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
+  std::string PathOf(FileKey key) const;
+  std::shared_ptr<LogFile> AddFile(FileKey key, bool exists = false, Database* shared = nullptr);
+  absl::StatusOr<std::shared_ptr<LogFile>> FindFile(FileKey key);
+
+  std::filesystem::path folder_;
   int lock_fd_ = -1;
   Durability durability_ = Durability::kProcess;
-  absl::Mutex mutex_;
-  std::unique_ptr<Database> database_ ABSL_GUARDED_BY(mutex_);
-};
+  std::vector<stored::v1::Job> recovered_jobs_;
 
-// Marks a failure to make sense of what was read as damage to the state.
-absl::Status AsDamagedState(const absl::Status& status);
+  absl::Mutex catalog_mutex_ ABSL_ACQUIRED_BEFORE(files_mutex_);
+  std::unique_ptr<Database> catalog_ ABSL_GUARDED_BY(catalog_mutex_);
+  std::map<std::string, uint64_t> generations_ ABSL_GUARDED_BY(catalog_mutex_);
+  // Set until Accept. Format 1 has all tables in one more file.
+  bool of_format_1_ ABSL_GUARDED_BY(catalog_mutex_) = false;
+  std::unique_ptr<Database> shared_tables_ ABSL_GUARDED_BY(catalog_mutex_);
+  std::vector<FileKey> leftovers_ ABSL_GUARDED_BY(catalog_mutex_);  // Of jobs that were removed.
+
+  absl::Mutex files_mutex_;
+  std::map<FileKey, std::shared_ptr<LogFile>> files_ ABSL_GUARDED_BY(files_mutex_);
+};
 
 }  // namespace gradwire::server

@@ -10,19 +10,16 @@
 #include "absl/status/statusor.h"
 #include "common/rpc/credentials.h"
 
-namespace httplib {
-class Server;
-}
-
 namespace gradwire::server {
 
 struct Page {
   std::string path;
   std::string content_type;
-  std::function<std::string()> render;  // Called from several threads.
+  std::function<std::string()> render;  // Called from the server's thread.
 };
 
-// Serves until it is destroyed.
+// Serves until it is destroyed. Its one thread never waits for a client, so a slow one holds up
+// nothing.
 class HttpServer {
  public:
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Address& address,
@@ -32,11 +29,14 @@ class HttpServer {
   int port() const { return port_; }
 
  private:
-  HttpServer();
+  class Routes;
 
-  std::unique_ptr<httplib::Server> server_;
+  HttpServer();
+  void Serve(const std::stop_token& stop);
+
+  std::unique_ptr<Routes> routes_;
   int port_ = 0;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace gradwire::server

@@ -16,7 +16,8 @@ std::string RenderMetrics(Runtime& runtime) {
     job->metrics().SetAwaitedWorkers(AwaitedRanks(job->Describe(SteadyNow())).size());
     metrics.push_back(&job->metrics());
   }
-  runtime.metrics.SetUsage(jobs.size(), runtime.memory.used_bytes());
+  runtime.metrics.SetUsage(jobs.size(), runtime.memory.used_bytes(),
+                           runtime.whole_memory.used_bytes());
   return runtime.metrics.Render(metrics);
 }
 

@@ -7,6 +7,8 @@ import random
 import shutil
 import signal
 import sqlite3
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -91,8 +93,11 @@ def test_ten_rounds_and_ten_more_in_new_processes_equal_twenty(
     assert workers[0].summary()["bytes_up"] == straight[0].summary()["bytes_up"]
 
 
-def test_a_worker_stopped_with_sigterm_resumes_to_the_same_weights(cluster, server, tmp_path):
-    options = {"rounds": 400, "compressor": "dgc", "warmup_rounds": 20}
+@pytest.mark.parametrize("overlap", [None, True])
+def test_a_worker_stopped_with_sigterm_resumes_to_the_same_weights(
+    cluster, server, tmp_path, overlap
+):
+    options = {"rounds": 400, "compressor": "dgc", "warmup_rounds": 20, "overlap": overlap}
     undisturbed = agreed_hash(cluster.workers(server, 2, job="undisturbed", **options))
 
     def start(rank):
@@ -184,21 +189,64 @@ def flip_a_bit_of_the_weights(path):
         (run_sql("DELETE FROM pieces WHERE round = 3"), "round 3 is missing"),
         (run_sql("DELETE FROM pieces WHERE round = 0"), "checkpoint is missing"),
         (run_sql("DELETE FROM jobs"), "a job that it does not list"),
-        (run_sql("PRAGMA user_version = 2"), "format 2"),
+        (run_sql("PRAGMA user_version = 3"), "format 3"),
     ],
 )
 def test_damaged_or_newer_state_is_refused_and_never_replaced(cluster, state, damage, cause):
     shutil.copytree(FORMAT_1 / "server", state)
     damage(state / "state.db")
+    assert_refused_and_untouched(cluster, state, cause)
+
+
+def assert_refused_and_untouched(cluster, state, cause):
     before = {file.name: file.read_bytes() for file in state.iterdir()}
     Server(cluster, state_dir=state).launch().fails_with(cause)
     assert {file.name: file.read_bytes() for file in state.iterdir()} == before
+
+
+def in_a_crash(statement):
+    """Leaves the change in the file's write-ahead log."""
+    script = "import os, sqlite3, sys; d = sqlite3.connect(sys.argv[1]); "
+    script += "d.execute('PRAGMA locking_mode = EXCLUSIVE'); d.execute(sys.argv[2]); d.commit(); "
+    script += "os._exit(0)"
+    return lambda path: subprocess.run([sys.executable, "-c", script, path, statement], check=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "cause"),
+    [
+        ("*.exchanges.db", in_a_crash("DELETE FROM pieces WHERE round = 3"), "round 3 is missing"),
+        ("*.exchanges.db", Path.unlink, "exchanges.db is missing"),
+        ("state.db", in_a_crash("DELETE FROM jobs"), "a job that it does not list"),
+        ("state.db", in_a_crash("PRAGMA user_version = 3"), "format 3"),
+        ("state.db", Path.unlink, "database is missing"),
+    ],
+)
+def test_a_folder_that_a_crash_left_is_untouched_when_it_is_refused(
+    cluster, state, file, damage, cause
+):
+    server = cluster.server(state_dir=state)
+    cluster.worker(server, rounds=5, model="logistic").succeeds()
+    server.process.kill()
+    assert len(list(state.glob("*-wal"))) == 2
+    damage(*state.glob(file))
+    assert_refused_and_untouched(cluster, state, cause)
+
+
+def test_deleting_a_job_removes_its_files(cluster, state):
+    server = cluster.server(state_dir=state)
+    cluster.worker(server, rounds=5).succeeds()
+    server.jobs("delete", "test").succeeds()
+    server.stop()
+    assert [file.name for file in state.iterdir()] == ["state.db"]
+    assert server.start().metric("gradwire_jobs") == 0
 
 
 def test_state_of_format_1_opens_whole(cluster, state, tmp_path):
     expected = json.loads((FORMAT_1 / "expected.json").read_text())
     shutil.copytree(FORMAT_1 / "server", state)
     checkpoint = shutil.copy(FORMAT_1 / "checkpoint", tmp_path)
+    cluster.server(state_dir=state).process.kill()  # It has brought the folder to format 2.
     server = cluster.server(state_dir=state)
     exported = tmp_path / "exported"
     server.jobs("export", "test", exported).succeeds()

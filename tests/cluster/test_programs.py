@@ -1,15 +1,18 @@
 """Flags, ports, signals and the standard gRPC services."""
 
+import contextlib
 import json
 import signal
+import socket
 import subprocess
 import sys
+import time
 import urllib.error
 from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Server, free_address, wait_until
+from tests.support.cluster import Server, as_flags, free_address, wait_until
 
 DEMO = [sys.executable, Path(__file__).parents[2] / "scripts" / "demo.py"]
 
@@ -82,6 +85,49 @@ def test_the_http_port_changes_nothing(server):
     for method in ("POST", "PUT", "DELETE"):
         with pytest.raises(urllib.error.HTTPError):
             server.page("/", method=method)
+
+
+def connect_to(address):
+    host, port = address.split(":")
+    return socket.create_connection((host, port))
+
+
+def test_slow_http_clients_hold_up_neither_other_requests_nor_the_shutdown(server):
+    with contextlib.ExitStack() as clients:
+        for _ in range(400):
+            clients.enter_context(connect_to(server.http)).sendall(b"GET / HTTP/1.1\r\nX-Slow: ")
+        assert server.page("/healthz") == "ok\n"
+        patient = clients.enter_context(connect_to(server.http))
+        for piece in (b"GET /healthz HT", b"TP/1.1\r\n\r", b"\n"):
+            patient.sendall(piece)
+            time.sleep(0.05)
+        assert patient.makefile("rb").read().endswith(b"\r\n\r\nok\n")
+        server.process.signal(signal.SIGTERM)
+        server.process.succeeds(seconds=5)
+
+
+def test_at_its_file_limit_the_server_and_the_worker_both_say_so(cluster):
+    server = cluster.server(wrapper=["bash", "-c", 'ulimit -n 64 && exec "$@"', "-"])
+    files = Path(f"/proc/{server.process.popen.pid}/fd")
+    with contextlib.ExitStack() as clients:
+        while (count := len(list(files.iterdir()))) < 60:
+            clients.enter_context(connect_to(server.address))
+            wait_until(lambda count=count: len(list(files.iterdir())) != count)
+        cluster.worker(server, timeout=1).fails_with("its limit of 64 open files")
+        assert "its limit of 64 open files" in server.process.stderr
+    cluster.worker(server, rounds=2).succeeds()
+
+
+def test_workers_with_one_process_id_can_save_to_one_path(cluster, server, tmp_path):
+    path = tmp_path / "model.safetensors"
+    # Each is process 1, as in a container, where an earlier one has left this behind.
+    Path(f"{path}.1.tmp").mkdir()
+    alone = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    flags = as_flags(cluster.worker_defaults | {"server": server.address, "save": path})
+    command = [*alone, "gradwire-worker", "train", *flags, "--rounds=2", "--world-size=2"]
+    for worker in [cluster.spawn(command) for _ in range(2)]:
+        worker.succeeds()
+    assert path.stat().st_size > 4 * 235146
 
 
 def test_sigterm_ends_the_server_within_5_seconds_and_every_waiting_client_is_told(cluster, server):

@@ -28,6 +28,7 @@ def pki(tmp_path_factory):
     issue("stranger")
     issue("server", *signed, "-addext", "subjectAltName=IP:127.0.0.1")
     issue("worker", *signed)
+    issue("expired", *signed, "-not_before", "20200101000000Z", "-not_after", "20210101000000Z")
     (folder / "token").write_text(TOKEN + "\n")
     return folder
 
@@ -67,6 +68,14 @@ def test_client_certificates_are_required_when_asked_for(cluster, pki):
         cluster.worker(server, **trusting, **credentials).fails_with("client certificate")
     assert server.metric("gradwire_jobs") == 0
     cluster.worker(server, **trusting, **identity(pki, "worker")).succeeds()
+
+
+def test_both_ends_say_that_a_client_certificate_has_expired(cluster, pki):
+    server = cluster.server(**identity(pki, "server"), tls_client_ca=pki / "ca.pem")
+    worker = cluster.worker(server, tls_ca=pki / "ca.pem", **identity(pki, "expired"))
+    worker.fails_with("this client certificate has expired")
+    assert "TLS handshake failed" in server.process.stderr
+    assert "certificate has expired" in server.process.stderr
 
 
 def test_every_method_of_every_service_needs_the_token(cluster, tmp_path):

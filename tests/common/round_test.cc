@@ -16,9 +16,18 @@ Compressor DgcWith(double density, double momentum, double clip_norm = 0) {
   return {.method = Method::kDgc, .density = density, .momentum = momentum, .clip_norm = clip_norm};
 }
 
+absl::StatusOr<std::string> Encode(Uplink& uplink, std::span<const TensorUpdate> updates,
+                                   uint64_t round) {
+  std::string payload = StartPayload();
+  const absl::Status status = uplink.Compress(
+      updates, round, 0, 1, [&](const CompressedTensor& tensor) { AppendRecord(tensor, payload); });
+  if (!status.ok()) return status;
+  return payload;
+}
+
 Values Send(Uplink& uplink, const Values& update, double rate = 1, uint64_t round = 1) {
   const std::array updates = {TensorUpdate{Update{View(update)}, rate}};
-  return DecodeValues(uplink.Encode(updates, round, 0).value(), update.size());
+  return DecodeValues(Encode(uplink, updates, round).value(), update.size());
 }
 
 std::string StateOf(const CompressorState& state) {
@@ -69,14 +78,14 @@ TEST(ErrorFeedback, SignSgdKeepsNoResidual) {
 TEST(Uplink, ABadValueInTheLastTensorChangesNoState) {
   Uplink uplink(LayoutOf({4, 4}), DgcWith(0.25, 0.9), 1, kMaxUpdateMagnitude);
   const Values good = {1, 2, 3, 4};
-  ASSERT_OK(uplink.Encode(std::array<TensorUpdate, 2>{{{Update{View(good)}}, {Update{View(good)}}}},
-                          1, 0));
+  ASSERT_OK(
+      Encode(uplink, std::array<TensorUpdate, 2>{{{Update{View(good)}}, {Update{View(good)}}}}, 1));
   const std::string before = StateOf(uplink.state());
   for (const float bad : {NAN, INFINITY, -INFINITY, FLT_MAX}) {
     const Values poisoned = {1, 2, 3, bad};
     EXPECT_THAT(
-        uplink.Encode(std::array<TensorUpdate, 2>{{{Update{View(good)}}, {Update{View(poisoned)}}}},
-                      2, 0),
+        Encode(uplink,
+               std::array<TensorUpdate, 2>{{{Update{View(good)}}, {Update{View(poisoned)}}}}, 2),
         FailsWith("tensor \"t1\": a value"));
     EXPECT_EQ(StateOf(uplink.state()), before);
   }
@@ -98,7 +107,7 @@ TEST(Uplink, SparseCompressorsRewindWritableValuesAndSendTheSame) {
   for (const Compressor& compressor : {Stc(0.01), Stc(1), DgcWith(0.01, 0.9, 1)}) {
     const auto encode = [&](const Update& update) {
       Uplink uplink(LayoutOf({base.size()}), compressor, 1, kMaxUpdateMagnitude);
-      return uplink.Encode(std::array{TensorUpdate{update, 1}}, 1, 0).value();
+      return Encode(uplink, std::array{TensorUpdate{update, 1}}, 1).value();
     };
     Values model = stepped;
     EXPECT_EQ(encode({.values = View(model), .base = View(base), .writable = MutableView(model)}),

@@ -18,17 +18,30 @@ std::string Resealed(std::string_view bytes) {
   return sealed;
 }
 
+class Offline : public client::Transport {
+  void Begin() override {}
+  absl::Status Poll() override { return absl::OkStatus(); }
+  absl::Status Wait() override { return absl::UnavailableError("there is no server"); }
+  void Pause() override {}
+  void Disconnect() override {}
+  absl::Status Check() const override { return absl::OkStatus(); }
+  void Tell(std::string_view /*text*/) const override {}
+};
+
 // Loads the state into a worker of the very job and exchange that it claims to be from.
 void FuzzWorkerState(std::string_view bytes) {
   const auto parts = ReadArchive({"GWX", 1, "worker state"}, bytes);
   stored::v1::Worker claimed;
   if (!parts.ok() || parts->empty() || !claimed.ParseFromString(parts->front())) return;
   const absl::StatusOr<ExchangeSpec> spec = FromProto(claimed.spec());
-  if (!spec.ok() || ElementCount(spec->layout) > 1 << 16) return;
+  if (!spec.ok() || spec->layout.empty() || ElementCount(spec->layout) > 1 << 16) return;
   v1::Join join;
   join.set_generation(claimed.generation() ^ (claimed.version() % 2));
   client::Meter meter;
-  client::Participant participant(join, "model", *spec, meter);
+  const BufferPool buffers;
+  const auto offline = [](client::RoundClient& /*client*/) { return std::make_unique<Offline>(); };
+  client::Participant participant({join, meter, buffers, absl::Seconds(1), offline}, "model",
+                                  *spec);
   if (!participant.LoadState(bytes, OtherJob::kCarryOver).ok()) return;
   CHECK_OK(participant.LoadState(participant.SaveState(), OtherJob::kCarryOver));
 }

@@ -2,6 +2,8 @@
 
 import torch
 
+import gradwire
+
 
 def noise(seed, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
@@ -32,3 +34,23 @@ def train(net, optimizer, steps, rank=0, ranks=1):
 
 def flat(model):
     return torch.cat([parameter.detach().reshape(-1) for parameter in model.parameters()])
+
+
+class Vector:
+    """One parameter under a DistributedOptimizer, whose steps take a given gradient."""
+
+    def __init__(self, group, values, compressor=None, **options):
+        self.model = torch.nn.ParameterList([values.clone()])
+        inner = torch.optim.SGD(self.model.parameters(), lr=1)
+        self.optimizer = gradwire.DistributedOptimizer(
+            inner, self.model, group, compressor or gradwire.Dense(), **options
+        )
+
+    @property
+    def values(self):
+        return self.model[0].detach().clone()
+
+    def step(self, gradient=1.0):
+        self.model[0].grad = torch.zeros_like(self.model[0]) + gradient
+        self.optimizer.step()
+        return self

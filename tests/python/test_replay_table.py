@@ -204,6 +204,6 @@ def test_a_state_folder_with_a_table_of_format_1_opens_and_damage_to_it_is_refus
     assert (batch["labels"], batch["info"]["reward"].tolist()) == (["three", b"five"], [0.5, 1.5])
     assert '"weighted": true' in server.jobs("show", "kept").succeeds().stdout
     server.stop()
-    database = state / "replay" / "state.db"
+    (database,) = state.glob("*.tables.db")
     database.write_bytes(database.read_bytes().replace(b"three", b"thrEe"))
     Server(cluster, state_dir=state).launch().fails_with('table "table": the state is damaged')

@@ -1,6 +1,7 @@
 #include "common/rpc/chunks.h"
 
 #include "common/rpc/credentials.h"
+#include "common/rpc/incoming_transfer.h"
 #include "gradwire/v1/exchange.pb.h"
 #include "tests/support/checks.h"
 
@@ -13,13 +14,13 @@ TEST(Chunks, APayloadOfAnyLengthComesBackWhole) {
     for (size_t i = 0; i < length; ++i) payload.push_back(static_cast<char>('a' + i));
     v1::RunRequest head;
     head.mutable_push()->set_round(7);
-    Splitter<v1::RunRequest> splitter({head, Share(payload)}, /*chunk_bytes=*/3);
+    Splitter<v1::RunRequest> splitter({head, Share(payload)});
     Assembler<v1::RunRequest> assembler;
     std::optional<Whole<v1::RunRequest>> whole;
     size_t chunks = 0;
     for (; !splitter.done(); ++chunks) {
       ASSERT_FALSE(whole.has_value());
-      whole = assembler.Add(splitter.Next()).value();
+      whole = assembler.Add(splitter.Next(/*chunk_bytes=*/3)).value();
     }
     EXPECT_EQ(chunks, std::max<size_t>(1, (length + 2) / 3));
     EXPECT_EQ(whole.value().bytes(), payload);
@@ -27,17 +28,57 @@ TEST(Chunks, APayloadOfAnyLengthComesBackWhole) {
   }
 }
 
+TEST(Chunks, APayloadGoesOnFromAnyCutAndIsCheckedAsAWhole) {
+  const SharedBytes payload = Share("abcdefghij");
+  for (const bool damaged : {false, true}) {
+    for (int arrived = 0; arrived <= 4; ++arrived) {
+      Whole<v1::RunResponse> message = {{}, payload};
+      message.head.mutable_snapshot();
+      message.head.set_digest(Crc32c(*payload) + (damaged ? 1 : 0));
+      IncomingTransfer<v1::RunResponse> transfer;
+      Splitter cut(message);
+      for (int chunk = 0; chunk < std::min(arrived, damaged ? 3 : 4); ++chunk)
+        ASSERT_OK(transfer.Add(cut.Next(3)));
+      transfer.Interrupt();
+      v1::Partial partial = transfer.partial();
+      ResumeFrom(partial, message);
+      const v1::RunResponse rest = Splitter(message).Next();
+      const auto whole = transfer.Add(rest);
+      if (damaged) {
+        EXPECT_THAT(whole, FailsWith("does not match its digest"));
+      } else {
+        EXPECT_EQ(rest.data().size(), std::max(0, 10 - 3 * arrived));
+        EXPECT_EQ(whole.value().value().bytes(), *payload);
+      }
+    }
+  }
+}
+
+TEST(Chunks, EachTakesATenthOfASecondOnceTheRateIsKnown) {
+  ChunkSizer sizer;
+  const absl::Time start = absl::UnixEpoch();
+  sizer.NoteSent(4'000'000, start);
+  EXPECT_EQ(sizer.chunk_bytes(), ChunkSizer::kLeastBytes) << "buffers may have taken all that";
+  sizer.NoteDelivered(start + absl::Seconds(4));
+  EXPECT_EQ(sizer.chunk_bytes(), 100'000);
+}
+
 TEST(Chunks, TheEnvelopeOfARoundStaysWithin48Bytes) {
   v1::RunRequest up;
   up.mutable_push()->set_round(1'000'000'000);
   up.mutable_push()->set_digest(UINT32_MAX);
   up.mutable_push()->set_examples(1'000'000'000);
+  up.mutable_push()->set_sequence(1'000'000'000);
+  up.mutable_push()->set_base_version(1'000'000'000);
+  up.mutable_push()->set_base_checksum(UINT32_MAX);
+  up.mutable_push()->set_model_checksum(UINT32_MAX);
   up.set_data(std::string(1000, 'x'));
   v1::RunResponse down;
   down.mutable_result()->set_round(1'000'000'000);
   down.mutable_result()->set_counted(true);
   down.mutable_result()->set_contributors(4096);
   down.mutable_result()->set_checksum(UINT32_MAX);
+  down.set_digest(UINT32_MAX);
   down.set_data(up.data());
   EXPECT_LE(up.ByteSizeLong(), 1048);
   EXPECT_LE(down.ByteSizeLong(), 1048);

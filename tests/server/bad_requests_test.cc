@@ -1,10 +1,10 @@
 // What a broken client can send, over a real socket.
 #include "common/base/archive.h"
+#include "gradwire/v1/exchange.pb.h"
 #include "proto/convert.h"
 #include "tests/support/checks.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/tensors.h"
-#include "worker/client/exchange/exchange_stream.h"
 #include "worker/client/session/session.h"
 
 namespace gradwire {
@@ -85,6 +85,32 @@ TEST_F(BadRequests, DamagedPayloadsAreRefused) {
   EXPECT_THAT(push_entry(16, 1), FailsWith("tensor \"t0\": index 16 is out of range"));
   EXPECT_THAT(push_entry(3, NAN), FailsWith("not finite"));
   EXPECT_THAT(push_entry(3, 1e38F), FailsWith("over the limit"));
+}
+
+TEST_F(BadRequests, APushThatIsDenserThanItsRecipeIsRefused) {
+  const auto push = [&](const Compressor& recipe, const Compressor& used) {
+    const ExchangeSpec spec = {ExchangeKind::kReduce, LayoutOf({64}), RecipeFor(recipe)};
+    return Outcome({Open(spec, std::string(MethodName(recipe.method))),
+                    Push(PayloadOf(Gaussian(64, 0), used))});
+  };
+  EXPECT_THAT(push(Stc(0.25), Stc(0.26)),
+              FailsWith("17 entries, and the recipe's density allows 16"));
+  EXPECT_THAT(push(Stc(0.25), Dense()), FailsWith("64 entries"));
+  EXPECT_THAT(push(Stc(0.25), SignSgd()), FailsWith("64 entries"));
+  EXPECT_THAT(push(SignSgd(), Dense()), FailsWith("only signs"));
+}
+
+TEST_F(BadRequests, APushFromAnotherHistoryIsRefusedWithItsRankAndRound) {
+  v1::RunRequest push = Push(PayloadOf(Values(16, 1), Dense()));
+  push.mutable_push()->set_base_checksum(1);
+  const v1::RunRequest open = Open({ExchangeKind::kReduce, LayoutOf({16})}, "reduce");
+  EXPECT_THAT(Outcome({open, push}),
+              FailsWith("rank 1 has applied other results than the server's up to round 0"));
+  push.mutable_push()->set_base_version(1);
+  EXPECT_THAT(Outcome({open, push}), FailsWith("base must come before its round"));
+  push.mutable_push()->clear_base_version();
+  push.set_offset(3);
+  EXPECT_THAT(Outcome({open, push}), FailsWith("bytes that are not here"));
 }
 
 TEST_F(BadRequests, MessagesOutOfOrderAreRefused) {

@@ -1,294 +1,389 @@
-// The real state machines of both ends and the real store, joined by a network that drops,
-// duplicates and delays, while server and workers restart at random.
-#include <deque>
+// Training in every mode over links that are slow, cut or black holes, while the server and the
+// workers restart at random. Ranks must agree bit for bit, or get an error that names the rank and
+// the round.
 #include <map>
 #include <memory>
 
-#include "common/base/random.h"
-#include "server/exchange/coordinator.h"
+#include "server/storage/store.h"
 #include "tests/support/checks.h"
-#include "tests/support/tensors.h"
-#include "worker/client/exchange/participant.h"
+#include "tests/support/simulated_worker.h"
 
-namespace gradwire::server {
+namespace gradwire::simulation {
 namespace {
 
-constexpr size_t kSimulatedSize = 24;
-constexpr uint64_t kSimulatedRounds = 8;
+using server::Coordinator;
+using server::Ledger;
+using server::Membership;
 
-struct Connection : Peer {
-  void Send(Reply reply) override { down.push_back(std::move(reply.message)); }
-  void Fail(const absl::Status& status) override { failure = status; }
+// How often the schedules reached each path that they are for.
+using Tally = std::map<std::string, uint64_t>;
 
-  std::deque<Whole<v1::RunRequest>> up;
-  std::deque<Whole<v1::RunResponse>> down;
-  absl::Status failure;
-  bool abandoned = false;   // By the worker. What it had sent may still arrive.
-  bool duplicated = false;  // Which no real stream does, so either end may refuse it.
-};
+struct Scenario {
+  Program program;
+  v1::JobPolicy policy;
+  uint64_t ring_bytes = 0;
+  std::vector<Fate> fates = {};
+  bool faults = true;
+  uint64_t generation = 1;
 
-struct SimulatedWorker {
-  v1::Join join;
-  Membership::Ticket ticket = {};
-  std::unique_ptr<client::Participant> participant;
-  std::shared_ptr<Connection> connection;
-  Values model = Values(kSimulatedSize);
-  Values in_flight;                        // What the unfinished push holds.
-  Values unsent = Values(kSimulatedSize);  // All updates, less what was counted.
-  bool has_turn = false;
-};
-
-struct Tally {
-  uint64_t counted = 0, missed = 0, skipped = 0, snapshots = 0, resent = 0, restarts = 0;
+  bool awaits_all() const { return policy.min_workers() == 0 && policy.participation() == 1; }
+  bool kills() const { return std::ranges::count(fates, Fate::kKilled) > 0; }
 };
 
 class Simulation {
  public:
-  Simulation(uint64_t seed, Store& store, Tally& tally)
-      : random_(seed), store_(store), tally_(tally), workers_(2 + random_.Below(3)) {
-    job_.set_name("simulated");
-    job_.set_generation(seed + 1);
-    v1::JobPolicy& policy = *job_.mutable_policy();
-    policy.set_world_size(static_cast<uint32_t>(workers_.size()));
-    policy.set_participation(random_.Below(4) == 0 ? 0.5 : 1);
-    policy.set_min_workers(
-        policy.participation() < 1 ? 1 : static_cast<uint32_t>(1 + random_.Below(workers_.size())));
-    policy.set_straggler_seconds(1);
-    CHECK_OK(store.WriteJob(job_));
-    const Compressor sparse = {.method = Method::kDgc, .density = 0.2};
-    spec_.recipe.uplink = random_.Below(4) == 0 ? Dense() : sparse;
-    spec_.recipe.downlink = random_.Below(2) == 0 ? Dense() : Stc(0.2);
-    limits_.max_ring_bytes = random_.Below(2) == 0 ? 0 : 1 << 20;
+  Simulation(const Scenario& scenario, uint64_t seed, server::Log& log, Tally& tally)
+      : scenario_(scenario),
+        random_(seed),
+        log_(log),
+        tally_(tally),
+        seats_(scenario.policy.world_size()) {
     StartServer();
-    for (uint32_t rank = 0; rank < workers_.size(); ++rank) {
-      workers_[rank].join.set_rank(rank);
-      workers_[rank].join.set_generation(job_.generation());
-      *workers_[rank].join.mutable_policy() = policy;
-      StartWorker(workers_[rank]);
+    for (uint32_t rank = 0; rank < seats_.size(); ++rank) {
+      Seat& seat = seats_[rank];
+      seat.slowness = scenario.faults && random_.Below(4) == 0 ? 4 : 1;
+      seat.worker = std::make_unique<SimulatedWorker>(
+          scenario.program,
+          SimulatedWorker::Hooks{
+              [this, rank] { return JoinAnew(rank); },
+              [this, rank](uint64_t round, std::string_view weights) {
+                if (weights_by_round_.try_emplace(round, weights).first->second == weights) return;
+                // The hook's weights are the user's, so others may learn of it only when they push.
+                EXPECT_TRUE(scenario_.program.hooked())
+                    << "rank " << rank << " differs after round " << round;
+                disagreed_ = true;
+              }});
     }
   }
 
-  void Run() {
-    for (int step = 0; !Finished(); ++step) {
-      ASSERT_LT(step, 200'000) << "the schedule is stuck";
-      ASSERT_NO_FATAL_FAILURE(Step());
+  ~Simulation() {
+    for (const Seat& seat : seats_) {
+      while (!seat.worker->fiber().finished()) {
+        seat.worker->Interrupt(Fate::kEnds);
+        seat.worker->fiber().Resume();
+      }
     }
-    Check();
+  }
+
+  // Returns the error with which a worker has ended, if one has.
+  absl::Status Run() {
+    for (int step = 0; step < 2'000'000; ++step) {
+      size_t finished = 0;
+      for (const Seat& seat : seats_) {
+        if (!seat.worker->fiber().finished()) continue;
+        ABSL_RETURN_IF_ERROR(seat.worker->error());
+        ++finished;
+      }
+      if (finished == seats_.size()) {
+        return disagreed_ ? absl::InternalError("the ranks drifted apart, and none was told")
+                          : absl::OkStatus();
+      }
+      Step();
+    }
+    return absl::InternalError("the schedule is stuck");
+  }
+
+  const std::string& final_weights() const { return weights_by_round_.rbegin()->second; }
+  const std::string& state_of_rank_0() const { return seats_[0].worker->final_state(); }
+
+  void CheckNothingIsLostOrCountedTwice() {
+    const size_t size = scenario_.program.size();
+    for (Seat& seat : seats_) {
+      if (scenario_.program.spec.stateless()) break;  // It drops a push that was not counted.
+      Values sent_or_kept = seat.worker->residual();
+      for (size_t i = 0; i < size; ++i)
+        sent_or_kept[i] += seat.counted.empty() ? 0 : seat.counted[i];
+      EXPECT_THAT(sent_or_kept, Pointwise(FloatNear(1e-2F), seat.worker->updates()))
+          << "sent + residual is not the total";
+    }
+    const std::span<const float> residual =
+        coordinator_->ledger().downlink().state().feedback[0].residual();
+    Values held = residual.empty() ? Values(size) : Values(residual.begin(), residual.end());
+    AddTo({size, DenseForm{View(final_weights(), DType::kFloat32), nullptr}}, 1, MutableView(held));
+    means_.resize(size);
+    EXPECT_THAT(held, Pointwise(FloatNear(1e-2F), means_)) << "a push was lost or counted twice";
+  }
+
+  void CountStats() const {
+    for (const Seat& seat : seats_) {
+      tally_["missed rounds"] += seat.worker->stats().missed_rounds;
+      tally_["skipped rounds"] += seat.worker->stats().skipped_rounds;
+    }
   }
 
  private:
+  struct Seat {
+    v1::Join join;
+    std::optional<Membership::Ticket> ticket;
+    uint64_t slowness = 1;
+    std::map<uint32_t, SharedBytes> pushes;  // By digest.
+    Values counted;                          // The sum of those that the server counted.
+    std::unique_ptr<SimulatedWorker> worker;
+  };
+
+  v1::Join JoinAnew(uint32_t rank) {
+    Seat& seat = seats_[rank];
+    if (seat.ticket) membership_->Leave(*seat.ticket);
+    seat.join.set_rank(rank);
+    seat.join.set_generation(scenario_.generation);
+    seat.join.set_incarnation(random_.Next() | 1);
+    *seat.join.mutable_policy() = scenario_.policy;
+    seat.ticket = membership_->Join(rank, seat.join.incarnation(), now_).value();
+    return seat.join;
+  }
+
   void StartServer() {
     coordinator_.reset();
-    membership_.emplace(workers_.size(), absl::Hours(1), Membership::Origin::kRecovered);
-    const LedgerContext context = {
-        {job_.generation(), "model"}, store_, memory_, metrics_, limits_.max_ring_bytes};
+    membership_.emplace(seats_.size(), absl::Hours(100), Membership::Origin::kRecovered);
+    const server::LedgerContext context = {log_, memory_, metrics_, scenario_.ring_bytes};
     std::unique_ptr<Ledger> ledger = Ledger::Load(context).value();
-    if (!ledger) ledger = Ledger::Create(context, spec_).value();
+    if (!ledger) ledger = Ledger::Create(context, scenario_.program.spec).value();
     coordinator_.emplace(
-        CoordinatorContext{job_.policy(), *membership_, limits_, memory_, metrics_},
+        server::CoordinatorContext{scenario_.policy, *membership_, limits_, memory_, metrics_},
         std::move(ledger));
   }
 
   void RestartServer() {
-    ++tally_.restarts;
+    ++tally_["server restarts"];
     if (random_.Below(3) == 0) CHECK_OK(coordinator_->ledger().Checkpoint());
     StartServer();
-    connections_.clear();
-    for (SimulatedWorker& worker : workers_) {
-      worker.ticket =
-          membership_->Join(worker.join.rank(), worker.join.incarnation(), now_).value();
-      Reconnect(worker);
+    for (const auto& wire : std::exchange(wires_, {}))
+      wire->failure = absl::UnavailableError("restarted");
+    for (Seat& seat : seats_) {
+      if (seat.ticket)
+        seat.ticket = membership_->Join(seat.join.rank(), seat.join.incarnation(), now_).value();
     }
   }
 
-  void StartWorker(SimulatedWorker& worker) {
-    const std::string state = worker.participant ? worker.participant->SaveState() : "";
-    if (worker.participant) membership_->Leave(worker.ticket);
-    worker.join.set_incarnation(random_.Next() | 1);
-    worker.ticket = membership_->Join(worker.join.rank(), worker.join.incarnation(), now_).value();
-    worker.participant = std::make_unique<client::Participant>(worker.join, "model", spec_, meter_);
-    if (!state.empty()) CHECK_OK(worker.participant->LoadState(state, OtherJob::kRefuse));
-    // Only rank 0's first weights, which are zero, may reach the server.
-    worker.model.assign(kSimulatedSize, static_cast<float>(worker.join.rank()));
-    CHECK_OK(worker.participant->Sync(std::array{MutableView(worker.model)}));
-    worker.has_turn = false;
-    Reconnect(worker);
-  }
-
-  void Reconnect(SimulatedWorker& worker) {
-    if (worker.connection) worker.connection->abandoned = true;
-    const bool was_pushing = worker.participant->pushing();
-    worker.participant->Disconnect();
-    if (worker.participant->pushing()) {
-      ++tally_.resent;
-    } else if (was_pushing) {
-      Settle(worker);
+  // Follows the server's own account of which pushes it has counted.
+  void NoteRound() {
+    Ledger& ledger = coordinator_->ledger();
+    if (std::exchange(version_, ledger.version()) == ledger.version()) return;
+    const size_t size = scenario_.program.size();
+    if (ledger.spec().kind == ExchangeKind::kWeights) {
+      const Values published = DecodeValues(*ledger.Snapshot()->payload, size);
+      weights_by_round_.emplace(version_, View(published).bytes());
     }
-    worker.connection = connections_.emplace_back(std::make_shared<Connection>());
+    const auto contributors =
+        static_cast<float>(ledger.ring().Find(version_)->result.contributors());
+    means_.resize(size);
+    for (Seat& seat : seats_) {
+      const stored::v1::Mark mark = ledger.MarkOf(seat.join.rank());
+      if (!seat.ticket || mark.round() != version_) continue;
+      const Values pushed = DecodeValues(*seat.pushes.at(mark.digest()), size);
+      seat.counted.resize(size);
+      for (size_t i = 0; i < size; ++i) {
+        seat.counted[i] += pushed[i];
+        means_[i] += pushed[i] / contributors;
+      }
+    }
   }
 
-  void DeliverToServer(const std::shared_ptr<Connection>& connection) {
-    if (connection->up.empty() || !connection->failure.ok()) {
-      if (!connection->abandoned) return;
-      coordinator_->Detach(connection.get());
-      std::erase(connections_, connection);
+  void DeliverToServer() {
+    if (wires_.empty()) return;
+    const std::shared_ptr<Wire> wire = wires_[random_.Below(wires_.size())];
+    if (wire->up.empty() || wire->swallows || !wire->failure.ok()) {
+      // The end of a black hole reaches the server late, if ever.
+      if (!wire->abandoned || (wire->swallows && random_.Below(50) > 0)) return;
+      coordinator_->Detach(wire.get(), now_);
+      std::erase(wires_, wire);
       return;
     }
-    const Whole<v1::RunRequest> request = connection->up.front();
-    const bool duplicate = request.head.has_push() && random_.Below(30) == 0;
-    connection->duplicated |= duplicate;
-    if (!duplicate) connection->up.pop_front();
-    if (request.head.has_open()) {
-      coordinator_->Attach(connection, request.head.open());
+    const v1::RunRequest chunk = std::move(wire->up.front());
+    wire->up.pop_front();
+    tally_["resumed uploads"] += chunk.offset() > 0 ? 1 : 0;
+    tally_["inquiries"] += chunk.push().inquiry() ? 1 : 0;
+    if (chunk.has_open()) {
+      coordinator_->Attach(wire, chunk.open(), now_);
     } else {
-      CHECK_OK(coordinator_->Handle(connection.get(), {request}, now_));
+      CHECK_OK(coordinator_->Handle(wire.get(), chunk, now_));
     }
   }
 
-  void DeliverToWorker(SimulatedWorker& worker) {
-    Connection& connection = *worker.connection;
-    if (connection.down.empty()) {
-      if (connection.failure.ok()) return;
-      // A delayed Open of an abandoned connection displaces the present one.
-      if (!connection.duplicated)
-        ASSERT_THAT(connection.failure, FailsWith("opened the exchange again"));
-      return Reconnect(worker);
+  void MoveChunk(Seat& seat, SimulatedTransport& transport, bool up) {
+    if (!transport.active() || random_.Below(seat.slowness) > 0) return;
+    if (up) {
+      if (const auto& push = transport.client().push(); push && push->payload)
+        seat.pushes[push->head.digest()] = push->payload;
+      if (std::shared_ptr<Wire> wire = transport.SendChunk(now_)) wires_.push_back(std::move(wire));
+      return;
     }
-    const Whole<v1::RunResponse> response = std::move(connection.down.front());
-    connection.down.pop_front();
-    tally_.snapshots += response.head.snapshot().version() > 0 ? 1 : 0;
-    worker.participant->Preview(response.head);
-    if (random_.Below(50) == 0) return Reconnect(worker);  // In the middle of the payload.
-    const bool was_pushing = worker.participant->pushing();
-    if (const absl::Status status = worker.participant->Handle(response); !status.ok()) {
-      ASSERT_TRUE(connection.duplicated) << status;
-      ASSERT_THAT(status, FailsWith("out of turn"));
-      return Reconnect(worker);
+    if (transport.wire() && !transport.wire()->down.empty()) {
+      const v1::RunResponse& chunk = transport.wire()->down.front();
+      tally_["resumed downloads"] += chunk.offset() > 0 ? 1 : 0;
+      tally_["snapshots"] += chunk.snapshot().version() > 0 ? 1 : 0;
+      tally_["rebases"] += chunk.has_rebase() ? 1 : 0;
     }
-    if (was_pushing && !worker.participant->pushing()) Settle(worker);
+    transport.ReceiveChunk(now_);
   }
 
-  void Settle(SimulatedWorker& worker) {
-    const RoundOutcome& outcome = worker.participant->outcome();
-    ++(outcome.counted ? tally_.counted : outcome.skip_reason ? tally_.skipped : tally_.missed);
-    if (!outcome.counted) return;
-    counted_[outcome.round].push_back(worker.in_flight);
-    if (outcome.contributors > 0) contributors_[outcome.round] = outcome.contributors;
-    for (size_t i = 0; i < kSimulatedSize; ++i) worker.unsent[i] -= worker.in_flight[i];
-  }
-
-  void Train(SimulatedWorker& worker) {
-    client::Participant& participant = *worker.participant;
-    if (!std::exchange(worker.has_turn, !worker.has_turn)) {
-      CHECK_OK(participant.AwaitTurn(kSimulatedRounds));
-    } else if (random_.Below(25) == 0) {
-      CHECK_OK(participant.Skip("overflow"));
-    } else {
-      participant.weights().value().CopyTo(std::array{MutableView(worker.model)});
-      for (size_t i = 0; i < kSimulatedSize; ++i) {
-        const float before = worker.model[i];
-        worker.model[i] += static_cast<float>(random_.Below(19)) - 9;
-        worker.unsent[i] += worker.model[i] - before;
-      }
-      CHECK_OK(participant.Push(std::array{Slot{MutableView(worker.model)}}, {}));
-    }
-  }
-
-  void Act(SimulatedWorker& worker) {
-    if (worker.participant->done() && worker.participant->version() < kSimulatedRounds)
-      Train(worker);
-    if (std::optional<Whole<v1::RunRequest>> request = worker.participant->NextRequest()) {
-      if (request->head.has_push() && !request->bytes().empty()) {
-        worker.in_flight = DecodeValues(request->bytes(), kSimulatedSize);
-      }
-      worker.connection->up.push_back(*std::move(request));
-    }
-  }
-
-  void Step() {
-    SimulatedWorker& worker = workers_[random_.Below(workers_.size())];
-    const uint64_t event = random_.Below(1000);
-    if (event < 300) {
-      Act(worker);
-    } else if (event < 620) {
-      DeliverToServer(std::shared_ptr(connections_[random_.Below(connections_.size())]));
-    } else if (event < 920) {
-      DeliverToWorker(worker);
-    } else if (event < 978) {
-      now_ += absl::Milliseconds(random_.Below(800));
-      CHECK_OK(coordinator_->Poll(now_));
-    } else if (event < 992) {
-      Reconnect(worker);
-    } else if (event < 997) {
-      StartWorker(worker);
+  void Disturb(SimulatedWorker& worker, SimulatedTransport& transport) {
+    const uint64_t fault = random_.Below(20);
+    if (fault < 10) {
+      if (transport.wire())
+        transport.wire()->up.resize(random_.Below(transport.wire()->up.size() + 1));
+      transport.Drop(true);
+    } else if (fault < 12) {
+      if (transport.wire()) transport.wire()->swallows = true;
+      ++tally_["black holes"];
+    } else if (fault < 18) {
+      tally_["interrupted waits"] += transport.blocked() ? 1 : 0;
+      worker.Interrupt(scenario_.fates[random_.Below(scenario_.fates.size())]);
     } else {
       RestartServer();
     }
   }
 
-  bool Finished() const {
-    return std::ranges::all_of(workers_, [](const SimulatedWorker& worker) {
-      return worker.participant->done() && worker.participant->version() >= kSimulatedRounds;
-    });
-  }
-
-  static Values OrZeros(std::span<const float> residual) {
-    return residual.empty() ? Values(kSimulatedSize) : Values(residual.begin(), residual.end());
-  }
-
-  void Check() {
-    const SharedBytes published = coordinator_->ledger().Snapshot();
-    for (const SimulatedWorker& worker : workers_) {
-      EXPECT_EQ(worker.participant->weights().value().Encode(), *published) << "workers disagree";
-      EXPECT_THAT(OrZeros(worker.participant->uplink().state().feedback[0].residual()),
-                  Pointwise(FloatNear(1e-3F), worker.unsent))
-          << "sent + residual is not the total";
+  void Step() {
+    Seat& seat = seats_[random_.Below(seats_.size())];
+    SimulatedWorker& worker = *seat.worker;
+    SimulatedTransport* const transport = worker.transport();
+    const uint64_t event = random_.Below(1000);
+    if (event < 300) {
+      DeliverToServer();
+    } else if (event < 350) {
+      now_ += absl::Milliseconds(random_.Below(400));
+      CHECK_OK(coordinator_->Poll(now_));
+    } else if (event < 450 || transport == nullptr) {
+      if (!worker.fiber().finished() && !(transport != nullptr && transport->blocked()))
+        worker.fiber().Resume();
+    } else if (event < 985) {
+      MoveChunk(seat, *transport, /*up=*/event < 650);
+    } else if (scenario_.faults) {
+      Disturb(worker, *transport);
     }
-    // The server holds the means of exactly those pushes that their workers were told had counted.
-    Values expected(kSimulatedSize);
-    for (const auto& [round, pushes] : counted_) {
-      if (contributors_.contains(round)) EXPECT_EQ(contributors_[round], pushes.size());
-      for (const Values& push : pushes) {
-        for (size_t i = 0; i < kSimulatedSize; ++i)
-          expected[i] += push[i] / static_cast<float>(pushes.size());
-      }
-    }
-    Values held = OrZeros(coordinator_->ledger().downlink().state().feedback[0].residual());
-    AddTo(DecodePayload(published, spec_.layout).value()[0], 1, MutableView(held));
-    EXPECT_THAT(held, Pointwise(FloatNear(1e-3F), expected)) << "a push was lost or counted twice";
+    NoteRound();
   }
 
+  const Scenario& scenario_;
   SeededRandom random_;
-  Store& store_;
+  server::Log& log_;
   Tally& tally_;
   absl::Time now_ = absl::UnixEpoch();
-  stored::v1::Job job_;
-  ExchangeSpec spec_ = {ExchangeKind::kWeights, LayoutOf({kSimulatedSize})};
-  Limits limits_;
-  MemoryBudget memory_{1 << 30};
-  JobMetrics metrics_{"simulated"};
-  client::Meter meter_;
+  server::Limits limits_;
+  server::MemoryBudget memory_{1 << 30};
+  server::JobMetrics metrics_{"simulated"};
   std::optional<Membership> membership_;
   std::optional<Coordinator> coordinator_;
-  std::vector<SimulatedWorker> workers_;
-  std::vector<std::shared_ptr<Connection>> connections_;
-  std::map<uint64_t, std::vector<Values>> counted_;
-  std::map<uint64_t, int> contributors_;
+  std::vector<std::shared_ptr<Wire>> wires_;
+  uint64_t version_ = 0;
+  bool disagreed_ = false;
+  std::map<uint64_t, std::string> weights_by_round_;
+  Values means_;  // The sum of each round's mean.
+  std::vector<Seat> seats_;
 };
 
-TEST(Simulation, NoPushIsLostOrCountedTwiceAndAllWorkersAgree) {
-  const ScratchFolder folder;
-  const auto store = Store::Open(folder.path(), Durability::kProcess).value();
-  Tally tally;
+Scenario DrawScenario(SeededRandom& random) {
+  const auto one_in = [&](uint64_t count) { return random.Below(count) == 0; };
+  Scenario scenario;
+  Program& program = scenario.program;
+  // The larger takes several chunks.
+  program.spec = {one_in(4) ? ExchangeKind::kReduce : ExchangeKind::kWeights,
+                  LayoutOf({one_in(5) ? 2600U : 24U})};
+  program.spec.recipe.uplink =
+      one_in(4) ? Dense() : Compressor{.method = Method::kDgc, .density = 0.2};
+  program.spec.recipe.downlink = one_in(2) ? Dense() : Stc(0.2);
+  scenario.ring_bytes = one_in(2) ? 0 : 1 << 20;
+
+  v1::JobPolicy& policy = scenario.policy;
+  policy.set_world_size(static_cast<uint32_t>(2 + random.Below(3)));
+  policy.set_straggler_seconds(1);
+  policy.set_participation(!program.hooked() && one_in(6) ? 0.5 : 1);
+  program.training.overlap = !program.hooked() && policy.participation() == 1 && one_in(2);
+  // With overlap, a rank that lags pushes once more after the others have finished.
+  const bool any_one = program.training.overlap || policy.participation() < 1;
+  if (policy.participation() < 1 || one_in(3)) {
+    policy.set_min_workers(
+        static_cast<uint32_t>(any_one ? 1 : 1 + random.Below(policy.world_size() - 1)));
+  }
+  program.scaled = scenario.awaits_all() && one_in(3);
+  if (!program.hooked() && !program.scaled && one_in(2)) program.training.local_steps = 3;
+
+  scenario.fates = {Fate::kStopped};
+  if (one_in(2)) scenario.fates.push_back(Fate::kGoesOn);
+  if (one_in(3)) scenario.fates.push_back(Fate::kKilled);
+  return scenario;
+}
+
+class Simulations : public testing::Test {
+ protected:
+  Simulations() {
+    stored::v1::Job job;
+    job.set_generation(1);
+    CHECK_OK(store_->Accept());
+    CHECK_OK(store_->WriteJob(job));
+    kept_open_ = NewLog();
+  }
+
+  std::unique_ptr<server::Log> NewLog() {
+    return store_->OpenLog(1, server::LogKind::kExchange, std::to_string(++logs_)).value();
+  }
+
+  // The final weights and rank 0's state.
+  std::pair<std::string, std::string> RunUndisturbed(Scenario scenario) {
+    scenario.faults = false;
+    Tally unused;
+    const auto log = NewLog();
+    Simulation calm(scenario, 0, *log, unused);
+    CHECK_OK(calm.Run());
+    return {calm.final_weights(), calm.state_of_rank_0()};
+  }
+
+  void RunOne(uint64_t seed) {
+    SeededRandom random(seed, 1);
+    Scenario scenario = DrawScenario(random);
+    const bool new_job =
+        scenario.awaits_all() && !scenario.program.hooked() && random.Below(3) == 0;
+    if (new_job) {
+      scenario.program.carried_over = RunUndisturbed(scenario).second;
+      scenario.generation = 2;
+    }
+    const auto log = NewLog();
+    Simulation simulation(scenario, seed, *log, tally_);
+    const absl::Status error = simulation.Run();
+    simulation.CountStats();
+    if (!error.ok()) {
+      ++tally_["errors"];
+      // Only a rank that falls behind can fail: on a slow link, or with the hook, beyond the ring
+      // or without its state.
+      EXPECT_TRUE(!scenario.awaits_all() || (scenario.program.hooked() && scenario.kills()))
+          << error;
+      EXPECT_THAT(
+          std::string(error.message()),
+          testing::ContainsRegex("rank [0-9] (is .* behind|cannot catch up|differ).* round [0-9]"));
+      return;
+    }
+    if (new_job || scenario.kills()) return;
+    simulation.CheckNothingIsLostOrCountedTwice();
+    // Sync finishes a round that overlap would have left running, and so changes what follows.
+    if (!scenario.awaits_all() || (scenario.program.training.overlap && scenario.fates.size() > 1))
+      return;
+    ++tally_["exact repeats"];
+    EXPECT_TRUE(simulation.final_weights() == RunUndisturbed(scenario).first)
+        << "the faults changed the result";
+  }
+
+  const ScratchFolder folder_;
+  const std::unique_ptr<server::Store> store_ =
+      server::Store::Open(folder_.path(), server::Durability::kProcess).value();
+  std::unique_ptr<server::Log> kept_open_;
+  int logs_ = 0;
+  Tally tally_;
+};
+
+TEST_F(Simulations, RanksAgreeBitForBitOrGetAnErrorThatNamesTheRankAndTheRound) {
   for (uint64_t seed = 0; seed < 1000 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    Simulation(seed, *store, tally).Run();
+    RunOne(seed);
   }
-  // The schedules did reach the paths that they are for.
-  EXPECT_THAT((std::array{tally.counted, tally.missed, tally.skipped, tally.snapshots, tally.resent,
-                          tally.restarts}),
-              testing::Each(testing::Gt(200)));
+  ASSERT_FALSE(HasFailure());
+  for (const char* path : {"missed rounds", "skipped rounds", "snapshots", "resumed uploads",
+                           "resumed downloads", "inquiries", "rebases", "black holes",
+                           "interrupted waits", "server restarts", "exact repeats"}) {
+    EXPECT_GT(tally_[path], 100) << path;
+  }
+  EXPECT_THAT(tally_["errors"], testing::AllOf(testing::Gt(10), testing::Lt(150)));
 }
 
 }  // namespace
-}  // namespace gradwire::server
+}  // namespace gradwire::simulation

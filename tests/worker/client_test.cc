@@ -7,6 +7,8 @@
 #include "tests/support/checks.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/tensors.h"
+#include "worker/client/exchange/exchange_access.h"
+#include "worker/client/exchange/participant.h"
 
 namespace gradwire {
 namespace {
@@ -279,20 +281,48 @@ TEST(Client, StateCanBeCarriedOverToANewJob) {
       "new");
 }
 
+TEST(Client, TheCallersRoundingModeChangesNoBit) {
+  const LocalCluster cluster;
+  const auto train = [&](int mode) {
+    const auto group = cluster.Join(0, 1, std::to_string(mode));
+    Tracked model(*group, WeightsOf(1), {0});
+    CHECK_OK(model.Sync());
+    for (int round = 0; round < 64; ++round) {
+      model.values[0] = round % 2 == 0 ? 777.7F : 1e-3F * static_cast<float>(round + 1);
+      std::fesetround(mode);
+      EXPECT_OK(model.exchange->Step({&model.slot, 1}));
+      EXPECT_EQ(std::fegetround(), mode);
+      std::fesetround(FE_TONEAREST);
+    }
+    return model.exchange->WeightsSha256();
+  };
+  EXPECT_EQ(train(FE_UPWARD), train(FE_TONEAREST));
+}
+
 TEST(Client, WeightsThatDivergeAreAnErrorAndNeverSilent) {
   const LocalCluster cluster;
   const auto group = cluster.Join(0, 1);
-  Tracked model(*group, WeightsOf(1), {0});
+  Tracked model(*group, WeightsOf(2), {0, 0});
   ASSERT_OK(model.Sync());
-  // A rounding mode is one way for a machine to compute other bits than the server.
-  std::fesetround(FE_UPWARD);
-  absl::Status status;
-  for (int round = 0; round < 64 && status.ok(); ++round) {
-    model.values[0] = round % 2 == 0 ? 1e-3F * static_cast<float>(round + 1) : 777.7F;
-    status = model.Step(0).status();
-  }
-  std::fesetround(FE_TONEAREST);
-  EXPECT_THAT(status, FailsWith("weights differ from the server's"));
+  ASSERT_OK(model.Step(1));
+  // As a fault of the machine would.
+  const auto& weights = client::ExchangeAccess::participant(*model.exchange).weights();
+  const_cast<float*>(static_cast<const float*>(weights->tensor(0).data))[1] = 5;
+  EXPECT_THAT(model.Step(1), FailsWith("rank 0's weights differ from the server's after round 1"));
+}
+
+TEST(Client, StateThatALaterProcessHasOvertakenKeepsWhatThatDidNotSend) {
+  const LocalCluster cluster;
+  const auto group = cluster.Join(0, 1);
+  Tracked model(*group, WeightsOf(4, Stc(0.25)), Values(4));
+  ASSERT_OK(model.Sync());
+  ASSERT_OK(model.Step(1));
+  const std::string state = model.exchange->SaveState();
+  ASSERT_OK(model.Step(0));
+  ASSERT_OK(model.exchange->LoadState(state, OtherJob::kRefuse));
+  ASSERT_OK(model.Sync());
+  EXPECT_THAT(model.values, ElementsAre(1, 1, 0, 0));
+  EXPECT_THAT(model.exchange->residual(0), ElementsAre(0, 0, 1, 1));
 }
 
 }  // namespace

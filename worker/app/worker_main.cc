@@ -10,6 +10,7 @@
 #include "common/base/program.h"
 #include "worker/app/tasks/task_flags.h"
 #include "worker/app/train/flags.h"
+#include "worker/app/train/progress.h"
 #include "worker/app/train/train.h"
 
 namespace gradwire::app {
@@ -41,6 +42,7 @@ absl::Status RunTrain(const TrainFlags& flags, const std::function<bool()>& inte
   absl::StatusOr<TrainSettings> settings = flags.Resolve();
   if (!settings.ok()) return settings.status();
   settings->group.interrupted = interrupted;
+  if (!settings->quiet) settings->group.on_wait = ShowWait;
   return Train(*settings);
 }
 
@@ -66,7 +68,7 @@ int WorkerMain(int argc, char** argv) {
   app.add_option("--alive-file", alive_file, "Rewrite this file every second, for a health check")
       ->envname("GRADWIRE_ALIVE_FILE");
   if (const std::optional<int> code = ParseFlags(app, argc, argv)) return *code;
-  StartLogging();
+  SetUpProcess();
   const std::function<bool()> interrupted = MakeInterruptCheck(alive_file);
   absl::Status status = alive_file.empty() ? absl::OkStatus() : CheckWritable(alive_file);
   if (status.ok()) {

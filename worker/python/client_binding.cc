@@ -5,30 +5,26 @@
 #include <tuple>
 #include <vector>
 
+#include "common/tensor/bit_kernels.h"
 #include "gradwire/training.h"
 #include "pybind11/native_enum.h"
+#include "worker/client/exchange/exchange_access.h"
+#include "worker/client/exchange/participant.h"
+#include "worker/client/exchange/training_facts.h"
 #include "worker/python/binding.h"
 
 namespace gradwire::python {
 namespace {
 
+using client::ExchangeAccess;
+
 // A view, whether it has a gradient, and its learning rate.
 using SlotTuples = std::vector<std::tuple<MutableTensorView, bool, double>>;
-// A name, a shape, a type, and whether it is a buffer.
-using LayoutTuples = std::vector<std::tuple<std::string, std::vector<int64_t>, DType, bool>>;
 
 std::vector<Slot> ToSlots(const SlotTuples& tuples) {
   std::vector<Slot> slots;
   for (const auto& [view, present, rate] : tuples) slots.push_back({view, present, rate});
   return slots;
-}
-
-Layout ToLayout(const LayoutTuples& tuples) {
-  Layout layout;
-  for (const auto& [name, shape, dtype, buffer] : tuples) {
-    layout.push_back({name, shape, dtype, buffer ? Role::kBuffer : Role::kParameter});
-  }
-  return layout;
 }
 
 std::unique_ptr<Group> Connect(GroupOptions options) {
@@ -39,6 +35,16 @@ std::unique_ptr<Group> Connect(GroupOptions options) {
     if (PyThread_get_thread_ident() != main_thread) return false;
     const py::gil_scoped_acquire acquire;
     return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+  };
+  options.on_wait = [](std::string_view text) {
+    const py::gil_scoped_acquire acquire;
+    if (PyErr_Occurred() != nullptr) return;
+    try {
+      const py::object line = py::bytes(text).attr("decode")("utf-8", "replace");
+      py::module_::import("logging").attr("getLogger")("gradwire").attr("warning")("%s", line);
+    } catch (py::error_already_set& error) {
+      error.restore();  // Ctrl-C, most likely, which then ends the wait.
+    }
   };
   return Check(Unlocked([&] { return Group::Connect(options); }));
 }
@@ -71,27 +77,87 @@ py::dict StatsDict(const Stats& stats) {
   return out;
 }
 
+// A struct that Python makes from keywords, each of which must name a field that the caller binds.
+template <typename T>
+py::class_<T> BindKeywords(py::module_& module, const char* name) {
+  return py::class_<T>(module, name).def(py::init([](const py::kwargs& fields) {
+    T made;
+    const py::object view = py::cast(&made, py::return_value_policy::reference);
+    for (const auto& [field, value] : fields) view.attr(field) = value;
+    return made;
+  }));
+}
+
+void BindOptions(py::module_& module) {
+  BindKeywords<Security>(module, "Security")
+      .def_readwrite("token", &Security::token)
+      .def_readwrite("tls", &Security::tls)
+      .def_readwrite("tls_ca", &Security::tls_ca)
+      .def_readwrite("tls_cert", &Security::tls_cert)
+      .def_readwrite("tls_key", &Security::tls_key);
+  BindKeywords<GroupOptions>(module, "GroupOptions")
+      .def_readwrite("server", &GroupOptions::server)
+      .def_readwrite("job", &GroupOptions::job)
+      .def_readwrite("rank", &GroupOptions::rank)
+      .def_readwrite("world_size", &GroupOptions::world_size)
+      .def_readwrite("min_workers", &GroupOptions::min_workers)
+      .def_readwrite("straggler_seconds", &GroupOptions::straggler_seconds)
+      .def_readwrite("participation", &GroupOptions::participation)
+      .def_readwrite("timeout_seconds", &GroupOptions::timeout_seconds)
+      .def_readwrite("security", &GroupOptions::security)
+      .def_readwrite("peer_address", &GroupOptions::peer_address)
+      .def_readwrite("peer_listen", &GroupOptions::peer_listen);
+  BindKeywords<TrainingOptions>(module, "TrainingOptions")
+      .def_readwrite("compressor", &TrainingOptions::compressor)
+      .def_readwrite("downlink", &TrainingOptions::downlink)
+      .def_readwrite("aggregation", &TrainingOptions::aggregation)
+      .def_readwrite("local_steps", &TrainingOptions::local_steps)
+      .def_readwrite("outer_rate", &TrainingOptions::outer_rate)
+      .def_readwrite("outer_momentum", &TrainingOptions::outer_momentum)
+      .def_readwrite("name", &TrainingOptions::name)
+      .def_readwrite("overlap", &TrainingOptions::overlap)
+      .def_readwrite("fused", &TrainingOptions::fused);
+}
+
+void BindFacts(py::module_& module) {
+  using client::GroupFacts;
+  using client::TensorFacts;
+  py::native_enum<GroupFacts::Kind>(module, "OptimizerKind", "enum.Enum")
+      .value("sgd", GroupFacts::Kind::kSgd)
+      .value("derived_from_sgd", GroupFacts::Kind::kDerivedFromSgd)
+      .value("other", GroupFacts::Kind::kOther)
+      .finalize();
+  BindKeywords<GroupFacts>(module, "GroupFacts")
+      .def_readwrite("kind", &GroupFacts::kind)
+      .def_readwrite("momentum", &GroupFacts::momentum)
+      .def_readwrite("dampening", &GroupFacts::dampening)
+      .def_readwrite("nesterov", &GroupFacts::nesterov)
+      .def_readwrite("weight_decay", &GroupFacts::weight_decay)
+      .def_readwrite("maximize", &GroupFacts::maximize);
+  BindKeywords<TensorFacts>(module, "TensorFacts")
+      .def_readwrite("name", &TensorFacts::name)
+      .def_readwrite("shape", &TensorFacts::shape)
+      .def_readwrite("type", &TensorFacts::type)
+      .def_readwrite("dense", &TensorFacts::dense)
+      .def_readwrite("buffer", &TensorFacts::buffer)
+      .def_readwrite("persistent", &TensorFacts::persistent)
+      .def_readwrite("finite", &TensorFacts::finite);
+  py::class_<TensorSpec>(module, "TensorSpec").def_readonly("dtype", &TensorSpec::dtype);
+  module.def("spec_of", [](const TensorFacts& tensor) { return Check(client::SpecOf(tensor)); });
+  module.def("exchanged_type", client::ExchangedType);
+  module.def("has_momentum", [](const std::vector<GroupFacts>& groups) {
+    return client::MomentumOf(groups).present;
+  });
+  module.def("checksum", [](const std::vector<MutableTensorView>& tensors) {
+    uint32_t crc = 0;
+    for (const TensorView tensor : tensors) crc = kernels::ExtendCrc32c(crc, tensor.bytes());
+    return crc;
+  });
+}
+
 void BindGroup(py::module_& module) {
   py::class_<Group>(module, "Group")
-      .def(py::init([](std::string server, std::string job, std::optional<int> rank,
-                       std::optional<int> world_size, int min_workers, double straggler_seconds,
-                       double participation, double timeout, std::string token, bool tls,
-                       std::string tls_ca, std::string tls_cert, std::string tls_key,
-                       std::string peer_address, std::string peer_listen) {
-        return Connect(
-            {std::move(server),
-             std::move(job),
-             rank,
-             world_size,
-             min_workers,
-             straggler_seconds,
-             participation,
-             timeout,
-             {std::move(token), tls, std::move(tls_ca), std::move(tls_cert), std::move(tls_key)},
-             nullptr,
-             std::move(peer_address),
-             std::move(peer_listen)});
-      }))
+      .def(py::init(&Connect))
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("world_size", &Group::world_size)
       .def_property_readonly("awaits_all", &Group::awaits_all)
@@ -101,6 +167,7 @@ void BindGroup(py::module_& module) {
            [](Group& group, MutableTensorView values, const std::vector<int64_t>& shape) {
              Check(Unlocked([&] { return group.AllReduce(values, shape); }));
            })
+      .def("set_busy", [](Group& group, double seconds) { Check(group.SetBusy(seconds)); })
       .def("report", &Group::Report)
       .def("close", [](Group& group) {
         Unlocked([&] { group.Close(); });
@@ -127,10 +194,10 @@ py::class_<T> BindStateful(py::module_& module, const char* name) {
 
 void BindExchange(py::module_& module) {
   BindStateful<Exchange>(module, "Exchange")
-      .def(py::init([](Group& group, const LayoutTuples& layout, const TrainingOptions& options) {
+      .def(py::init([](Group& group, const Layout& layout, const TrainingOptions& options) {
         const Recipe recipe = Check(ChooseRecipe(options, {}));
-        return Check(Exchange::Create(group, options.name,
-                                      {ExchangeKind::kReduce, ToLayout(layout), recipe}));
+        return Check(
+            Exchange::Create(group, options.name, {ExchangeKind::kReduce, layout, recipe}));
       }))
       .def_property_readonly("round", &Exchange::round)
       .def_property_readonly("unfinished", &Exchange::unfinished)
@@ -139,17 +206,37 @@ void BindExchange(py::module_& module) {
              return py::bytes(View(exchange.residual(tensor)).bytes());
            })
       .def("weights_sha256", &Exchange::WeightsSha256, py::call_guard<py::gil_scoped_release>())
-      // Whether the round went ahead.
+      // These three say whether the round went ahead. The first asks to skip it for a bad update.
       .def("step",
-           [](Exchange& exchange, const SlotTuples& tuples, uint64_t examples, int threads) {
+           [](Exchange& exchange, const SlotTuples& tuples, uint64_t examples, int threads,
+              std::optional<uint32_t> model_checksum) {
              std::vector<Slot> slots = ToSlots(tuples);
-             const StepOptions options = {examples, !exchange.spec().stateless(), threads};
-             return !Check(Unlocked([&] { return exchange.Step(slots, options); })).skip_reason;
+             const StepOptions options = {examples, !exchange.spec().stateless(), threads,
+                                          model_checksum};
+             return !Check(Unlocked([&] {
+                       auto outcome = exchange.Step(slots, options);
+                       return IsBadUpdate(outcome.status())
+                                  ? exchange.Skip(slots, std::string(outcome.status().message()))
+                                  : outcome;
+                     })).skip_reason;
+           })
+      .def("finish",
+           [](Exchange& exchange, const SlotTuples& tuples) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             return !Check(Unlocked(
+                               [&] { return ExchangeAccess::participant(exchange).Sync(slots); }))
+                         .outcome.value()
+                         .skip_reason;
            })
       .def("skip",
            [](Exchange& exchange, const SlotTuples& tuples, const std::string& reason) {
              std::vector<Slot> slots = ToSlots(tuples);
              return !Check(Unlocked([&] { return exchange.Skip(slots, reason); })).skip_reason;
+           })
+      .def("others_skip",
+           [](Exchange& exchange) {
+             return Check(
+                 Unlocked([&] { return ExchangeAccess::participant(exchange).OthersSkip(); }));
            })
       .def("await_turn", [](Exchange& exchange, const SlotTuples& tuples, uint64_t until_round) {
         std::vector<Slot> slots = ToSlots(tuples);
@@ -159,14 +246,17 @@ void BindExchange(py::module_& module) {
 
 void BindReplica(py::module_& module) {
   BindStateful<Replica>(module, "Replica")
-      .def(py::init([](Group& group, const LayoutTuples& layout, const TrainingOptions& options,
-                       bool has_momentum, std::optional<double> plain_momentum) {
-        return Check(
-            Replica::Create(group, ToLayout(layout), options, {has_momentum, plain_momentum}));
+      .def(py::init([](Group& group, const Layout& layout, const TrainingOptions& options,
+                       const std::vector<client::GroupFacts>& groups) {
+        return Check(Replica::Create(group, layout, options, client::MomentumOf(groups)));
       }))
       .def_property_readonly("replaces_momentum", &Replica::replaces_momentum)
       .def_property_readonly("fused", &Replica::fused)
       .def_property_readonly("exchange", &Replica::exchange)
+      .def("steps_plainly",
+           [](const Replica& replica, const std::vector<client::GroupFacts>& groups) {
+             return client::StepsPlainly(groups, replica.replaces_momentum());
+           })
       // Whether it took the step.
       .def("step_fused",
            [](Replica& replica, const SlotTuples& tuples,
@@ -193,14 +283,13 @@ void BindClient(py::module_& module) {
       .value("weighted_mean", Aggregation::kWeightedMean)
       .value("vote", Aggregation::kVote)
       .finalize();
-  py::class_<TrainingOptions>(module, "TrainingOptions")
-      .def(py::init<Compressor, std::optional<Compressor>, std::optional<Aggregation>, int, double,
-                    double, std::string, bool, bool>());
   py::native_enum<Measure>(module, "Measure", "enum.Enum")
       .value("loss", Measure::kLoss)
       .value("accuracy", Measure::kAccuracy)
       .value("reward", Measure::kReward)
       .finalize();
+  BindOptions(module);
+  BindFacts(module);
   BindGroup(module);
   BindExchange(module);
   BindReplica(module);

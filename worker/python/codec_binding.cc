@@ -4,9 +4,11 @@
 #include <vector>
 
 #include "common/base/errors.h"
+#include "common/base/float_mode.h"
 #include "common/compression/bit_counts.h"
 #include "common/compression/encoded_tensor.h"
 #include "common/compression/error_feedback.h"
+#include "common/compression/settings.h"
 #include "pybind11/native_enum.h"
 #include "worker/python/binding.h"
 
@@ -51,9 +53,9 @@ void Decode(const py::buffer& data, const py::function& allocate) {
 py::object CountNominalBits(MutableTensorView values, const Compressor& compressor, bool estimate) {
   const CompressedTensor tensor =
       Check(InContext("tensor", Unlocked([&] { return CompressOnce(values, Dense()); })));
-  if (estimate && compressor.method == Method::kStc) {
+  if (const auto formula = MethodOf(compressor).estimated_bits; estimate && formula != nullptr) {
     return py::float_(
-        Unlocked([&] { return EstimatedStcBits(NonzeroIndices(tensor).size(), tensor.size); }));
+        Unlocked([&] { return formula(NonzeroIndices(tensor).size(), tensor.size); }));
   }
   return py::int_(Unlocked([&] { return NominalBits(tensor, compressor.method); }));
 }
@@ -65,9 +67,30 @@ py::bytes EncodeWithFeedback(ErrorFeedback& feedback, MutableTensorView values, 
                        [&] { return InContext("update", feedback.Compress({values}, round)); });
 }
 
+Compressor MakeCompressor(std::string_view method, const py::kwargs& settings) {
+  Compressor compressor = {Check(ParseMethod(method))};
+  for (const Setting& setting : CompressorSettings()) {
+    const py::str name(setting.name);
+    if (settings.contains(name)) setting.set(compressor, settings[name].cast<double>());
+  }
+  Check(Validate(compressor));
+  return compressor;
+}
+
+// `function`, with the module's spare buffers and in the floating-point mode of the server.
+template <typename Result, typename... Arguments>
+auto CodecCall(const BufferPool& pool, Result (*function)(Arguments...)) {
+  return [pool, function](Arguments... arguments) {
+    const BufferPool::Scope buffers(pool);
+    const DefaultFloatMode mode;
+    return function(arguments...);
+  };
+}
+
 }  // namespace
 
 void BindCodec(py::module_& module) {
+  const BufferPool pool;
   py::native_enum<DType>(module, "DType", "enum.Enum")
       .value("float32", DType::kFloat32)
       .value("float64", DType::kFloat64)
@@ -80,29 +103,15 @@ void BindCodec(py::module_& module) {
         return MutableTensorView{std::bit_cast<void*>(address), size, dtype};
       }));
   py::class_<Compressor>(module, "Compressor")
-      .def(py::init([](std::string_view method, double density, double sample_fraction,
-                       int value_bits, double momentum, double clip_norm, int64_t warmup_rounds) {
-             const Compressor compressor = {Check(ParseMethod(method)),
-                                            density,
-                                            sample_fraction,
-                                            value_bits,
-                                            momentum,
-                                            clip_norm,
-                                            warmup_rounds};
-             Check(Validate(compressor));
-             return compressor;
-           }),
-           py::arg("method"), py::arg("density") = 1, py::arg("sample_fraction") = 1,
-           py::arg("value_bits") = 32, py::arg("momentum") = 0, py::arg("clip_norm") = 0,
-           py::arg("warmup_rounds") = 0)
+      .def(py::init(&MakeCompressor))
       .def_readonly("density", &Compressor::density)
       .def_readonly("momentum", &Compressor::momentum);
-  module.def("encode", Encode);
-  module.def("decode", Decode);
-  module.def("nominal_bits", CountNominalBits);
+  module.def("encode", CodecCall(pool, Encode));
+  module.def("decode", CodecCall(pool, Decode));
+  module.def("nominal_bits", CodecCall(pool, CountNominalBits));
   py::class_<ErrorFeedback>(module, "ErrorFeedback")
       .def(py::init<const Compressor&, size_t>())
-      .def("encode", EncodeWithFeedback)
+      .def("encode", CodecCall(pool, EncodeWithFeedback))
       .def("residual", [](const ErrorFeedback& feedback) {
         return py::bytes(View(feedback.residual()).bytes());
       });

@@ -2,7 +2,6 @@
 
 #include <typeinfo>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -20,25 +19,24 @@ namespace {
 
 namespace optim = torch::optim;
 
-OptimizerMomentum MomentumOf(const optim::Optimizer& inner) {
-  OptimizerMomentum momentum;
-  std::unordered_set<double> decays;
-  bool plain = true;
+std::vector<client::GroupFacts> FactsOf(const optim::Optimizer& inner) {
+  using Kind = client::GroupFacts::Kind;
+  std::vector<client::GroupFacts> groups;
   for (const optim::OptimizerParamGroup& group : inner.param_groups()) {
     const optim::OptimizerOptions* options = &group.options();
+    client::GroupFacts& facts = groups.emplace_back();
     if (const auto* sgd = dynamic_cast<const optim::SGDOptions*>(options)) {
-      momentum.present |= sgd->momentum() != 0;
-      plain &= sgd->dampening() == 0 && !sgd->nesterov();
-      decays.insert(sgd->momentum());
-      continue;
+      facts = {typeid(inner) == typeid(optim::SGD) ? Kind::kSgd : Kind::kDerivedFromSgd,
+               sgd->momentum(), sgd->dampening(), sgd->nesterov(), sgd->weight_decay()};
+    } else if (const auto* rms = dynamic_cast<const optim::RMSpropOptions*>(options)) {
+      facts.momentum = rms->momentum();
+    } else if (const auto* adam = dynamic_cast<const optim::AdamOptions*>(options)) {
+      facts.momentum = std::get<0>(adam->betas());
+    } else if (const auto* adamw = dynamic_cast<const optim::AdamWOptions*>(options)) {
+      facts.momentum = std::get<0>(adamw->betas());
     }
-    plain = false;
-    const auto* rms = dynamic_cast<const optim::RMSpropOptions*>(options);
-    const bool adagrad = dynamic_cast<const optim::AdagradOptions*>(options) != nullptr;
-    momentum.present |= rms != nullptr ? rms->momentum() != 0 : !adagrad;
   }
-  if (momentum.present && plain && decays.size() == 1) momentum.plain = *decays.begin();
-  return momentum;
+  return groups;
 }
 
 void StepWithoutMomentum(optim::Optimizer& inner) {
@@ -65,16 +63,19 @@ struct DistributedOptimizer::Parts {
 
   absl::Status Add(const std::string& name, const at::Tensor& tensor, Role role) {
     if (!tensor.defined() || places.contains(tensor.unsafeGetTensorImpl())) return absl::OkStatus();
-    const std::optional<DType> dtype = DTypeOf(tensor);
-    if (!dtype) {
-      return Invalid("tensor ", Quote(name), " is a ", tensor.toString(),
-                     "; gradwire takes dense tensors of real numbers");
-    }
-    if (role == Role::kBuffer && !tensor.isfinite().all().item<bool>()) return absl::OkStatus();
+    const bool buffer = role == Role::kBuffer;
+    ABSL_ASSIGN_OR_RETURN(const std::optional<TensorSpec> spec,
+                          client::SpecOf({.name = name,
+                                          .shape = tensor.sizes().vec(),
+                                          .type = std::string(TypeNameOf(tensor)),
+                                          .dense = tensor.layout() == at::kStrided,
+                                          .buffer = buffer,
+                                          .finite = !buffer || !DTypeOf(tensor) ||
+                                                    tensor.isfinite().all().item<bool>()}));
+    if (!spec) return absl::OkStatus();
     places[tensor.unsafeGetTensorImpl()] = tensors.size();
     tensors.push_back(tensor);
-    layout.push_back(
-        {name, tensor.sizes().vec(), *dtype, *dtype == DType::kInt64 ? Role::kBuffer : role});
+    layout.push_back(*spec);
     return absl::OkStatus();
   }
 
@@ -96,16 +97,12 @@ struct DistributedOptimizer::Parts {
 
   // Gives the slots their gradients, if the optimizer's step only subtracts a multiple of those.
   bool AddGradients(std::span<Slot> slots) const {
-    if (typeid(inner) != typeid(optim::SGD)) return false;
+    if (!client::StepsPlainly(FactsOf(inner), replica->replaces_momentum())) return false;
     const auto plain = [](const at::Tensor& tensor) {
       return tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
              tensor.scalar_type() == at::kFloat;
     };
     for (const optim::OptimizerParamGroup& group : inner.param_groups()) {
-      const auto& sgd = static_cast<const optim::SGDOptions&>(group.options());
-      if (sgd.weight_decay() != 0 || (sgd.momentum() != 0 && !replica->replaces_momentum())) {
-        return false;
-      }
       for (const at::Tensor& parameter : group.params()) {
         const at::Tensor& gradient = parameter.grad();
         if (!gradient.defined()) continue;
@@ -146,8 +143,8 @@ absl::StatusOr<std::unique_ptr<DistributedOptimizer>> DistributedOptimizer::Crea
   for (const auto& item : model.named_buffers()) {
     ABSL_RETURN_IF_ERROR(parts->Add(item.key(), item.value(), Role::kBuffer));
   }
-  ABSL_ASSIGN_OR_RETURN(parts->replica,
-                        Replica::Create(group, parts->layout, options, MomentumOf(inner)));
+  ABSL_ASSIGN_OR_RETURN(parts->replica, Replica::Create(group, parts->layout, options,
+                                                        client::MomentumOf(FactsOf(inner))));
   return std::unique_ptr<DistributedOptimizer>(new DistributedOptimizer(std::move(parts)));
 }
 

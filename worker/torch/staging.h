@@ -2,30 +2,24 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "ATen/core/Tensor.h"
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
 #include "gradwire/tensor.h"
+#include "worker/client/exchange/training_facts.h"
 
 namespace gradwire {
 
-// The type that a tensor is exchanged as. Every integer type and bool is widened to int64.
+// As PyTorch spells it.
+inline std::string_view TypeNameOf(const at::Tensor& tensor) {
+  return c10::getDtypeNames(tensor.scalar_type()).first;
+}
+
+// The type that a tensor is exchanged as.
 inline std::optional<DType> DTypeOf(const at::Tensor& tensor) {
-  if (tensor.layout() != at::kStrided) return std::nullopt;
-  switch (tensor.scalar_type()) {
-    case at::kFloat:
-      return DType::kFloat32;
-    case at::kDouble:
-      return DType::kFloat64;
-    case at::kHalf:
-      return DType::kFloat16;
-    case at::kBFloat16:
-      return DType::kBFloat16;
-    default:
-      return at::isIntegralType(tensor.scalar_type(), true) ? std::optional(DType::kInt64)
-                                                            : std::nullopt;
-  }
+  return tensor.layout() == at::kStrided ? client::ExchangedType(TypeNameOf(tensor)) : std::nullopt;
 }
 
 inline bool IsDenseFloats(const at::Tensor& tensor) {

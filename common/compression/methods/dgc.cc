@@ -56,8 +56,9 @@ CompressedTensor CompressDgc(const Signal& signal, const Compressor& compressor,
 extern const MethodInfo kDgcMethod = {
     .method = Method::kDgc,
     .name = "dgc",
-    .sparse = true,
-    .has_momentum = true,
+    .feedback = Feedback::kResidual,
+    .settings = {"density", "sample_fraction", "value_bits", "momentum", "clip_norm",
+                 "warmup_rounds"},
     .compress = CompressDgc,
     .nominal_bits = [](const CompressedTensor& tensor) -> uint64_t {
       return 48 * NonzeroIndices(tensor).size();

@@ -24,8 +24,7 @@ CompressedTensor CompressNone(const Signal& signal, const Compressor& /*compress
 extern const MethodInfo kNoneMethod = {
     .method = Method::kNone,
     .name = "none",
-    .sparse = false,
-    .has_momentum = false,
+    .feedback = Feedback::kMissedPushes,
     .compress = CompressNone,
     .nominal_bits = [](const CompressedTensor& tensor) -> uint64_t { return 32 * tensor.size; },
 };

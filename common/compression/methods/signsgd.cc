@@ -39,8 +39,10 @@ CompressedTensor CompressSigns(const Signal& signal, const Compressor& /*compres
 extern const MethodInfo kSignSgdMethod = {
     .method = Method::kSignSgd,
     .name = "signsgd",
-    .sparse = false,
-    .has_momentum = true,
+    .feedback = Feedback::kNone,
+    .settings = {"momentum"},
+    .aggregation = Aggregation::kVote,
+    .compresses_results = true,
     .compress = CompressSigns,
     .nominal_bits = [](const CompressedTensor& tensor) -> uint64_t { return tensor.size; },
 };

@@ -34,10 +34,12 @@ uint64_t StcNominalBits(const CompressedTensor& tensor) {
 extern const MethodInfo kStcMethod = {
     .method = Method::kStc,
     .name = "stc",
-    .sparse = true,
-    .has_momentum = false,
+    .feedback = Feedback::kResidual,
+    .settings = {"density", "sample_fraction", "warmup_rounds"},
+    .compresses_results = true,
     .compress = CompressStc,
     .nominal_bits = StcNominalBits,
+    .estimated_bits = EstimatedStcBits,
 };
 
 }  // namespace gradwire

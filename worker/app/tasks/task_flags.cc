@@ -5,6 +5,7 @@
 #include "common/base/file.h"
 #include "common/compression/method.h"
 #include "common/rpc/connection_flags.h"
+#include "worker/app/train/progress.h"
 
 namespace gradwire::app {
 namespace {
@@ -174,9 +175,11 @@ absl::Status TaskFlags::Run(const std::function<bool()>& interrupted) {
   TaskSettings& settings = command.settings;
   ABSL_ASSIGN_OR_RETURN(settings.compressor.method, ParseMethod(command.compressor));
   ABSL_RETURN_IF_ERROR(Validate(Stc(command.density)));
-  if (FindMethod(settings.compressor.method)->sparse) settings.compressor.density = command.density;
+  if (FindMethod(settings.compressor.method)->sparse())
+    settings.compressor.density = command.density;
   ABSL_RETURN_IF_ERROR(ApplyTokenFile(command.token_file, settings.group));
   settings.group.interrupted = interrupted;
+  if (!settings.quiet) settings.group.on_wait = ShowWait;
   for (const std::string& path : {settings.summary, settings.regress.trace}) {
     if (!path.empty()) ABSL_RETURN_IF_ERROR(CheckWritable(path));
   }

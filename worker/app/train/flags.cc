@@ -125,7 +125,7 @@ absl::StatusOr<TrainingOptions> TrainFlags::ResolveCompression() const {
   Compressor& uplink = training.compressor;
   ABSL_ASSIGN_OR_RETURN(uplink.method, ParseMethod(compressor_));
   const Compressor usual = DefaultsOf(uplink.method).compressor;
-  const bool sparse = FindMethod(uplink.method)->sparse;
+  const bool sparse = FindMethod(uplink.method)->sparse();
   // Scripts that try each compressor pass one density to all, so the dense ones only check it.
   ABSL_RETURN_IF_ERROR(Validate(Stc(density_.value_or(1))));
   uplink.density = sparse ? density_.value_or(usual.density) : 1;
@@ -136,7 +136,7 @@ absl::StatusOr<TrainingOptions> TrainFlags::ResolveCompression() const {
     if (!down_compressor_.empty()) {
       ABSL_ASSIGN_OR_RETURN(downlink.method, ParseMethod(down_compressor_));
     }
-    if (FindMethod(downlink.method)->sparse) {
+    if (FindMethod(downlink.method)->sparse()) {
       downlink.density = density_.value_or(DefaultsOf(downlink.method).compressor.density);
       downlink.warmup_rounds = uplink.warmup_rounds;
     }

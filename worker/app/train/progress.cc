@@ -3,23 +3,21 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <iostream>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/base/clock.h"
+#include "common/base/units.h"
 #include "indicators/progress_bar.hpp"
 
 namespace gradwire::app {
 
 namespace option = indicators::option;
 
-std::string FormatBytes(uint64_t bytes) {
-  constexpr std::array kUnits = {"B", "kB", "MB", "GB", "TB"};
-  auto amount = static_cast<double>(bytes);
-  size_t unit = 0;
-  for (; amount >= 999.5 && unit + 1 < kUnits.size(); ++unit) amount /= 1000;
-  return absl::StrFormat("%.3g %s", amount, kUnits[unit]);
+void ShowWait(std::string_view text) {
+  // On a terminal the line takes the bar's place, and the bar is drawn again below it.
+  std::cout << absl::StrCat(isatty(STDOUT_FILENO) != 0 ? "\r\x1b[K" : "", text, "\n") << std::flush;
 }
 
 Progress::Progress(uint64_t rounds) : rounds_(rounds), last_shown_(SteadyNow()) {

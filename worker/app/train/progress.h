@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "absl/time/time.h"
 
@@ -30,7 +31,7 @@ class Progress {
   double losses_ = 0;
 };
 
-// For example "1.88 MB".
-std::string FormatBytes(uint64_t bytes);
+// Prints what a long wait is for.
+void ShowWait(std::string_view text);
 
 }  // namespace gradwire::app

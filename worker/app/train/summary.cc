@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/base/units.h"
 #include "nlohmann/json.hpp"
 #include "worker/app/train/progress.h"
 

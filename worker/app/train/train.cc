@@ -102,7 +102,7 @@ class TrainingRun {
       loss_sum += loss.item<double>();
       // As in federated averaging, a worker weighs as much as its data.
       const absl::Status stepped = optimizer_->Step(shard_.size()).status();
-      if (absl::IsInvalidArgument(stepped)) {
+      if (IsBadUpdate(stepped)) {
         return Refused("training diverged in round ", first_step / steps + 1, ": ",
                        stepped.message(), "; try a lower --learning-rate");
       }

@@ -1,326 +1,348 @@
 #include "worker/client/exchange/participant.h"
 
 #include <algorithm>
-#include <bit>
-#include <cfloat>
 #include <utility>
 
-#include "absl/log/check.h"
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
-#include "common/base/errors.h"
-#include "common/compression/bit_counts.h"
-#include "common/compression/method.h"
-#include "proto/convert.h"
-#include "proto/policy.h"
+#include "common/tensor/kernels.h"
 
 namespace gradwire::client {
-namespace {
 
-absl::Status OutOfTurn() { return Damaged("the server sent a message out of turn"); }
-
-// Whether any two slots share memory, as parameters that were tied through their data do.
-bool Overlap(std::span<const Slot> slots) {
-  std::vector<std::pair<uintptr_t, size_t>> extents;
-  for (const Slot& slot : slots) {
-    const std::string_view bytes = TensorView(slot.values).bytes();
-    if (!bytes.empty()) extents.emplace_back(std::bit_cast<uintptr_t>(bytes.data()), bytes.size());
-  }
-  std::ranges::sort(extents);
-  const auto meet = [](const auto& a, const auto& b) { return a.first + a.second > b.first; };
-  return std::ranges::adjacent_find(extents, meet) != extents.end();
-}
-
-}  // namespace
-
-Participant::Participant(const v1::Join& join, const std::string& exchange, ExchangeSpec spec,
-                         Meter& meter)
+Participant::Participant(const ParticipantContext& context, const std::string& exchange,
+                         ExchangeSpec spec)
     : spec_(std::move(spec)),
-      world_size_(static_cast<int>(join.policy().world_size())),
-      meter_(meter),
-      uplink_(spec_.layout, spec_.recipe.uplink, world_size_,
-              spec_.stateless() ? DBL_MAX : kMaxUpdateMagnitude) {
-  open_.set_job(join.job());
-  open_.set_exchange(exchange);
-  open_.set_generation(join.generation());
-  open_.set_rank(join.rank());
-  open_.set_incarnation(join.incarnation());
-  *open_.mutable_spec() = ToProto(spec_);
+      samples_ranks_(context.join.policy().participation() != 1),
+      meter_(context.meter),
+      buffers_(context.buffers),
+      encoder_(spec_, context.join),
+      client_(context.join, exchange, spec_, meter_),
+      transport_(context.make_transport(client_)),
+      missed_rounds_(context.timeout) {}
+
+bool Participant::unfinished() const {
+  return !ahead_ && (client_.push() || client_.fetching() || client_.has_arrivals() ||
+                     restored_.push || queued_);
 }
 
-absl::Status Participant::Sync(std::span<const MutableTensorView> model) {
+absl::Status Participant::Accept(std::span<const Slot> slots) const {
+  ABSL_RETURN_IF_ERROR(transport_->Check());
   ABSL_RETURN_IF_ERROR(diverged_);
-  if (!holds_weights()) return absl::OkStatus();
-  if (!weights_) {
-    ABSL_ASSIGN_OR_RETURN(weights_, Weights::FromModel(spec_.layout, model));
-  }
-  fetch_until_ = 0;
-  return absl::OkStatus();
+  return CheckFitsLayout(spec_.layout, ViewsOf(slots));
 }
 
 absl::Status Participant::CheckReady() const {
-  ABSL_RETURN_IF_ERROR(diverged_);
-  if (pending_) return Refused("round ", pending_->head.round(), " is unfinished; call Sync first");
-  if (standing_ != Standing::kInStep)
+  if (ahead_ || unfinished())
+    return Refused("round ", version_ + 1, " is unfinished; call Sync first");
+  if (provenance_ != Provenance::kServer)
     return Refused("the exchange is not up to date; call Sync first");
   return absl::OkStatus();
 }
 
-absl::Status Participant::Hold(v1::Push head, SharedBytes payload) {
-  head.set_round(version_ + 1);
-  head.set_digest(Crc32c(*payload));
-  PendingPush push = {std::move(head), std::move(payload), {}};
-  if (!push.head.has_skip_reason()) {
-    ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout()));
-    push.counts = CountBits(sent, layout(), spec_.recipe.uplink.method, push.payload->size());
-  }
-  pushed_round_ = version_ + 1;
-  pending_ = std::move(push);
-  return absl::OkStatus();
+bool Participant::CanFuse(std::span<const Slot> slots) const {
+  return !unfinished() && CheckFitsLayout(spec_.layout, ViewsOf(slots)).ok() &&
+         mirror_.CanFuse(slots, version_);
 }
 
-absl::Status Participant::Push(std::span<const Slot> slots, const StepOptions& options,
-                               const Layout& layout) {
-  ABSL_RETURN_IF_ERROR(CheckReady());
-  if (spec_.layout.empty()) {
-    ABSL_RETURN_IF_ERROR(ValidateLayout(layout));
-    round_layout_ = layout;
-    uplink_ = Uplink(layout, Dense(), world_size_, DBL_MAX);
-  }
-  ABSL_ASSIGN_OR_RETURN(Whole<v1::Push> push, Compress(slots, options));
-  if (spec_.layout.empty()) *push.head.mutable_layout() = ToProto(layout);
-  return Submit(std::move(push));
+void Participant::NameBase(v1::Push& head) {
+  head.set_base_version(version_);
+  const std::optional<uint32_t> checksum =
+      holds_weights() ? mirror_.weights()->BaseChecksum() : chain_checksum_;
+  if (checksum) head.set_base_checksum(*checksum);
 }
 
-absl::StatusOr<Whole<v1::Push>> Participant::Compress(std::span<const Slot> slots,
-                                                      const StepOptions& options) {
-  if (!pending_) ABSL_RETURN_IF_ERROR(CheckReady());
+absl::StatusOr<OutgoingPush> Participant::Compress(std::span<const Slot> slots,
+                                                   const StepOptions& options, ModelState& state) {
+  const bool rewinds = MethodOf(spec_.recipe.uplink).sparse() && mirror_.CanRewind(slots);
+  const uint64_t round = earlier_rounds_ + version_ + (ahead_ ? 2 : 1);
+  ABSL_ASSIGN_OR_RETURN(SharedBytes payload,
+                        encoder_.Encode(mirror_.UpdatesOf(slots, rewinds), round, options));
+  if (rewinds) mirror_.RewindAbsent(slots);
+  state = rewinds ? ModelState::kPublished : ModelState::kUnknown;
   v1::Push head;
   if (spec_.recipe.aggregation == Aggregation::kWeightedMean) head.set_examples(options.examples);
-  const bool rewinds =
-      weights_ && FindMethod(spec_.recipe.uplink.method)->sparse && !Overlap(slots);
-  std::vector<TensorUpdate> updates(slots.size());
-  for (size_t i = 0; i < slots.size(); ++i) {
-    if (!slots[i].present) continue;
-    Update update = weights_ ? weights_->ChangeOf(i, slots[i].values) : Update{slots[i].values};
-    if (rewinds) update.writable = slots[i].values;
-    if (const auto& gradient = slots[i].gradient) update = {*gradient, {}, -slots[i].rate};
-    updates[i] = {update, slots[i].rate};
-  }
-  if (options.undo_if_skipped) {
-    undo_ = uplink_.state();
-  } else {
-    undo_.reset();
-  }
-  const uint64_t round = earlier_rounds_ + version_ + (pending_ ? 2 : 1);
-  ABSL_ASSIGN_OR_RETURN(std::string payload,
-                        uplink_.Encode(updates, round, open_.rank(), options.threads));
-  for (size_t i = 0; rewinds && i < slots.size(); ++i) {
-    if (!slots[i].present) Convert(weights_->tensor(i), slots[i].values);
-  }
-  model_lacks_.reset();
-  if (rewinds) model_lacks_.emplace();
-  return Whole<v1::Push>{std::move(head), Share(std::move(payload))};
+  if (options.model_checksum && !holds_weights()) head.set_model_checksum(*options.model_checksum);
+  NameBase(head);
+  return client_.MakePush(std::move(head), std::move(payload), spec_.layout);
 }
 
-bool Participant::CanFuse(std::span<const Slot> slots) const {
-  if (!weights_ || Overlap(slots)) return false;
-  for (size_t i = 0; i < slots.size(); ++i) {
-    if (slots[i].gradient && !weights_->Resembles(i, slots[i].values, version_)) return false;
-  }
-  return true;
-}
-
-void Participant::WriteModel(std::span<const MutableTensorView> model) {
-  if (!weights_) return;
-  if (const auto lacks = std::exchange(model_lacks_, std::nullopt); !lacks) {
-    weights_->CopyTo(model);
-  } else if (!lacks->empty()) {
-    weights_->CopyChanged(*lacks, model);
-  }
-}
-
-absl::Status Participant::Submit(Whole<v1::Push> push) {
-  return Hold(std::move(push.head), std::move(push.payload));
-}
-
-void Participant::TakeBack(const Whole<v1::Push>& push) {
-  uplink_.TakeBack(DecodePayload(push.payload, layout()).value());
-}
-
-absl::Status Participant::Skip(const std::string& reason, const Layout& layout) {
-  ABSL_RETURN_IF_ERROR(CheckReady());
-  // If the request comes too late, the round's result arrives after all.
-  round_layout_ = layout;
+OutgoingPush Participant::EmptyPush(std::optional<std::string> skip_reason) {
   v1::Push head;
-  head.set_skip_reason(PlainLine(reason));
-  return Hold(std::move(head), Share(""));
+  if (skip_reason) head.set_skip_reason(PlainLine(*skip_reason));
+  NameBase(head);
+  return client_
+      .MakePush(std::move(head), skip_reason ? Share("") : encoder_.EncodeNothing(), spec_.layout)
+      .value();
 }
 
-absl::Status Participant::AwaitTurn(uint64_t until) {
+void Participant::Submit(OutgoingPush push, bool keep_payload) {
+  push.head.set_round(pushed_round_ = version_ + 1);
+  push.head.set_sequence(++sequence_);
+  client_.Push(std::move(push), MaxPayloadBytes(spec_.layout), keep_payload);
+}
+
+void Participant::RunAhead() {
+  transport_->Begin();
+  ahead_ = true;
+}
+
+void Participant::Fetch(uint64_t await_turn_until) {
+  v1::Fetch fetch;
+  fetch.set_await_turn_until(await_turn_until);
+  fetch.set_replace_weights(provenance_ == Provenance::kOtherJob);
+  if (version_ == 0) fetch.set_initial_checksum(mirror_.weights()->Checksum());
+  client_.Fetch(std::move(fetch));
+}
+
+absl::Status Participant::Wait(Call& call) {
+  while (true) {
+    ABSL_RETURN_IF_ERROR(call.timer.Without([&] { return transport_->Wait(); }));
+    if (!client_.wants_weights()) return absl::OkStatus();
+    client_.GiveWeights(Share(mirror_.weights()->Encode()));
+  }
+}
+
+absl::Status Participant::Absorb(const Whole<v1::RunResponse>& arrival,
+                                 ModelMirror::Writer& writer) {
+  const v1::RunResponse& head = arrival.head;
+  std::optional<uint32_t> checksum;
+  if (head.has_snapshot()) {
+    ABSL_ASSIGN_OR_RETURN(Weights weights, Weights::Decode(spec_.layout, arrival.bytes()));
+    writer.Replace(std::move(weights));
+    version_ = head.snapshot().version();
+  } else if (head.has_result()) {
+    if (!head.result().has_skip_reason()) {
+      ABSL_ASSIGN_OR_RETURN(const auto result, client_.DecodeResult(arrival.payload, spec_.layout));
+      writer.Apply(result);
+    }
+    version_ = head.result().round();
+    if (head.result().has_checksum()) checksum = head.result().checksum();
+  } else {
+    checksum = head.current().checksum();
+  }
+  if (!checksum || *checksum == mirror_.weights()->Checksum()) return absl::OkStatus();
+  return Damaged("rank ", client_.open().rank(), "'s weights differ from the server's after round ",
+                 version_);
+}
+
+absl::Status Participant::AbsorbAggregate(const Whole<v1::RunResponse>& arrival,
+                                          std::span<Slot> slots) {
+  version_ = arrival.head.result().round();
+  if (chain_checksum_) chain_checksum_ = ChainChecksum(*chain_checksum_, arrival.head.digest());
+  if (arrival.head.result().has_skip_reason()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const auto aggregate, client_.DecodeResult(arrival.payload, spec_.layout));
+  for (size_t i = 0; i < aggregate.size(); ++i) {
+    slots[i].present = !aggregate[i].absent();
+    Expand(aggregate[i], slots[i].values);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Participant::Settle(const AnsweredPush& answer) {
+  const v1::Result& result = *answer.result;
+  const bool repeated = result.round() <= repeats_until_ && !result.has_skip_reason();
+  if (!result.counted() && !repeated)
+    ABSL_RETURN_IF_ERROR(encoder_.TakeBack(answer.push.payload, result.has_skip_reason()));
+  if (holds_weights() || !result.expired()) return absl::OkStatus();
+  absl::Status lost = client_.SkipExpired(result);
+  version_ = client_.version();
+  chain_checksum_.reset();
+  return lost;
+}
+
+absl::Status Participant::WatchForMisses(const RoundOutcome& outcome, absl::Duration waited) {
+  if (!holds_weights() || outcome.skip_reason) return absl::OkStatus();
+  const auto verdict = missed_rounds_.Note(!outcome.counted, version_, waited, SteadyNow());
+  if (verdict == MissedRounds::Verdict::kNone) return absl::OkStatus();
+  const std::string text =
+      absl::StrCat("the last ", missed_rounds_.in_a_row(), " pushes of rank ",
+                   client_.open().rank(), " came too late, up to round ", outcome.round);
+  constexpr std::string_view kRemedy = "; use a longer straggler_seconds, or less traffic a round";
+  if (verdict == MissedRounds::Verdict::kLinkTooSlow) {
+    return OverLimit(text, ": its link is too slow for the rounds", kRemedy);
+  }
+  transport_->Tell(absl::StrCat(text, kRemedy));
+  return absl::OkStatus();
+}
+
+// It costs a pass over the residual, so it is done seldom enough to take under 1% of the time.
+void Participant::MeasureResidual() {
+  const absl::Time start = SteadyNow();
+  if (start < next_measure_ || spec_.stateless()) return;
+  double squared_norm = 0;
+  for (size_t i = 0; i < spec_.layout.size(); ++i)
+    squared_norm += kernels::SumOfSquares(residual(i));
+  meter_.MeasureResidual(client_.open().exchange(), squared_norm);
+  next_measure_ = start + std::max(absl::Milliseconds(500), 100 * (SteadyNow() - start));
+}
+
+absl::StatusOr<std::optional<RoundOutcome>> Participant::Finish(Call& call, std::span<Slot> slots,
+                                                                ModelState& state) {
+  ahead_ = false;
+  const absl::Time start = SteadyNow();
+  ABSL_RETURN_IF_ERROR(Wait(call));
+  const absl::Duration waited = SteadyNow() - start;
+  if (client_.rebased()) state = ModelState::kUnknown;
+  // What the client has handed over cannot be had again, so a failure here is for good.
+  std::vector<Whole<v1::RunResponse>> arrivals = client_.TakeArrivals();
+  ModelMirror::Writer writer(mirror_, slots, state);
+  for (Whole<v1::RunResponse>& arrival : arrivals) {
+    diverged_ = holds_weights() ? Absorb(std::exchange(arrival, {}), writer)
+                                : AbsorbAggregate(arrival, slots);
+    ABSL_RETURN_IF_ERROR(diverged_);
+  }
+  if (holds_weights()) state = writer.Finish();
+  const std::optional<AnsweredPush> answer = client_.TakeAnswer();
+  if (!answer) return std::nullopt;
+  if (!answer->result) {
+    // Another rank has replaced the first weights with its checkpoint's. What was learnt from the
+    // old ones is of no use, but the round still needs this rank.
+    const v1::Push& lost = answer->push.head;
+    encoder_.SetState(encoder_.EmptyState());
+    if (queued_) queued_ = EmptyPush();
+    if (version_ >= lost.round()) return RoundOutcome{lost.round()};
+    Submit(lost.has_skip_reason() ? EmptyPush(lost.skip_reason()) : EmptyPush());
+    return Finish(call, slots, state);
+  }
+  ABSL_RETURN_IF_ERROR(Settle(*answer));
+  MeasureResidual();
+  const RoundOutcome outcome = OutcomeOf(*answer->result);
+  ABSL_RETURN_IF_ERROR(WatchForMisses(outcome, waited));
+  return outcome;
+}
+
+// Learns how far the job and this rank have come, before anything is sent.
+absl::Status Participant::MeetServer(Call& call) {
+  if (provenance_ == Provenance::kServer || restored_.checked) return absl::OkStatus();
+  client_.Open();
+  ABSL_RETURN_IF_ERROR(Wait(call));
+  const v1::Opened& opened = client_.opened();
+  restored_.checked = true;
+  if (provenance_ == Provenance::kCheckpoint) {
+    restored_.overtaken = opened.counted_round() > std::max(version_, pushed_round_);
+  } else if (!holds_weights()) {
+    client_.SkipTo(version_ = opened.version());
+  }
+  if (!holds_weights() && !chain_checksum_ && version_ == opened.version())
+    chain_checksum_ = opened.base_checksum();
+  sequence_ = std::max(sequence_, opened.counted_sequence());
+  if (restored_.overtaken && holds_weights()) {
+    restored_.push.reset();
+    queued_.reset();
+  } else if (restored_.overtaken) {
+    repeats_until_ = opened.counted_round();
+  }
+  // Training goes on without a result only where it would have, had it not stopped.
+  restored_.ahead &= !restored_.overtaken && opened.version() <= pushed_round_;
+  if (restored_.push)
+    client_.Push(*std::exchange(restored_.push, std::nullopt), MaxPayloadBytes(spec_.layout));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, ModelState state) {
+  ABSL_RETURN_IF_ERROR(Accept(slots));
+  Call call(*this);
+  transport_->Pause();
+  ahead_ = false;
+  if (holds_weights() && !mirror_.weights()) {
+    ABSL_ASSIGN_OR_RETURN(mirror_.weights(), Weights::FromModel(spec_.layout, ViewsOf(slots)));
+  }
+  ABSL_RETURN_IF_ERROR(MeetServer(call));
+  std::optional<Weights> overtaken;
+  if (restored_.overtaken && holds_weights()) {
+    overtaken = mirror_.weights();
+    state = ModelState::kUnknown;
+  }
+  Synced synced;
+  // A process that was stopped within StepAhead completes that call. Otherwise Sync starts no
+  // round.
+  if (queued_ && restored_.ahead) {
+    ABSL_ASSIGN_OR_RETURN(synced.outcome, Finish(call, slots, state));
+    Submit(*std::exchange(queued_, std::nullopt));
+  } else if (queued_) {
+    ABSL_RETURN_IF_ERROR(encoder_.TakeBack(std::exchange(queued_, std::nullopt)->payload));
+  }
+  if (restored_.ahead && client_.push()) {
+    state = ModelMirror::Writer(mirror_, slots, state).Finish();
+    RunAhead();
+  } else {
+    holds_weights() ? Fetch() : client_.Open();
+    ABSL_ASSIGN_OR_RETURN(synced.outcome, Finish(call, slots, state));
+  }
+  // What the later process sent came out of this residual, and must not be sent twice. The entries
+  // that it sent are among those whose weights have changed since.
+  for (size_t i = 0; overtaken && i < spec_.layout.size(); ++i) {
+    encoder_.state().ClearWhereChanged(i, overtaken->tensor(i), mirror_.weights()->tensor(i));
+  }
+  provenance_ = Provenance::kServer;
+  restored_ = {};
+  synced.kept_local_steps = state == ModelState::kLocalSteps;
+  return synced;
+}
+
+absl::StatusOr<RoundOutcome> Participant::Step(std::span<Slot> slots, const StepOptions& options) {
+  ABSL_RETURN_IF_ERROR(Accept(slots));
+  ABSL_RETURN_IF_ERROR(CheckReady());
+  Call call(*this);
+  ModelState state = ModelState::kUnknown;
+  ABSL_ASSIGN_OR_RETURN(OutgoingPush push, Compress(slots, options, state));
+  Submit(std::move(push), /*keep_payload=*/false);
+  ABSL_ASSIGN_OR_RETURN(const std::optional<RoundOutcome> outcome, Finish(call, slots, state));
+  return outcome.value();
+}
+
+absl::StatusOr<std::optional<RoundOutcome>> Participant::StepAhead(std::span<Slot> slots,
+                                                                   const StepOptions& options) {
+  ABSL_RETURN_IF_ERROR(Accept(slots));
+  if (!holds_weights() || options.undo_if_skipped || samples_ranks_) {
+    return Invalid("overlap needs a weights exchange in which every rank takes part in each round");
+  }
+  if (!ahead_) ABSL_RETURN_IF_ERROR(CheckReady());
+  Call call(*this);
+  // First, because the update is the change from the weights that the last round is about to move.
+  ModelState state = ModelState::kUnknown;
+  ABSL_ASSIGN_OR_RETURN(queued_, Compress(slots, options, state));
+  ABSL_ASSIGN_OR_RETURN(const std::optional<RoundOutcome> before, Finish(call, slots, state));
+  Submit(*std::exchange(queued_, std::nullopt));
+  RunAhead();
+  return before;
+}
+
+absl::StatusOr<RoundOutcome> Participant::Skip(std::span<Slot> slots, const std::string& reason) {
+  ABSL_RETURN_IF_ERROR(Accept(slots));
+  if (!ahead_) ABSL_RETURN_IF_ERROR(CheckReady());
+  Call call(*this);
+  ModelState state = ModelState::kUnknown;
+  if (ahead_) ABSL_RETURN_IF_ERROR(Finish(call, slots, state).status());
+  Submit(EmptyPush(reason));
+  ABSL_ASSIGN_OR_RETURN(const std::optional<RoundOutcome> outcome, Finish(call, slots, state));
+  return outcome.value();
+}
+
+absl::Status Participant::AwaitTurn(std::span<Slot> slots, uint64_t until_round) {
+  if (!samples_ranks_) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(Accept(slots));
   ABSL_RETURN_IF_ERROR(CheckReady());
   if (!holds_weights()) return Refused("only a weights exchange samples its workers");
-  fetch_until_ = until;
-  return absl::OkStatus();
+  Call call(*this);
+  Fetch(until_round);
+  ModelState state = ModelState::kUnknown;
+  return Finish(call, slots, state).status();
 }
 
-std::optional<Whole<v1::RunRequest>> Participant::NextRequest() {
-  Whole<v1::RunRequest> request;
-  if (std::exchange(weights_wanted_, false)) {
-    request.payload = Share(weights_.value().Encode());
-    request.head.mutable_first_weights()->set_digest(Crc32c(*request.payload));
-    return request;
+absl::StatusOr<bool> Participant::OthersSkip() {
+  ABSL_RETURN_IF_ERROR(transport_->Check());
+  if (unfinished() || provenance_ != Provenance::kServer) return false;
+  Call call(*this);
+  // The result of a round that is running ahead stays with the client until the step applies it.
+  absl::Status status = Wait(call);
+  if (status.ok() && client_.rebased()) return false;
+  if (status.ok()) {
+    client_.Ready();
+    status = Wait(call);
+    client_.CancelReady();
   }
-  if (awaiting_reply_ || done()) return std::nullopt;
-  if (!opened_) {
-    *request.head.mutable_open() = open_;
-  } else if (pending_) {
-    *request.head.mutable_push() = pending_->head;
-    request.payload = pending_->payload;
-    meter_.CountPayload(Direction::kUp, pending_->counts);
-  } else {
-    v1::Fetch& fetch = *request.head.mutable_fetch();
-    fetch.set_version(version_);
-    fetch.set_await_turn_until(fetch_until_.value());
-    fetch.set_replace_weights(standing_ == Standing::kCarriedOver);
-    if (standing_ != Standing::kInStep) fetch.set_initial_checksum(weights_.value().Checksum());
-  }
-  awaiting_reply_ = true;
-  return request;
-}
-
-void Participant::Preview(const v1::RunResponse& head) {
-  const v1::Result& result = head.result();
-  if (holds_weights() && pending_ && result.counted() && result.round() == pending_->head.round()) {
-    pending_->counted = result;
-    pending_->payload = nullptr;
-  }
-}
-
-absl::Status Participant::Handle(const Whole<v1::RunResponse>& response) {
-  const v1::RunResponse& head = response.head;
-  if (!awaiting_reply_ || opened_ == head.has_opened()) return OutOfTurn();
-  if (head.has_opened()) return OnOpened(head.opened());
-  if (head.has_result()) return OnResult(head.result(), response.payload);
-  if (!catching_up()) return OutOfTurn();
-  if (head.has_send_weights()) {
-    weights_wanted_ = true;
-    return absl::OkStatus();
-  }
-  if (head.has_snapshot()) {
-    ABSL_ASSIGN_OR_RETURN(weights_, Weights::Decode(spec_.layout, response.bytes()));
-    version_ = head.snapshot().version();
-    model_lacks_.reset();
-    standing_ = Standing::kInStep;
-    return absl::OkStatus();
-  }
-  if (head.current().version() != version_) return OutOfTurn();
-  standing_ = Standing::kInStep;
-  fetch_until_.reset();
-  awaiting_reply_ = false;
-  return CheckWeights(head.current().checksum());
-}
-
-absl::Status Participant::OnOpened(const v1::Opened& opened) {
-  if (opened.version() < version_) {
-    return Refused("the server has lost rounds: it is at round ", opened.version(),
-                   " and this worker has seen round ", version_);
-  }
-  if (standing_ == Standing::kRestored) {
-    // A later process of this rank has pushed since the state was saved.
-    if (opened.counted_round() > std::max(version_, pushed_round_)) {
-      pending_.reset();
-      if (holds_weights()) {
-        // What it sent came out of this residual, and must not be sent twice.
-        uplink_.state() = CompressorState(spec_.layout, spec_.recipe.uplink);
-      } else {
-        version_ = opened.version();
-      }
-    }
-    standing_ = Standing::kInStep;
-  } else if (standing_ != Standing::kInStep && !holds_weights()) {
-    version_ = opened.version();
-    standing_ = Standing::kInStep;
-  }
-  opened_ = true;
-  awaiting_reply_ = false;
-  return absl::OkStatus();
-}
-
-absl::Status Participant::OnResult(const v1::Result& result, const SharedBytes& payload) {
-  if (result.round() != version_ + 1 || (!pending_ && !fetch_until_)) return OutOfTurn();
-  if (!result.expired()) ABSL_RETURN_IF_ERROR(Apply(result, payload));
-  if (!pending_) return diverged_;
-  ABSL_RETURN_IF_ERROR(SettlePush(result));
-  awaiting_reply_ = false;
-  if (holds_weights()) {
-    if (!fetch_until_ && (result.expired() || result.newer_rounds() > 0)) fetch_until_ = 0;
-  } else if (result.expired()) {
-    version_ = result.round() + result.newer_rounds();
-    return Refused("this worker is ", result.newer_rounds(), " rounds behind, and the server no ",
-                   "longer has the result of round ", result.round());
-  }
-  return diverged_;
-}
-
-absl::Status Participant::Apply(const v1::Result& result, const SharedBytes& payload) {
-  aggregate_.clear();
-  if (!result.has_skip_reason()) {
-    ABSL_ASSIGN_OR_RETURN(auto tensors, DecodePayload(payload, layout()));
-    meter_.CountPayload(Direction::kDown, CountBits(tensors, layout(), spec_.recipe.downlink.method,
-                                                    payload->size()));
-    if (weights_) {
-      weights_->Apply(tensors);
-      const bool rewound = model_lacks_ && model_lacks_->empty();
-      model_lacks_ = rewound ? std::optional(std::move(tensors)) : std::nullopt;
-    } else {
-      aggregate_ = std::move(tensors);
-    }
-  }
-  version_ = result.round();
-  standing_ = Standing::kInStep;
-  if (weights_ && result.has_checksum()) CheckWeights(result.checksum()).IgnoreError();
-  return absl::OkStatus();
-}
-
-absl::Status Participant::SettlePush(const v1::Result& result) {
-  const PendingPush push = std::exchange(pending_, std::nullopt).value();
-  outcome_ = {result.round(), result.counted(), static_cast<int>(result.contributors())};
-  if (result.has_skip_reason()) outcome_.skip_reason = result.skip_reason();
-  meter_.Update([&](Stats& stats) {
-    ++stats.rounds;
-    if (!result.counted())
-      ++(result.has_skip_reason() ? stats.skipped_rounds : stats.missed_rounds);
-  });
-  if (result.counted() || push.head.has_skip_reason() || spec_.stateless()) return absl::OkStatus();
-  if (result.has_skip_reason() && undo_) {
-    std::swap(uplink_.state(), *undo_);
-    return absl::OkStatus();
-  }
-  ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout()));
-  uplink_.TakeBack(sent);
-  return absl::OkStatus();
-}
-
-absl::Status Participant::CheckWeights(uint32_t checksum) {
-  if (weights_.value().Checksum() != checksum) {
-    diverged_ = Damaged("this worker's weights differ from the server's after round ", version_);
-  }
-  return diverged_;
-}
-
-void Participant::Disconnect() {
-  opened_ = awaiting_reply_ = weights_wanted_ = false;
-  if (pending_ && pending_->counted) {
-    CHECK_OK(SettlePush(v1::Result(*pending_->counted)));
-    fetch_until_ = 0;
-  }
-}
-
-void Participant::Abandon() {
-  pending_.reset();
-  standing_ = Standing::kNew;
-  Disconnect();
+  ABSL_RETURN_IF_ERROR(status);
+  return client_.asked_to_skip();
 }
 
 }  // namespace gradwire::client

@@ -1,138 +1,146 @@
-// The worker's side of the exchange protocol, as a state machine that does no I/O. The caller gives
-// it a task, then passes messages between it and the server until it is done().
+// A worker's part in one exchange. It takes updates from the model mirror to the encoder and the
+// round client, and results back. All that it applies, it applies on the caller's thread and at a
+// point that the caller's calls decide, so the timing of the network changes no bit.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/round/uplink.h"
-#include "common/round/weights.h"
-#include "common/rpc/chunks.h"
-#include "gradwire/compression.h"
-#include "gradwire/exchange.h"
-#include "gradwire/v1/exchange.pb.h"
-#include "gradwire/v1/jobs.pb.h"
-#include "worker/client/session/meter.h"
+#include "worker/client/exchange/missed_rounds.h"
+#include "worker/client/exchange/model_mirror.h"
+#include "worker/client/exchange/transport.h"
+#include "worker/client/exchange/update_encoder.h"
+#include "worker/client/session/call_scope.h"
 
 namespace gradwire::client {
 
-// Not thread-safe.
+// What a participant works with. The references outlive it.
+struct ParticipantContext {
+  v1::Join join;  // With the rank and generation that the server gave.
+  Meter& meter;
+  const BufferPool& buffers;
+  absl::Duration timeout;
+  MakeTransport make_transport;
+};
+
+// The calls are Exchange's, which has their contracts. Not thread-safe.
 class Participant {
  public:
-  // `join` has the rank and generation that the server gave. Requires a valid spec.
-  Participant(const v1::Join& join, const std::string& exchange, ExchangeSpec spec, Meter& meter);
+  struct Synced {
+    std::optional<RoundOutcome> outcome;  // Of a round that it finished.
+    bool kept_local_steps = false;
+  };
 
-  // Tasks. An error changes nothing.
-  // Gets up to date. `model` gives the first weights, unless state was loaded.
-  absl::Status Sync(std::span<const MutableTensorView> model);
-  // Compresses once; the same bytes are sent however often the stream breaks. `layout` is for an
-  // exchange that has none.
-  absl::Status Push(std::span<const Slot> slots, const StepOptions& options,
-                    const Layout& layout = {});
-  // Push in two halves, between which the last round can finish. A push that is not submitted must
-  // be taken back.
-  absl::StatusOr<Whole<v1::Push>> Compress(std::span<const Slot> slots, const StepOptions& options);
-  absl::Status Submit(Whole<v1::Push> push);
-  void TakeBack(const Whole<v1::Push>& push);
-  absl::Status Skip(const std::string& reason, const Layout& layout = {});
-  // Gets up to date once this worker is sampled, or the exchange has finished `until` rounds.
-  absl::Status AwaitTurn(uint64_t until);
+  // Requires a valid spec with a layout.
+  Participant(const ParticipantContext& context, const std::string& exchange, ExchangeSpec spec);
 
-  bool done() const { return opened_ && !pending_ && !fetch_until_; }
-  // The message to send now, if it is this side's turn.
-  std::optional<Whole<v1::RunRequest>> NextRequest();
-  // Sees a response's head before its payload has arrived. A push that it shows to be counted is
-  // freed, so that a dense push and its result are never both in memory. If the stream then breaks,
-  // the result is fetched instead.
-  void Preview(const v1::RunResponse& head);
-  // After an error, start a new stream.
-  absl::Status Handle(const Whole<v1::RunResponse>& response);
-  // The stream is gone, and the next request opens a new one.
-  void Disconnect();
-  // Gives up the unfinished round of a stateless exchange.
-  void Abandon();
-
-  // Whether a push awaits its result.
-  bool pushing() const { return pending_.has_value(); }
-  // Whether the next result or snapshot is catching up, rather than a round or the first weights.
-  bool catching_up() const { return !pending_ && fetch_until_; }
-  uint64_t version() const { return version_; }
-  const ExchangeSpec& spec() const { return spec_; }
-  // The exchange's, or else the last push's.
-  const Layout& layout() const { return spec_.layout.empty() ? round_layout_ : spec_.layout; }
-  const std::optional<Weights>& weights() const { return weights_; }
-  const Uplink& uplink() const { return uplink_; }
-  const RoundOutcome& outcome() const { return outcome_; }
-  // See Exchange.
+  // With kLocalSteps, the model keeps what it has beyond the published weights, unless that has
+  // been pushed by a later process of this rank.
+  absl::StatusOr<Synced> Sync(std::span<Slot> slots, ModelState state = ModelState::kUnknown);
+  absl::StatusOr<RoundOutcome> Step(std::span<Slot> slots, const StepOptions& options);
+  absl::StatusOr<std::optional<RoundOutcome>> StepAhead(std::span<Slot> slots,
+                                                        const StepOptions& options);
+  absl::StatusOr<RoundOutcome> Skip(std::span<Slot> slots, const std::string& reason);
+  absl::Status AwaitTurn(std::span<Slot> slots, uint64_t until_round);
+  // Waits until every rank has an update for the next round, and says whether one has asked to skip
+  // it. A rank that has pushed counts as having one, so a rank that is restarted can always ask
+  // again.
+  absl::StatusOr<bool> OthersSkip();
+  // The error with which a round that is running ahead has failed, if it has.
+  absl::Status Poll() { return transport_->Poll(); }
   bool CanFuse(std::span<const Slot> slots) const;
-  // Overwrites the model with the published weights, if there are any. Compress has often done most
-  // of that; call ForgetModel if the model may have changed since.
-  void WriteModel(std::span<const MutableTensorView> model);
-  void ForgetModel() { model_lacks_.reset(); }
-  // The last round's aggregate, in a reduce exchange.
-  std::vector<CompressedTensor> TakeAggregate() { return std::exchange(aggregate_, {}); }
 
-  // In participant_state.cc. After LoadState, Sync.
-  std::string SaveState() const;
+  // The number of results that have been applied.
+  uint64_t version() const { return version_; }
+  bool ahead() const { return ahead_; }
+  bool unfinished() const;
+  const ExchangeSpec& spec() const { return spec_; }
+  const std::optional<Weights>& weights() const { return mirror_.weights(); }
+  std::span<const float> residual(size_t tensor) const {
+    return encoder_.state().feedback.at(tensor).residual();
+  }
+
+  // In participant_state.cc.
+  std::string SaveState();
   absl::Status LoadState(std::string_view bytes, OtherJob other_job);
 
  private:
-  // How this worker's version and weights relate to the server's.
-  enum class Standing : uint8_t {
-    kNew,          // It has only its own weights.
-    kCarriedOver,  // It has the weights of another job, which are to be this one's first.
-    kRestored,     // It has an earlier process's state, which may be out of date.
-    kInStep,
+  // Where this worker's version and weights come from.
+  enum class Provenance : uint8_t {
+    kOwn,         // It has only its own weights.
+    kOtherJob,    // It has the weights of another job, which are to be this one's first.
+    kCheckpoint,  // It has an earlier process's state, which may be out of date.
+    kServer,
   };
 
-  struct PendingPush {
-    v1::Push head;
-    SharedBytes payload;
-    BitCounts counts;
-    std::optional<v1::Result> counted = std::nullopt;  // Set by Preview, in place of the payload.
+  // What LoadState brought, until Sync has made it good.
+  struct Restored {
+    std::optional<OutgoingPush> push;
+    bool ahead = false;
+    bool checked = false;    // Whether the server has said how far this rank has come,
+    bool overtaken = false;  // and whether a later process of it has pushed since.
+  };
+
+  // Spans one of the public calls.
+  struct Call {
+    explicit Call(Participant& participant)
+        : scope(participant.meter_, participant.buffers_), timer(participant.meter_) {}
+    CallScope scope;
+    CodecTimer timer;
   };
 
   bool holds_weights() const { return spec_.kind == ExchangeKind::kWeights; }
+  absl::Status Accept(std::span<const Slot> slots) const;
   absl::Status CheckReady() const;
-  absl::Status Hold(v1::Push head, SharedBytes payload);
-  absl::Status OnOpened(const v1::Opened& opened);
-  absl::Status OnResult(const v1::Result& result, const SharedBytes& payload);
-  absl::Status Apply(const v1::Result& result, const SharedBytes& payload);
-  absl::Status SettlePush(const v1::Result& result);
-  absl::Status CheckWeights(uint32_t checksum);
+  absl::Status MeetServer(Call& call);
+  // Compresses once. `state` becomes the model's.
+  absl::StatusOr<OutgoingPush> Compress(std::span<const Slot> slots, const StepOptions& options,
+                                        ModelState& state);
+  OutgoingPush EmptyPush(std::optional<std::string> skip_reason = std::nullopt);
+  void NameBase(v1::Push& head);
+  void Submit(OutgoingPush push, bool keep_payload = true);
+  void RunAhead();
+  void Fetch(uint64_t await_turn_until = 0);
 
-  v1::Open open_;
-  ExchangeSpec spec_;
-  int world_size_;
+  absl::Status Wait(Call& call);
+  // Waits for the client's tasks, applies what has arrived, and settles the push if there was one.
+  absl::StatusOr<std::optional<RoundOutcome>> Finish(Call& call, std::span<Slot> slots,
+                                                     ModelState& state);
+  absl::Status Absorb(const Whole<v1::RunResponse>& arrival, ModelMirror::Writer& writer);
+  absl::Status AbsorbAggregate(const Whole<v1::RunResponse>& arrival, std::span<Slot> slots);
+  absl::Status Settle(const AnsweredPush& answer);
+  absl::Status WatchForMisses(const RoundOutcome& outcome, absl::Duration waited);
+  void MeasureResidual();
+
+  const ExchangeSpec spec_;
+  const bool samples_ranks_;
   Meter& meter_;
+  const BufferPool& buffers_;
+  UpdateEncoder encoder_;
+  ModelMirror mirror_;
+  RoundClient client_;
+  const std::unique_ptr<Transport> transport_;
 
-  Standing standing_ = Standing::kNew;
+  Provenance provenance_ = Provenance::kOwn;
+  Restored restored_;
   uint64_t version_ = 0;
+  std::optional<uint32_t> chain_checksum_;  // In a reduce exchange, if it is known.
+  uint64_t sequence_ = 0;
   uint64_t pushed_round_ = 0;
-  uint64_t earlier_rounds_ = 0;
-  std::optional<Weights> weights_;
-  Uplink uplink_;
-  std::optional<CompressorState>
-      undo_;  // The uplink's state before the last push, if that asked for it.
-  Layout round_layout_;
+  uint64_t earlier_rounds_ = 0;  // Under other jobs, which count towards warm-up.
+  // A reduce exchange that was restored repeats the rounds up to this one, which had its pushes
+  // already.
+  uint64_t repeats_until_ = 0;
+  bool ahead_ = false;
+  std::optional<OutgoingPush> queued_;  // By StepAhead, while the round before is unfinished.
   absl::Status diverged_;
 
-  // The task.
-  std::optional<PendingPush> pending_;
-  std::optional<uint64_t> fetch_until_;
-  RoundOutcome outcome_;
-  std::vector<CompressedTensor> aggregate_;
-  // Set while the model differs from the published weights by this result at most.
-  std::optional<std::vector<CompressedTensor>> model_lacks_;
-
-  // The stream.
-  bool opened_ = false;
-  bool awaiting_reply_ = false;
-  bool weights_wanted_ = false;
+  MissedRounds missed_rounds_;
+  absl::Time next_measure_ = absl::InfinitePast();
 };
 
 }  // namespace gradwire::client

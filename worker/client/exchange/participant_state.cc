@@ -1,5 +1,5 @@
 // A participant's saved state. Its parts: the record, the published weights, the payload of an
-// unfinished push, and then the uplink's state.
+// unfinished push, the encoder's state, and the payload of a queued push if there is one.
 #include "absl/status/status_macros.h"
 #include "common/base/archive.h"
 #include "common/base/errors.h"
@@ -14,38 +14,56 @@ constexpr ArchiveFormat kWorkerStateFormat = {"GWX", 1, "worker state"};
 
 }  // namespace
 
-std::string Participant::SaveState() const {
+// What has arrived and has not been applied is left out, and asked for again after loading. The
+// state therefore does not depend on how far the I/O thread has come.
+std::string Participant::SaveState() {
+  transport_->Pause();
+  const v1::Open& open = client_.open();
+  const std::optional<OutgoingPush>& pending = restored_.push ? restored_.push : client_.push();
   stored::v1::Worker worker;
-  *worker.mutable_spec() = open_.spec();
+  *worker.mutable_spec() = open.spec();
   // Weights that the server has not confirmed belong to no job yet.
-  const bool confirmed = standing_ == Standing::kInStep || standing_ == Standing::kRestored;
-  worker.set_generation(confirmed ? open_.generation() : 0);
-  worker.set_rank(open_.rank());
+  const bool confirmed =
+      provenance_ == Provenance::kServer || provenance_ == Provenance::kCheckpoint;
+  worker.set_generation(confirmed ? open.generation() : 0);
+  worker.set_rank(open.rank());
   worker.set_version(version_);
   worker.set_earlier_rounds(earlier_rounds_);
   worker.set_pushed_round(pushed_round_);
-  if (pending_) *worker.mutable_pending() = pending_->head;
+  worker.set_sequence(sequence_);
+  if (chain_checksum_) worker.set_base_checksum(*chain_checksum_);
+  worker.set_ahead(ahead_ || restored_.ahead || queued_);
+  if (pending) *worker.mutable_pending() = pending->head;
+  worker.set_pending_counted(pending && !pending->payload);
+  if (queued_) *worker.mutable_queued() = queued_->head;
   const std::string record = worker.SerializeAsString();
-  const std::string weights = weights_ ? weights_->Encode() : "";
+  const std::string weights = mirror_.weights() ? mirror_.weights()->Encode() : "";
   std::vector<std::string_view> parts = {record, weights, ""};
-  if (pending_) parts[2] = *pending_->payload;
-  for (std::string_view part : uplink_.state().Parts()) parts.push_back(part);
-  return WriteArchive(kWorkerStateFormat, parts);
+  if (pending && pending->payload) parts[2] = *pending->payload;
+  for (std::string_view part : encoder_.state().Parts()) parts.push_back(part);
+  if (queued_) parts.push_back(*queued_->payload);
+  std::string state = WriteArchive(kWorkerStateFormat, parts);
+  if (ahead_ && transport_->Check().ok()) transport_->Begin();
+  return state;
 }
 
 absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) {
+  ABSL_RETURN_IF_ERROR(transport_->Check());
+  const DefaultFloatMode float_mode;
   ABSL_ASSIGN_OR_RETURN(const auto parts, ReadArchive(kWorkerStateFormat, bytes));
   stored::v1::Worker worker;
-  if (parts.size() < 3 || !worker.ParseFromString(parts[0])) {
+  if (parts.size() < 3 || !worker.ParseFromString(parts[0]) ||
+      (worker.has_queued() && parts.size() < 4)) {
     return Damaged("the worker state is unreadable");
   }
   ABSL_ASSIGN_OR_RETURN(const ExchangeSpec saved, FromProto(worker.spec()));
   if (const absl::Status same = CheckSameSpec(saved, spec_); !same.ok()) {
     return Refused("this worker does not match its saved state: ", same.message());
   }
-  const bool same_job = worker.generation() == open_.generation();
+  const v1::Open& open = client_.open();
+  const bool same_job = worker.generation() == open.generation();
   if (!same_job && worker.generation() != 0 && other_job == OtherJob::kRefuse) {
-    return Refused("the state was saved in a run of job ", Quote(open_.job()),
+    return Refused("the state was saved in a run of job ", Quote(open.job()),
                    " that the server does not have: it came back without its state, or the job was "
                    "deleted or restarted");
   }
@@ -54,30 +72,51 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
     ABSL_ASSIGN_OR_RETURN(weights, Weights::Decode(spec_.layout, parts[1]));
   }
   // Another rank's residual is that rank's to send, and would otherwise be counted twice.
-  const bool own = worker.rank() == open_.rank();
-  CompressorState state(spec_.layout, spec_.recipe.uplink);
-  if (own) ABSL_RETURN_IF_ERROR(state.Restore(std::span(parts).subspan(3)));
-  const bool pending = own && worker.has_pending();
-  std::vector<CompressedTensor> unfinished;
-  if (pending && !worker.pending().has_skip_reason()) {
-    ABSL_ASSIGN_OR_RETURN(unfinished, DecodePayload(parts[2], spec_.layout));
+  const bool own = worker.rank() == open.rank();
+  CompressorState state = encoder_.EmptyState();
+  std::optional<OutgoingPush> pending;
+  std::optional<OutgoingPush> queued;
+  if (own)
+    ABSL_RETURN_IF_ERROR(
+        state.Restore(std::span(parts).subspan(3, parts.size() - (worker.has_queued() ? 4 : 3))));
+  if (own && worker.pending_counted()) {
+    pending = {worker.pending(), nullptr};
+  } else if (own && worker.has_pending()) {
+    ABSL_ASSIGN_OR_RETURN(
+        pending, client_.MakePush(worker.pending(), Share(std::string(parts[2])), spec_.layout));
+  }
+  if (own && worker.has_queued()) {
+    ABSL_ASSIGN_OR_RETURN(
+        queued, client_.MakePush(worker.queued(), Share(std::string(parts.back())), spec_.layout));
   }
 
-  uplink_.state() = std::move(state);
-  weights_ = std::move(weights);
+  transport_->Disconnect();
+  encoder_.SetState(std::move(state));
+  mirror_.weights() = std::move(weights);
   version_ = same_job ? worker.version() : 0;
   pushed_round_ = same_job ? worker.pushed_round() : 0;
+  sequence_ = same_job && own ? worker.sequence() : 0;
   earlier_rounds_ = worker.earlier_rounds() + (same_job ? 0 : worker.version());
-  standing_ = same_job              ? Standing::kRestored
-              : earlier_rounds_ > 0 ? Standing::kCarriedOver
-                                    : Standing::kNew;
+  chain_checksum_ =
+      same_job && worker.has_base_checksum() ? std::optional(worker.base_checksum()) : std::nullopt;
+  provenance_ = same_job              ? Provenance::kCheckpoint
+                : earlier_rounds_ > 0 ? Provenance::kOtherJob
+                                      : Provenance::kOwn;
+  repeats_until_ = 0;
+  ahead_ = false;
   diverged_ = absl::OkStatus();
-  pending_.reset();
-  fetch_until_.reset();
-  Disconnect();
-  undo_.reset();
-  if (pending && same_job) return Hold(worker.pending(), Share(std::string(parts[2])));
-  uplink_.TakeBack(unfinished);
+  client_.Reset(version_);
+  restored_ = {};
+  queued_.reset();
+  if (same_job) {
+    restored_ = {std::move(pending), own && worker.ahead()};
+    queued_ = std::move(queued);
+    return absl::OkStatus();
+  }
+  for (const auto& unsent : {pending, queued}) {
+    if (unsent && !unsent->head.has_skip_reason())
+      ABSL_RETURN_IF_ERROR(encoder_.TakeBack(unsent->payload));
+  }
   return absl::OkStatus();
 }
 

@@ -6,8 +6,10 @@
 #include "absl/status/status_macros.h"
 #include "common/base/archive.h"
 #include "common/base/errors.h"
-#include "common/tensor/tensor.h"
+#include "common/compression/method.h"
 #include "gradwire/stored/v1/stored.pb.h"
+#include "worker/client/exchange/exchange_access.h"
+#include "worker/client/exchange/participant.h"
 #include "worker/client/session/group_access.h"
 #include "worker/client/session/session.h"
 
@@ -23,12 +25,13 @@ absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMom
     return Invalid("local_steps must be at least 1, not ", options.local_steps);
   }
   Compressor uplink = options.compressor;
+  ABSL_RETURN_IF_ERROR(Validate(uplink));
   if (uplink.momentum != 0 && momentum.present) {
     return Invalid("momentum is set in both the compressor and the optimizer, and would be ",
                    "applied twice; set it in one of them");
   }
   // Masking would leave no momentum at a density of 1, and local steps need theirs between rounds.
-  if (uplink.method == Method::kDgc && uplink.density < 1 && options.local_steps == 1) {
+  if (MethodOf(uplink).Has("momentum") && uplink.density < 1 && options.local_steps == 1) {
     uplink.momentum = momentum.plain.value_or(uplink.momentum);
   }
   Recipe recipe = RecipeFor(uplink);
@@ -36,7 +39,7 @@ absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMom
   recipe.outer_rate = options.outer_rate;
   recipe.outer_momentum = options.outer_momentum;
   // Only a plain vote can be sent back as signs.
-  if (recipe.downlink.method == Method::kSignSgd &&
+  if (MethodOf(recipe.downlink).sends_signs() &&
       (recipe.aggregation != Aggregation::kVote || recipe.has_outer_step())) {
     recipe.downlink = Dense();
   }
@@ -75,19 +78,10 @@ void Replica::ForgetSteps() {
 }
 
 absl::Status Replica::Sync(std::span<Slot> model) {
-  std::vector<Tensor> local;
-  if (steps_ > 0) {
-    for (const Slot& slot : model) {
-      Convert(slot.values, local.emplace_back(slot.values.size, slot.values.dtype).mutable_view());
-    }
-  }
-  const uint64_t round = exchange_->round();
-  ABSL_RETURN_IF_ERROR(exchange_->Sync(model));
-  if (exchange_->round() != round) {
-    ForgetSteps();
-  } else {
-    for (size_t i = 0; i < local.size(); ++i) Convert(local[i].view(), model[i].values);
-  }
+  const auto state = steps_ > 0 ? client::ModelState::kLocalSteps : client::ModelState::kUnknown;
+  ABSL_ASSIGN_OR_RETURN(const auto synced,
+                        client::ExchangeAccess::participant(*exchange_).Sync(model, state));
+  if (!synced.kept_local_steps) ForgetSteps();
   return absl::OkStatus();
 }
 
@@ -99,13 +93,17 @@ absl::StatusOr<std::optional<RoundOutcome>> Replica::AfterStep(std::span<Slot> m
   // The last round was cut short, so this step started from weights that are out of date.
   if (exchange_->unfinished()) {
     ABSL_RETURN_IF_ERROR(exchange_->Sync(model));
+    ForgetSteps();
     return std::nullopt;
   }
   for (size_t i = 0; i < model.size(); ++i) {
     if (model[i].present) rates_[i] = rates_[i].value_or(0) + model[i].rate;
   }
   examples_ += examples;
-  if (++steps_ < local_steps_) return std::nullopt;
+  if (++steps_ < local_steps_) {
+    ABSL_RETURN_IF_ERROR(client::ExchangeAccess::participant(*exchange_).Poll());
+    return std::nullopt;
+  }
 
   for (size_t i = 0; i < model.size(); ++i) {
     model[i].present = rates_[i].has_value();
@@ -116,7 +114,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Replica::AfterStep(std::span<Slot> m
   using Outcome = absl::StatusOr<std::optional<RoundOutcome>>;
   Outcome outcome =
       overlap_ ? exchange_->StepAhead(model, options) : Outcome(exchange_->Step(model, options));
-  if (absl::IsInvalidArgument(outcome.status()) && !exchange_->unfinished()) {
+  if (IsBadUpdate(outcome.status())) {
     exchange_->Skip(model, std::string(outcome.status().message())).IgnoreError();
   }
   return outcome;

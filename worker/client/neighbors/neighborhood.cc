@@ -139,7 +139,7 @@ absl::Status Neighborhood::Step(v1::Letter letter,
     ABSL_RETURN_IF_ERROR(Meet({usual, false}));
   }
   Meter& meter = session_.meter();
-  const Meter::Busy busy(meter);
+  const CallScope call = session_.EnterCall();
   const absl::Time start = SteadyNow();
   absl::StatusOr<std::string> payload = encode();
   const absl::Status encoded = payload.status();

@@ -137,7 +137,8 @@ absl::StatusOr<std::vector<PeerMessage>> PeerExchange::Swap(PeerMessage mine,
   for (const topology::Mixing::Source& source : mixing.sources) {
     if (!port_) relay_receivers_.try_emplace(source.rank, session_, mailbox_, source.rank);
   }
-  Deadline deadline = session_.NewDeadline();
+  Deadline deadline = session_.NewDeadline([] { return "waiting for the neighbours' values"; });
+  session_.ExcuseBusyRanks(deadline);
   for (; step_->posted < mixing.destinations.size(); ++step_->posted) {
     const int rank = mixing.destinations[step_->posted];
     ABSL_ASSIGN_OR_RETURN(PeerSender* const sender, SenderTo(rank));
@@ -155,7 +156,8 @@ absl::StatusOr<std::vector<PeerMessage>> PeerExchange::Swap(PeerMessage mine,
 
 void PeerExchange::Flush() {
   if (unfinished()) return;
-  Deadline deadline = session_.NewDeadline();
+  Deadline deadline =
+      session_.NewDeadline([] { return "sending the last values to the neighbours"; });
   for (const auto& [rank, sender] : senders_) {
     while (!sender.AwaitBacklog(0, deadline.Slice()) && deadline.Continue()) {
       const auto live = LiveRanks(session_);

@@ -42,6 +42,7 @@ absl::StatusOr<std::vector<Experience>> ItemsOf(const Whole<v1::UseResponse>& re
 
 absl::StatusOr<Sampled> Fetch(client::TableClient& table_client, v1::UseRequest request,
                               experience::Packing packing) {
+  const BufferPool::Scope buffers(table_client.session().buffers());
   request.set_patches_first(true);
   ABSL_ASSIGN_OR_RETURN(const auto response, table_client.Call({std::move(request)}));
   ABSL_ASSIGN_OR_RETURN(const auto items, ItemsOf(response));

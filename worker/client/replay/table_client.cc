@@ -35,6 +35,8 @@ absl::Status TableClient::Connect(Connection& connection, Deadline& deadline) {
   request.mutable_open()->set_job(session_->join().job());
   request.mutable_open()->set_generation(session_->join().generation());
   request.mutable_open()->set_table(table_);
+  request.mutable_open()->set_rank(session_->join().rank());
+  request.mutable_open()->set_incarnation(session_->join().incarnation());
   ABSL_RETURN_IF_ERROR(connection.stream->Write(request, deadline));
   return connection.stream->Read(deadline).status();
 }
@@ -42,7 +44,7 @@ absl::Status TableClient::Connect(Connection& connection, Deadline& deadline) {
 absl::StatusOr<Whole<v1::UseResponse>> TableClient::Call(Whole<v1::UseRequest> request) {
   constexpr uint64_t kMaxAnswerBytes = uint64_t{1} << 36;
   ABSL_RETURN_IF_ERROR(session_->Check());
-  const Meter::Busy busy(session_->meter());
+  const CallScope call = session_->EnterCall();
   const absl::Time start = SteadyNow();
   const double wait_seconds = request.head.sample().wait_seconds();
   Connection connection = TakeConnection();
@@ -51,7 +53,12 @@ absl::StatusOr<Whole<v1::UseResponse>> TableClient::Call(Whole<v1::UseRequest> r
     request.head.mutable_change()->set_sequence(++connection.sequence);
   }
   Whole<v1::UseResponse> response;
-  const auto attempt = [&](Deadline& deadline) -> absl::Status {
+  // The server's answer to a wait that ran out says why, so this one must last a little longer.
+  const double beyond_timeout =
+      wait_seconds > 0 ? wait_seconds + 1 - session_->options().timeout_seconds : 0;
+  Deadline deadline = session_->NewDeadline([this] { return "waiting for table " + Quote(table_); },
+                                            absl::Seconds(std::max(0.0, beyond_timeout)));
+  const auto attempt = [&]() -> absl::Status {
     if (!connection.stream) ABSL_RETURN_IF_ERROR(Connect(connection, deadline));
     if (request.head.has_sample()) {
       request.head.mutable_sample()->set_wait_seconds(wait_seconds - SecondsSince(start));
@@ -60,11 +67,8 @@ absl::StatusOr<Whole<v1::UseResponse>> TableClient::Call(Whole<v1::UseRequest> r
     ABSL_ASSIGN_OR_RETURN(response, connection.stream->Receive(kMaxAnswerBytes, deadline));
     return absl::OkStatus();
   };
-  // The server's answer to a wait that ran out says why, so this one must last a little longer.
-  const double beyond_timeout = wait_seconds + 1 - session_->options().timeout_seconds;
   const absl::Status status =
-      session_->Retry(absl::Seconds(wait_seconds > 0 ? std::max(0.0, beyond_timeout) : 0), attempt,
-                      [&] { connection.stream.reset(); });
+      session_->Retry(deadline, attempt, [&] { connection.stream.reset(); });
   session_->meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
   const absl::MutexLock lock(mutex_);
   idle_.push_back(std::move(connection));

@@ -1,37 +1,15 @@
 #include "gradwire/group.h"
 
-#include <array>
+#include <tuple>
 #include <utility>
 
 #include "proto/policy.h"
-#include "worker/client/exchange/driver.h"
+#include "worker/client/exchange/all_reducer.h"
 #include "worker/client/neighbors/neighborhood.h"
 #include "worker/client/routing/group_routing.h"
 #include "worker/client/session/group_access.h"
 
 namespace gradwire {
-namespace {
-
-absl::Status ReduceOnce(client::Driver& driver, MutableTensorView values, const Layout& layout) {
-  client::Participant& participant = driver.participant();
-  ABSL_RETURN_IF_ERROR(driver.Run());
-  const absl::Status pushed =
-      driver.Timed([&] { return participant.Push(std::array{Slot{values}}, {}, layout); });
-  if (!pushed.ok()) {
-    // The other ranks are waiting, and should hear why.
-    ABSL_RETURN_IF_ERROR(participant.Skip(std::string(pushed.message()), layout));
-  }
-  const absl::Status finished = driver.Run();
-  ABSL_RETURN_IF_ERROR(pushed);
-  ABSL_RETURN_IF_ERROR(finished);
-  if (const auto& reason = participant.outcome().skip_reason) {
-    return Refused("the all-reduce was called off: ", *reason);
-  }
-  Expand(participant.TakeAggregate()[0], values);
-  return absl::OkStatus();
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Group>> Group::Connect(const GroupOptions& options) {
   ABSL_ASSIGN_OR_RETURN(auto session, client::Session::Connect(options));
@@ -40,11 +18,9 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Connect(const GroupOptions& option
 
 struct Group::Parts {
   explicit Parts(const std::shared_ptr<client::Session>& session)
-      : all_reduce(session, "all_reduce", ExchangeSpec{ExchangeKind::kReduce}),
-        routing(*session),
-        neighborhood(*session) {}
+      : all_reduce(session), routing(*session), neighborhood(*session) {}
 
-  client::Driver all_reduce;
+  client::AllReducer all_reduce;
   client::GroupRouting routing;
   client::Neighborhood neighborhood;
 };
@@ -79,12 +55,11 @@ Stats Group::stats() const { return session_->forked() ? Stats() : session_->met
 absl::Status Group::AllReduce(MutableTensorView values, std::span<const int64_t> shape) {
   ABSL_RETURN_IF_ERROR(session_->Check());
   if (values.dtype == DType::kInt64) return Invalid("all-reduce takes floating-point values");
-  const Layout layout = {{"values", {shape.begin(), shape.end()}, values.dtype}};
-  absl::Status status = ReduceOnce(parts_->all_reduce, values, layout);
-  client::Participant& participant = parts_->all_reduce.participant();
-  if (participant.pushing()) participant.Abandon();
-  return status;
+  return parts_->all_reduce.Reduce(values,
+                                   {{"values", {shape.begin(), shape.end()}, values.dtype}});
 }
+
+absl::Status Group::SetBusy(double seconds) { return session_->SetBusy(seconds); }
 
 void Group::Report(Measure measure, double value) {
   if (!session_->forked()) session_->meter().Measure(static_cast<v1::Measure>(measure), value);

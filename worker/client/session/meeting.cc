@@ -16,11 +16,16 @@ Meeting::Meeting(Session& session, v1::Topic topic) : session_(session) {
 
 absl::StatusOr<v1::MeetResponse> Meeting::Attend(v1::MeetRequest request) {
   ABSL_RETURN_IF_ERROR(session_.Check());
-  const Meter::Busy busy(session_.meter());
+  const CallScope call = session_.EnterCall();
   const absl::Time start = SteadyNow();
   request.set_known(seat_.previous().number());
   v1::MeetResponse response;
-  const auto attempt = [&](Deadline& deadline) -> absl::Status {
+  // The server keeps the time, so that all ranks get the same error; this allows for its answer.
+  constexpr absl::Duration kAnswerTime = absl::Seconds(1);
+  Deadline deadline = session_.NewDeadline(
+      [] { return "waiting for all ranks to route or to set the topology"; }, kAnswerTime);
+  session_.ExcuseBusyRanks(deadline);
+  const auto attempt = [&]() -> absl::Status {
     if (!stream_) {
       stream_ = std::make_unique<CountedStream<v1::MeetRequest, v1::MeetResponse>>(
           session_.endpoint(), session_.lease(), "/gradwire.v1.MeetingService/Meet",
@@ -31,13 +36,12 @@ absl::StatusOr<v1::MeetResponse> Meeting::Attend(v1::MeetRequest request) {
       ABSL_RETURN_IF_ERROR(stream_->Write(first, deadline));
     }
     request.set_wait_seconds(
-        static_cast<float>(session_.options().timeout_seconds - SecondsSince(start)));
+        static_cast<float>(absl::ToDoubleSeconds(deadline.remaining() - kAnswerTime)));
     ABSL_RETURN_IF_ERROR(stream_->Write(request, deadline));
     ABSL_ASSIGN_OR_RETURN(response, stream_->Read(deadline));
     return absl::OkStatus();
   };
-  // The server keeps the time, so that all ranks get the same error; this allows for its answer.
-  absl::Status status = session_.Retry(absl::Seconds(1), attempt, [&] { stream_.reset(); });
+  absl::Status status = session_.Retry(deadline, attempt, [&] { stream_.reset(); });
   session_.meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
   if (!status.ok()) {
     // The meeting may have finished unseen, and its outcome must not answer the next request.

@@ -14,18 +14,19 @@ Traffic& SideOf(Stats& stats, Direction direction) {
 
 }  // namespace
 
-Meter::Busy::Busy(Meter& meter) : meter_(meter) {
+Meter::Call::Call(Meter& meter) : meter_(meter) {
   const absl::MutexLock lock(meter_.mutex_);
   if (meter_.calls_++ > 0) return;
   meter_.stats_.compute_seconds += std::max(0.0, SecondsSince(meter_.idle_since_));
 }
 
-Meter::Busy::~Busy() {
+Meter::Call::~Call() {
   const absl::MutexLock lock(meter_.mutex_);
   if (--meter_.calls_ == 0) meter_.idle_since_ = SteadyNow();
 }
 
-void Meter::CountMessage(Direction direction, TrafficKind kind, size_t bytes) {
+void Meter::CountMessage(Direction direction, TrafficKind kind, size_t bytes,
+                         size_t framing_bytes) {
   constexpr std::array<uint64_t Traffic::*, kTrafficKinds> kCounts = {
       &Traffic::round_bytes,  &Traffic::snapshot_bytes, &Traffic::control_bytes,
       &Traffic::replay_bytes, &Traffic::routing_bytes,  &Traffic::neighbor_bytes,
@@ -33,7 +34,8 @@ void Meter::CountMessage(Direction direction, TrafficKind kind, size_t bytes) {
   const absl::MutexLock lock(mutex_);
   Traffic& traffic = SideOf(stats_, direction);
   ++traffic.messages;
-  traffic.*kCounts[static_cast<size_t>(kind)] += bytes;
+  traffic.*kCounts[static_cast<size_t>(kind)] += bytes - framing_bytes;
+  traffic.control_bytes += framing_bytes;
 }
 
 void Meter::CountPayload(Direction direction, const BitCounts& counts) {
@@ -67,6 +69,7 @@ void Meter::MeasureResidual(const std::string& exchange, double squared_norm) {
 v1::Report Meter::TakeReport() {
   const absl::MutexLock lock(mutex_);
   v1::Report report;
+  report.set_transferring(transferring_.exchange(false));
   for (const auto& [measure, mean] : std::exchange(measures_, {})) {
     v1::Measurement& measurement = *report.add_measurements();
     measurement.set_measure(measure);

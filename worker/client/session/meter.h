@@ -1,12 +1,15 @@
 // The Stats of a group, which all its parts add to, and the reports that its heartbeats carry.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <map>
 #include <string>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "common/base/clock.h"
 #include "common/rpc/traffic.h"
 #include "gradwire/stats.h"
 #include "gradwire/v1/jobs.pb.h"
@@ -17,12 +20,12 @@ namespace gradwire::client {
 class Meter {
  public:
   // Spans a call into gradwire. The time between such calls is the user's computation.
-  class Busy {
+  class Call {
    public:
-    explicit Busy(Meter& meter);
-    Busy(const Busy&) = delete;
-    Busy& operator=(const Busy&) = delete;
-    ~Busy();
+    explicit Call(Meter& meter);
+    Call(const Call&) = delete;
+    Call& operator=(const Call&) = delete;
+    ~Call();
 
    private:
     Meter& meter_;
@@ -34,7 +37,10 @@ class Meter {
     change(stats_);
   }
 
-  void CountMessage(Direction direction, TrafficKind kind, size_t bytes);
+  // `framing_bytes` of them count as control.
+  void CountMessage(Direction direction, TrafficKind kind, size_t bytes, size_t framing_bytes = 0);
+  // A long transfer has moved, which the next report says.
+  void NoteTransfer() { transferring_ = true; }
   void CountPayload(Direction direction, const BitCounts& counts);
   Stats Read() const;
 
@@ -51,6 +57,7 @@ class Meter {
     double count = 0;
   };
 
+  std::atomic<bool> transferring_ = false;
   mutable absl::Mutex mutex_;
   Stats stats_ ABSL_GUARDED_BY(mutex_);
   Stats reported_ ABSL_GUARDED_BY(mutex_);
@@ -58,6 +65,33 @@ class Meter {
   std::map<std::string, double> squared_residuals_ ABSL_GUARDED_BY(mutex_);
   int calls_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time idle_since_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
+};
+
+// Counts the time for which it lives as the codec's, but for that which is counted as waiting.
+class CodecTimer {
+ public:
+  explicit CodecTimer(Meter& meter) : meter_(meter) {}
+  CodecTimer(const CodecTimer&) = delete;
+  CodecTimer& operator=(const CodecTimer&) = delete;
+  ~CodecTimer() {
+    meter_.Update([&](Stats& stats) {
+      stats.codec_seconds += std::max(0.0, SecondsSince(start_) - waited_seconds_);
+    });
+  }
+
+  // Runs `wait`, whose time is not the codec's.
+  template <typename Wait>
+  auto Without(Wait wait) {
+    const absl::Time start = SteadyNow();
+    auto result = wait();
+    waited_seconds_ += SecondsSince(start);
+    return result;
+  }
+
+ private:
+  Meter& meter_;
+  const absl::Time start_ = SteadyNow();
+  double waited_seconds_ = 0;
 };
 
 }  // namespace gradwire::client

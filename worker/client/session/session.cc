@@ -2,7 +2,10 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <bit>
+#include <cmath>
 #include <utility>
 
 #include "common/base/errors.h"
@@ -13,7 +16,7 @@ namespace gradwire::client {
 namespace {
 
 constexpr absl::Duration kReportInterval = absl::Milliseconds(500);
-constexpr absl::Duration kFarewellTimeout = absl::Milliseconds(700);
+constexpr absl::Duration kFirstNotice = absl::Seconds(4);
 
 absl::Status UsedAfterFork() {
   return Refused(
@@ -57,7 +60,8 @@ Session::Session(GroupOptions options, Endpoint endpoint, v1::Join join)
     : options_(std::move(options)),
       endpoint_(std::move(endpoint)),
       process_(getpid()),
-      join_(std::move(join)) {}
+      join_(std::move(join)),
+      attendance_(endpoint_, meter_, join_) {}
 
 absl::StatusOr<std::shared_ptr<Session>> Session::Connect(const GroupOptions& options) {
   ABSL_ASSIGN_OR_RETURN(GroupOptions filled, WithEnvironment(options));
@@ -68,76 +72,88 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Connect(const GroupOptions& op
       new Session(std::move(filled), std::move(endpoint), std::move(join)), [](const Session* old) {
         if (!old->forked()) delete old;
       });
-
-  v1::Welcome& welcome = session->welcome_;
-  const auto attempt = [&](Deadline& deadline) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(welcome, session->Join(deadline));
-    return absl::OkStatus();
-  };
-  ABSL_RETURN_IF_ERROR(session->Retry(absl::ZeroDuration(), attempt, [] {}));
-  if (welcome.rank() >= session->join_.policy().world_size() || !(welcome.lease_seconds() > 0)) {
-    return Damaged("the server at ", session->endpoint_.address(), " gave an impossible welcome");
-  }
-  session->join_.set_rank(welcome.rank());
-  session->join_.set_generation(welcome.generation());
-  session->lease_ = absl::Seconds(welcome.lease_seconds());
+  ABSL_RETURN_IF_ERROR(session->Join());
   const absl::MutexLock lock(session->closing_);
   session->thread_ = std::thread(&Session::KeepAlive, session.get());
   return session;
 }
 
-absl::StatusOr<v1::AttendResponse> Session::Ask(const v1::AttendRequest& request,
-                                                Deadline& deadline) {
-  ABSL_RETURN_IF_ERROR(stream_->Write(request, deadline));
-  ABSL_ASSIGN_OR_RETURN(v1::AttendResponse response, stream_->Read(deadline));
-  meter_.CountMessage(Direction::kUp, TrafficKind::kControl, request.ByteSizeLong());
-  meter_.CountMessage(Direction::kDown, TrafficKind::kControl, response.ByteSizeLong());
-  return response;
-}
-
-absl::StatusOr<v1::Welcome> Session::Join(Deadline& deadline) {
-  stream_ = std::make_unique<Stream>(endpoint_, lease_, "/gradwire.v1.JobService/Attend");
-  v1::AttendRequest request;
-  *request.mutable_join() = join_;
-  ABSL_ASSIGN_OR_RETURN(const v1::AttendResponse response, Ask(request, deadline));
-  return response.welcome();
-}
-
-// A heartbeat under way when the session ends gets a moment more, so that its report arrives.
-absl::Status Session::Beat(v1::Report report) {
-  absl::Time give_up = absl::InfiniteFuture();
-  Deadline deadline(absl::InfiniteDuration(), [&] {
-    const absl::Status ended = Check();
-    if (!ended.ok()) give_up = std::min(give_up, SteadyNow() + kFarewellTimeout);
-    return SteadyNow() >= give_up ? ended : absl::OkStatus();
+absl::Status Session::Join() {
+  Deadline deadline = NewDeadline([this] {
+    return absl::StrCat("connecting to ", endpoint_.address(), ": ",
+                        attendance_.trouble().message());
   });
-  v1::AttendRequest request;
-  if (report.ByteSizeLong() > 0) *request.mutable_report() = std::move(report);
-  return Ask(request, deadline).status();
+  absl::Status fault;
+  for (int failures = 0; !attendance_.welcome();) {
+    ABSL_RETURN_IF_ERROR(attendance_.Maintain(deadline.Slice()));
+    if (std::exchange(failures, attendance_.failures()) != attendance_.failures()) {
+      // A fault counts once gRPC has failed both before and after it was seen.
+      ABSL_RETURN_IF_ERROR(fault);
+      if (std::has_single_bit(static_cast<unsigned>(failures))) fault = endpoint_.Diagnose();
+    }
+    if (attendance_.welcome() || deadline.Continue()) continue;
+    return deadline.timed_out() ? Unreachable(attendance_.trouble()) : deadline.ended();
+  }
+  join_ = attendance_.join();
+  welcome_ = *attendance_.welcome();
+  lease_ = attendance_.lease();
+  return absl::OkStatus();
 }
 
 // Never gives up on a server that is down: the user's own calls time out and say so.
 void Session::KeepAlive() {
-  const auto has_ended = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !ended_.ok(); };
+  const auto has_news = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !ended_.ok() || busy_changed_;
+  };
+  // An answer says whether others are busy, which must be known well within a timeout.
+  const absl::Duration period = std::max(
+      std::min(lease_, absl::Seconds(options_.timeout_seconds)) / 4, absl::Milliseconds(25));
   absl::Status status;
-  absl::Time due = SteadyNow() + lease_ / 4;
-  for (bool leaving = false; status.ok() && !leaving;) {
+  absl::Time beat_due = SteadyNow() + period;
+  absl::Time report_due = SteadyNow() + kReportInterval;
+  while (status.ok()) {
+    absl::Duration busy_for;
     {
       const absl::MutexLock lock(mutex_);
-      leaving = mutex_.AwaitWithTimeout(absl::Condition(&has_ended),
-                                        std::min(kReportInterval, due - SteadyNow()));
+      others_busy_at_ = attendance_.others_busy_at();
+      round_trip_ = attendance_.round_trip();
+      if (!attendance_.joining()) {
+        mutex_.AwaitWithTimeout(absl::Condition(&has_news),
+                                std::min(report_due, beat_due) - SteadyNow());
+      }
+      if (!ended_.ok()) break;
+      if (std::exchange(busy_changed_, false)) beat_due = absl::InfinitePast();
+      busy_for = std::max(absl::ZeroDuration(), busy_until_ - SteadyNow());
     }
-    v1::Report report = meter_.TakeReport();
-    report.set_leaving(leaving);
-    if (report.ByteSizeLong() == 0 && SteadyNow() < due) continue;
-    status = Beat(std::move(report));
-    Deadline deadline(absl::InfiniteDuration(), [this] { return Check(); });
-    while (Endpoint::WorthRetrying(status) && deadline.BackOff()) status = Join(deadline).status();
-    due = SteadyNow() + lease_ / 4;
+    status = attendance_.Maintain(absl::Milliseconds(50));
+    const absl::Time now = SteadyNow();
+    if (now < std::min(report_due, beat_due)) continue;
+    report_due = now + kReportInterval;
+    v1::Report report = attendance_.can_report() ? meter_.TakeReport() : v1::Report();
+    report.set_busy_seconds(static_cast<float>(absl::ToDoubleSeconds(busy_for)));
+    if (report.ByteSizeLong() == 0 && now < beat_due) continue;
+    attendance_.Beat(report);
+    beat_due = now + period;
   }
-  stream_.reset();
+  attendance_.Leave(meter_.TakeReport());
   const absl::MutexLock lock(mutex_);
-  ended_.Update(endpoint_.Explain(status));
+  ended_.Update(status);
+}
+
+absl::Status Session::SetBusy(double seconds) {
+  ABSL_RETURN_IF_ERROR(Check());
+  if (!(seconds >= 0 && std::isfinite(seconds))) {
+    return Invalid("the time to be busy must be finite and not negative, not ", seconds);
+  }
+  const absl::MutexLock lock(mutex_);
+  busy_until_ = SteadyNow() + absl::Seconds(seconds);
+  busy_changed_ = true;
+  return absl::OkStatus();
+}
+
+absl::Duration Session::round_trip() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return round_trip_;
 }
 
 void Session::Close() {
@@ -158,24 +174,41 @@ absl::Status Session::Check() const {
   return ended_;
 }
 
-Deadline Session::NewDeadline(absl::Duration beyond_timeout) const {
-  return Deadline(absl::Seconds(options_.timeout_seconds) + beyond_timeout, [this] {
+void Session::Tell(std::string_view text) const {
+  if (options_.on_wait) options_.on_wait(absl::StrCat("job ", Quote(join_.job()), ": ", text));
+}
+
+Deadline Session::NewDeadline(std::function<std::string()> describe,
+                              absl::Duration beyond_timeout) const {
+  const absl::Time start = SteadyNow();
+  auto check = [this, start, describe = std::move(describe),
+                notice_due = start + kFirstNotice]() mutable {
+    if (const absl::Time now = SteadyNow(); now >= notice_due) {
+      Tell(absl::StrCat(describe(), " (", absl::ToInt64Seconds(now - start), " s so far)"));
+      notice_due = now + std::clamp((now - start) / 4, kFirstNotice, absl::Minutes(1));
+    }
     const bool interrupted = options_.interrupted && options_.interrupted();
     return interrupted ? absl::CancelledError("interrupted") : Check();
+  };
+  return Deadline(absl::Seconds(options_.timeout_seconds) + beyond_timeout, std::move(check));
+}
+
+void Session::ExcuseBusyRanks(Deadline& deadline) const {
+  deadline.ExcuseUntil([this] {
+    const absl::ReaderMutexLock lock(mutex_);
+    return others_busy_at_;
   });
 }
 
-absl::Status Session::Retry(absl::Duration beyond_timeout,
-                            absl::FunctionRef<absl::Status(Deadline&)> attempt,
+absl::Status Session::Retry(Deadline& deadline, absl::FunctionRef<absl::Status()> attempt,
                             absl::FunctionRef<void()> disconnect) const {
-  Deadline deadline = NewDeadline(beyond_timeout);
   absl::Status last_error = absl::UnavailableError("it did not answer");
   do {
-    absl::Status status = attempt(deadline);
+    absl::Status status = attempt();
     if (status.ok()) return status;
     disconnect();
     if (!deadline.ended().ok()) break;
-    if (!Endpoint::WorthRetrying(status)) return endpoint_.Explain(status);
+    if (!Endpoint::WorthRetrying(status)) return status;
     last_error = status;
   } while (deadline.BackOff());
   return deadline.timed_out() ? Unreachable(last_error) : deadline.ended();

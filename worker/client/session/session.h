@@ -4,15 +4,18 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <memory>
+#include <string>
 #include <thread>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "common/rpc/rpc_stream.h"
 #include "gradwire/v1/jobs.pb.h"
+#include "worker/client/session/attendance.h"
+#include "worker/client/session/call_scope.h"
 #include "worker/client/session/meter.h"
 
 namespace gradwire::client {
@@ -31,14 +34,20 @@ class Session {
   // gRPC's threads do not survive a fork, so a child must neither use nor destroy their objects.
   bool forked() const;
 
-  // For one call by the user.
-  Deadline NewDeadline(absl::Duration beyond_timeout = absl::ZeroDuration()) const;
+  // See Group::SetBusy.
+  absl::Status SetBusy(double seconds);
+
+  CallScope EnterCall() { return {meter_, buffers_}; }
+  // For one wait by the user. `describe` says what it is for, whenever it has lasted a while.
+  Deadline NewDeadline(std::function<std::string()> describe,
+                       absl::Duration beyond_timeout = absl::ZeroDuration()) const;
+  // Keeps `deadline` from running out while another rank is busy.
+  void ExcuseBusyRanks(Deadline& deadline) const;
+  // Gives `text` to the user's on_wait.
+  void Tell(std::string_view text) const;
   // Runs `attempt` until it succeeds or fails for good, and `disconnect` after each failure.
-  absl::Status Retry(absl::Duration beyond_timeout,
-                     absl::FunctionRef<absl::Status(Deadline&)> attempt,
+  absl::Status Retry(Deadline& deadline, absl::FunctionRef<absl::Status()> attempt,
                      absl::FunctionRef<void()> disconnect) const;
-  // The error for a wait that ran out while reconnecting after `last_error`.
-  absl::Status Unreachable(const absl::Status& last_error) const;
 
   const GroupOptions& options() const { return options_; }
   const Endpoint& endpoint() const { return endpoint_; }
@@ -46,31 +55,36 @@ class Session {
   const v1::Join& join() const { return join_; }
   const v1::Welcome& welcome() const { return welcome_; }
   absl::Duration lease() const { return lease_; }
+  // At least this long, as the heartbeats show.
+  absl::Duration round_trip() const;
   Meter& meter() { return meter_; }
+  const BufferPool& buffers() const { return buffers_; }
 
  private:
-  using Stream = RpcStream<v1::AttendRequest, v1::AttendResponse>;
-
   Session(GroupOptions options, Endpoint endpoint, v1::Join join);
-  absl::StatusOr<v1::AttendResponse> Ask(const v1::AttendRequest& request, Deadline& deadline);
-  absl::StatusOr<v1::Welcome> Join(Deadline& deadline);
-  absl::Status Beat(v1::Report report);
+  absl::Status Join();
+  absl::Status Unreachable(const absl::Status& last_error) const;
   void KeepAlive();
 
   const GroupOptions options_;
   const Endpoint endpoint_;
   const pid_t process_;
   Meter meter_;
+  BufferPool buffers_;
   // Fixed once Connect returns.
   v1::Join join_;
   v1::Welcome welcome_;
   absl::Duration lease_ = absl::Seconds(10);
 
-  std::unique_ptr<Stream> stream_;  // The thread's, while it runs.
+  Attendance attendance_;  // The thread's, while it runs.
   absl::Mutex closing_;
   std::thread thread_ ABSL_GUARDED_BY(closing_);
   mutable absl::Mutex mutex_;
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
+  absl::Time busy_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  bool busy_changed_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Time others_busy_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  absl::Duration round_trip_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire::client

@@ -29,7 +29,44 @@ class View:
 
 # The aliases and Stateful exist only here.
 Slot: TypeAlias = tuple[View, bool, float]
-TensorSpec: TypeAlias = tuple[str, list[int], DType, bool]
+
+class OptimizerKind(enum.Enum):
+    sgd = 0
+    derived_from_sgd = 1
+    other = 2
+
+class GroupFacts:
+    def __init__(
+        self,
+        *,
+        kind: OptimizerKind,
+        momentum: float,
+        dampening: float = ...,
+        nesterov: bool = ...,
+        weight_decay: float = ...,
+        maximize: bool = ...,
+    ) -> None: ...
+
+class TensorFacts:
+    def __init__(
+        self,
+        *,
+        name: str,
+        shape: Sequence[int],
+        type: str,
+        dense: bool,
+        buffer: bool,
+        persistent: bool,
+        finite: bool,
+    ) -> None: ...
+
+class TensorSpec:
+    dtype: DType
+
+def spec_of(tensor: TensorFacts, /) -> TensorSpec | None: ...
+def exchanged_type(type: str, /) -> DType | None: ...
+def has_momentum(groups: list[GroupFacts], /) -> bool: ...
+def checksum(tensors: list[View], /) -> int: ...
 
 class Compressor:
     density: float
@@ -49,11 +86,34 @@ class ErrorFeedback:
     ) -> bytes: ...
     def residual(self) -> bytes: ...
 
+class Security:
+    def __init__(
+        self, *, token: str, tls: bool, tls_ca: str, tls_cert: str, tls_key: str
+    ) -> None: ...
+
+class GroupOptions:
+    def __init__(
+        self,
+        *,
+        server: str,
+        job: str,
+        rank: int | None,
+        world_size: int | None,
+        min_workers: int,
+        straggler_seconds: float,
+        participation: float,
+        timeout_seconds: float,
+        security: Security,
+        peer_address: str,
+        peer_listen: str,
+    ) -> None: ...
+
 class Group:
     rank: int
     world_size: int
     awaits_all: bool
-    def __init__(self, *options: str | float | None) -> None: ...
+    def __init__(self, options: GroupOptions, /) -> None: ...
+    def set_busy(self, seconds: float, /) -> None: ...
     def check(self) -> None: ...
     def stats(self) -> dict[str, float]: ...
     def all_reduce(self, values: View, shape: Sequence[int], /) -> None: ...
@@ -63,6 +123,7 @@ class Group:
 class TrainingOptions:
     def __init__(
         self,
+        *,
         compressor: Compressor,
         downlink: Compressor | None,
         aggregation: Aggregation | None,
@@ -72,7 +133,6 @@ class TrainingOptions:
         name: str,
         overlap: bool,
         fused: bool,
-        /,
     ) -> None: ...
 
 class Stateful:
@@ -88,7 +148,11 @@ class Exchange(Stateful):
     ) -> None: ...
     def residual(self, tensor: int, /) -> bytes: ...
     def weights_sha256(self) -> str: ...
-    def step(self, slots: list[Slot], examples: int, threads: int, /) -> bool: ...
+    def step(
+        self, slots: list[Slot], examples: int, threads: int, model_checksum: int | None, /
+    ) -> bool: ...
+    def finish(self, slots: list[Slot], /) -> bool: ...
+    def others_skip(self) -> bool: ...
     def skip(self, slots: list[Slot], reason: str, /) -> bool: ...
     def await_turn(self, slots: list[Slot], until_round: int, /) -> None: ...
 
@@ -101,10 +165,10 @@ class Replica(Stateful):
         group: Group,
         layout: list[TensorSpec],
         options: TrainingOptions,
-        has_momentum: bool,
-        plain_momentum: float | None,
+        groups: list[GroupFacts],
         /,
     ) -> None: ...
+    def steps_plainly(self, groups: list[GroupFacts], /) -> bool: ...
     def step_fused(
         self, slots: list[Slot], gradients: list[View | None], examples: int, threads: int, /
     ) -> bool: ...

@@ -8,19 +8,23 @@ import torch
 from gradwire import _native, _tensors
 
 
-def has_momentum(optimizer: torch.optim.Optimizer) -> bool:
-    return any(
-        group.get("momentum") or group.get("betas", (0,))[0] for group in optimizer.param_groups
-    )
-
-
-def plain_momentum(optimizer: torch.optim.Optimizer) -> float | None:
-    """Its decay, if it is plain SGD momentum that all parameter groups share."""
-    if not isinstance(optimizer, torch.optim.SGD) or not has_momentum(optimizer):
-        return None
-    settings = {(g["momentum"], g["dampening"], g["nesterov"]) for g in optimizer.param_groups}
-    momentum, dampening, nesterov = settings.pop()
-    return None if settings or dampening or nesterov else float(momentum)
+def facts(optimizer: torch.optim.Optimizer) -> list[_native.GroupFacts]:
+    """What the extension needs to know of each parameter group."""
+    kinds = _native.OptimizerKind
+    if not isinstance(optimizer, torch.optim.SGD):
+        decays = [g.get("momentum") or g.get("betas", (0,))[0] for g in optimizer.param_groups]
+        return [_native.GroupFacts(kind=kinds.other, momentum=float(d or 0)) for d in decays]
+    return [
+        _native.GroupFacts(
+            kind=kinds.sgd if type(optimizer) is torch.optim.SGD else kinds.derived_from_sgd,
+            momentum=float(group["momentum"]),
+            dampening=float(group["dampening"]),
+            nesterov=bool(group["nesterov"]),
+            weight_decay=float(group["weight_decay"]),
+            maximize=bool(group["maximize"]),
+        )
+        for group in optimizer.param_groups
+    ]
 
 
 @contextlib.contextmanager
@@ -35,20 +39,10 @@ def without_momentum(optimizer: torch.optim.Optimizer) -> Iterator[None]:
             group["momentum"] = momentum
 
 
-def plain_gradients(
-    optimizer: torch.optim.Optimizer, ignore_momentum: bool
-) -> dict[int, _native.View] | None:
-    """The gradients by their parameters' ids, if a step only subtracts a multiple of them."""
-    if type(optimizer) is not torch.optim.SGD:
-        return None
+def plain_gradients(optimizer: torch.optim.Optimizer) -> dict[int, _native.View] | None:
+    """The gradients by their parameters' ids, if the extension can read all of both in place."""
     gradients = {}
     for group in optimizer.param_groups:
-        if (
-            group["weight_decay"]
-            or group["maximize"]
-            or (group["momentum"] and not ignore_momentum)
-        ):
-            return None
         for parameter in group["params"]:
             if (gradient := parameter.grad) is None:
                 continue

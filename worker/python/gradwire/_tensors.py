@@ -1,6 +1,7 @@
 """Showing PyTorch tensors to the extension as flat host memory."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,18 +12,46 @@ from gradwire._arguments import instance
 from gradwire.errors import ArgumentError
 
 NATIVE_DTYPES = {getattr(torch, dtype.name): dtype for dtype in _native.DType}
+TORCH_DTYPES = {native: dtype for dtype, native in NATIVE_DTYPES.items()}
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _exchanged_as(dtype: torch.dtype) -> torch.dtype | None:
+    native = _native.exchanged_type(_type_name(dtype))
+    return None if native is None else TORCH_DTYPES[native]
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def spec(
+    name: str, tensor: torch.Tensor, buffer: bool = False, persistent: bool = True
+) -> _native.TensorSpec | None:
+    """None for a tensor that stays local. Refuses one that cannot be exchanged."""
+    dense = _is_dense(instance(name, tensor, torch.Tensor))
+    readable = dense and _exchanged_as(tensor.dtype) is not None
+    facts = _native.TensorFacts(
+        name=name,
+        shape=tensor.shape if dense else (),
+        type=_type_name(tensor.dtype),
+        dense=dense,
+        buffer=buffer,
+        persistent=persistent,
+        finite=not (buffer and persistent and readable) or bool(tensor.isfinite().all()),
+    )
+    return _native.spec_of(facts)
 
 
 def exchanged_dtype(name: str, tensor: torch.Tensor) -> torch.dtype:
-    """Every integer type and bool is widened to int64."""
-    instance(name, tensor, torch.Tensor)
-    integral = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
-    dtype = torch.int64 if integral else tensor.dtype
-    if tensor.layout != torch.strided or tensor.is_nested or dtype not in NATIVE_DTYPES:
-        raise ArgumentError(
-            f"{name} is a {tensor.layout} tensor of {tensor.dtype}; gradwire takes dense tensors "
-            "of float32, float64, float16 or bfloat16"
-        )
+    dtype = _exchanged_as(instance(name, tensor, torch.Tensor).dtype)
+    if dtype is None or not _is_dense(tensor):
+        spec(name, tensor)  # Raises, with the reason.
+    assert dtype is not None
     return dtype
 
 
@@ -64,11 +93,6 @@ def copy_on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
 def view(host: torch.Tensor) -> _native.View:
     """Valid for as long as `host`, a result of `on_host`, lives."""
     return _native.View(host.data_ptr(), host.numel(), NATIVE_DTYPES[host.dtype])
-
-
-def spec(name: str, tensor: torch.Tensor, buffer: bool = False) -> "_native.TensorSpec":
-    dtype = exchanged_dtype(name, tensor)
-    return name, list(tensor.shape), NATIVE_DTYPES[dtype], buffer or dtype == torch.int64
 
 
 def _write_back(host: torch.Tensor, target: torch.Tensor) -> None:

@@ -75,6 +75,7 @@ def training_options(
     downlink: Compressor | None,
     aggregation: str | None,
     name: str,
+    *,
     local_steps: int = 1,
     outer_rate: float = 1.0,
     outer_momentum: float = 0.0,
@@ -85,13 +86,13 @@ def training_options(
     if aggregation is not None and aggregation not in known:
         raise ArgumentError(f"aggregation must be one of {known}, not {aggregation!r}")
     return _native.TrainingOptions(
-        native("compressor", compressor),
-        None if downlink is None else native("downlink", downlink),
-        None if aggregation is None else _native.Aggregation[aggregation],
-        whole("local_steps", local_steps),
-        real("outer_rate", outer_rate),
-        real("outer_momentum", outer_momentum),
-        instance("name", name, str),
-        bool(overlap),
-        bool(fused),
+        compressor=native("compressor", compressor),
+        downlink=None if downlink is None else native("downlink", downlink),
+        aggregation=None if aggregation is None else _native.Aggregation[aggregation],
+        local_steps=whole("local_steps", local_steps),
+        outer_rate=real("outer_rate", outer_rate),
+        outer_momentum=real("outer_momentum", outer_momentum),
+        name=instance("name", name, str),
+        overlap=bool(overlap),
+        fused=bool(fused),
     )

@@ -16,6 +16,9 @@ from gradwire.group import Group
 
 Future = torch.futures.Future[torch.Tensor]
 
+_CHECKED_WHOLE = 1 << 16
+_CHECKED_PARTS = 16
+
 
 class _Bucket:
     """One of DDP's buckets, held until the last has arrived. A sparse one is made dense."""
@@ -45,12 +48,14 @@ class HookState:
         site: dist.ProcessGroup | None,
         scaler: "torch.amp.GradScaler | None",
         weight_decay: float,
+        check_weights: bool,
     ) -> None:
         self._group = group
         self._options = options
         self._site = site
         self._scaler = scaler
         self._weight_decay = weight_decay
+        self._check_weights = check_weights
         self._buckets: list[_Bucket] = []
         # In the order of the first step, which DDP's later regrouping does not disturb.
         self._parameters: list[torch.Tensor] = []
@@ -130,10 +135,15 @@ class HookState:
             if used and self._weight_decay:
                 gradient.add_(_in_bucket_order(parameter), alpha=self._weight_decay)
         with _tensors.slots(gradients, rates) as slots:
-            try:
-                went_ahead = exchange.step(slots, site_size, torch.get_num_threads())
-            except ArgumentError as overflow:
-                went_ahead = exchange.skip(slots, str(overflow))
+            if exchange.unfinished:
+                # The last step was cut short after its push, and the other sites may have applied
+                # that round. So this step, which repeats it, gets that round's result.
+                went_ahead = exchange.finish(slots)
+            else:
+                checksum = (
+                    _checksum(self._parameters, exchange.round) if self._check_weights else None
+                )
+                went_ahead = exchange.step(slots, site_size, torch.get_num_threads(), checksum)
         for bucket in buckets:
             if not went_ahead:
                 # As after plain DDP's all-reduce, every rank's GradScaler sees the overflow.
@@ -143,19 +153,29 @@ class HookState:
 
     def _ready_exchange(self, gradients: dict[str, torch.Tensor]) -> _native.Exchange:
         assert self._group is not None
-        exchange = self._exchange
-        if exchange is None:
-            layout = [_tensors.spec(name, gradient) for name, gradient in gradients.items()]
-            exchange = _native.Exchange(self._group._native, layout, self._options)
-            if self._loaded is not None:
-                _tensors.load_state(exchange, self._loaded)
-        if self._exchange is None or exchange.unfinished:
-            # The result of a round that was cut short is for a step that never happened.
-            unused = {name: torch.empty_like(gradient) for name, gradient in gradients.items()}
-            with _tensors.slots(unused) as slots:
+        if self._exchange is not None:
+            return self._exchange
+        layout = [spec for item in gradients.items() if (spec := _tensors.spec(*item))]
+        exchange = _native.Exchange(self._group._native, layout, self._options)
+        if self._loaded is not None:
+            _tensors.load_state(exchange, self._loaded)
+        if not exchange.unfinished:
+            with _tensors.slots(gradients) as slots:
                 exchange.sync(slots)
         self._exchange, self._loaded = exchange, None
         return exchange
+
+
+def _checksum(parameters: list[torch.Tensor], round_number: int) -> int:
+    """Of small parameters whole, and of another sixteenth of each large one in every round."""
+    parts = []
+    for parameter in parameters:
+        rows = torch.atleast_1d(parameter.detach())
+        if parameter.numel() > _CHECKED_WHOLE:
+            count = -(-len(rows) // _CHECKED_PARTS)
+            rows = rows[round_number % _CHECKED_PARTS * count :][:count]
+        parts.append(_tensors.on_host("a parameter", rows))
+    return _native.checksum([_tensors.view(part) for part in parts])
 
 
 def _in_bucket_order(parameter: torch.Tensor) -> torch.Tensor:
@@ -171,7 +191,7 @@ def _hook(state: HookState, bucket: GradBucket) -> Future:
 def _check_momentum(optimizer: torch.optim.Optimizer | None) -> None:
     if optimizer is None:
         raise ArgumentError("optimizer must be given when the compressor has momentum")
-    if _sgd.has_momentum(instance("optimizer", optimizer, torch.optim.Optimizer)):
+    if _native.has_momentum(_sgd.facts(instance("optimizer", optimizer, torch.optim.Optimizer))):
         raise ArgumentError(
             "momentum is set in both the compressor and the optimizer, and would be applied twice"
         )
@@ -192,6 +212,7 @@ def ddp_hook(
     weight_decay: float = 0.0,
     downlink: Compressor | None = None,
     name: str = "gradients",
+    check_weights: bool = True,
 ) -> tuple[HookState, Callable[[HookState, GradBucket], Future]]:
     """The arguments for `DistributedDataParallel.register_comm_hook`.
 
@@ -201,6 +222,9 @@ def ddp_hook(
     Give the `scaler` if there is one, so that residuals keep their value when its scale changes.
     A compressor with momentum needs the `optimizer`, to check that it has none of its own.
     `weight_decay` is added to the gradients before they are compressed.
+
+    A site whose parameters differ from the others' gets an error. Turn `check_weights` off for
+    sites whose hardware rounds the optimizer's step differently.
     """
     if site is not None:
         instance("site", site, dist.ProcessGroup)
@@ -214,4 +238,4 @@ def ddp_hook(
         raise ArgumentError(f"weight_decay must not be negative, not {weight_decay}")
     aggregation = None if isinstance(compressor, SignSGD) else "weighted_mean"
     options = compressors.training_options(compressor, downlink, aggregation, name)
-    return HookState(group, options, site, scaler, weight_decay), _hook
+    return HookState(group, options, site, scaler, weight_decay, bool(check_weights)), _hook

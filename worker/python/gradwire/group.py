@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -24,6 +26,7 @@ class Group:
         self._native = native
         self._reducing = threading.Lock()
         self._routing = threading.Lock()
+        self._busy_until = -math.inf
         _open_groups.add(self)
 
     @property
@@ -99,6 +102,22 @@ class Group:
         ranks = [whole("dst_ranks", rank) for rank in destinations]
         return real("self_weight", own), sorted(weights.items()), ranks
 
+    @contextlib.contextmanager
+    def busy(self, seconds: float) -> Iterator[None]:
+        """Within the block, the other ranks wait for this one for up to `seconds`.
+
+        Their timeouts start only after that, or as soon as this worker dies. Use it around an
+        evaluation or a slow checkpoint.
+        """
+        self._native.set_busy(real("seconds", seconds))
+        outer, self._busy_until = self._busy_until, time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._busy_until = outer
+            with contextlib.suppress(Error):  # The group may have been closed within the block.
+                self._native.set_busy(max(0.0, outer - time.monotonic()))
+
     def report(
         self,
         *,
@@ -147,6 +166,10 @@ def _close_groups() -> None:
         group.close()
 
 
+def _text(name: str, text: str | None) -> str:
+    return "" if text is None else instance(name, text, str)
+
+
 def _path(name: str, path: Path | None) -> str:
     if not isinstance(path, str | os.PathLike | None):
         raise ArgumentError(f"{name} must be a path, not {path!r}")
@@ -179,22 +202,24 @@ def connect(
     """
     if job is None:
         raise ArgumentError('job must be given, as in connect(job="name")')
-    return Group(
-        _native.Group(
-            "" if server is None else instance("server", server, str),
-            instance("job", job, str),
-            None if rank is None else whole("rank", rank),
-            None if world_size is None else whole("world_size", world_size),
-            whole("min_workers", min_workers),
-            real("straggler_seconds", straggler_seconds),
-            real("participation", participation),
-            real("timeout", timeout),
-            "" if token is None else instance("token", token, str),
-            bool(tls),
-            _path("tls_ca", tls_ca),
-            _path("tls_cert", tls_cert),
-            _path("tls_key", tls_key),
-            "" if peer_address is None else instance("peer_address", peer_address, str),
-            "" if peer_listen is None else instance("peer_listen", peer_listen, str),
-        )
+    security = _native.Security(
+        token=_text("token", token),
+        tls=bool(tls),
+        tls_ca=_path("tls_ca", tls_ca),
+        tls_cert=_path("tls_cert", tls_cert),
+        tls_key=_path("tls_key", tls_key),
     )
+    options = _native.GroupOptions(
+        server=_text("server", server),
+        job=_text("job", job),
+        rank=None if rank is None else whole("rank", rank),
+        world_size=None if world_size is None else whole("world_size", world_size),
+        min_workers=whole("min_workers", min_workers),
+        straggler_seconds=real("straggler_seconds", straggler_seconds),
+        participation=real("participation", participation),
+        timeout_seconds=real("timeout", timeout),
+        security=security,
+        peer_address=_text("peer_address", peer_address),
+        peer_listen=_text("peer_listen", peer_listen),
+    )
+    return Group(_native.Group(options))

@@ -16,21 +16,22 @@ from gradwire.group import Group
 _USUAL_COMPRESSOR = STC(0.0025)
 
 
-def _shared_attributes(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str]]:
-    """Where each shared tensor is found. A module may replace its tensors, so none is kept."""
+Places = dict[str, tuple[torch.nn.Module, str]]
+
+
+def _shared_tensors(model: torch.nn.Module) -> tuple[Places, list[_native.TensorSpec]]:
+    """Where each is found, and the layout. A module may replace its tensors, so none is kept."""
     names = [name for name, _ in model.named_parameters()]
-    places = {}
+    places, layout = {}, []
     for name in names + [name for name, _ in model.named_buffers()]:
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
-        tensor = getattr(module, attribute)
-        _tensors.exchanged_dtype(name, tensor)
-        if attribute in module._buffers and (
-            attribute in module._non_persistent_buffers_set or not tensor.isfinite().all()
-        ):
-            continue
-        places[name] = module, attribute
-    return places
+        buffer = attribute in module._buffers
+        persistent = attribute not in module._non_persistent_buffers_set
+        if spec := _tensors.spec(name, getattr(module, attribute), buffer, persistent):
+            places[name] = module, attribute
+            layout.append(spec)
+    return places, layout
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -71,7 +72,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     ) -> None:
         self.inner = instance("inner", inner, torch.optim.Optimizer)
         self._group = instance("group", group, Group)
-        self._places = _shared_attributes(instance("model", model, torch.nn.Module))
+        self._places, layout = _shared_tensors(instance("model", model, torch.nn.Module))
         self._local_steps = local_steps
         self._lock = threading.Lock()
         options = training_options(
@@ -79,21 +80,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
             downlink,
             aggregation,
             name,
-            local_steps,
-            outer_rate,
-            outer_momentum,
-            overlap,
-            fused,
+            local_steps=local_steps,
+            outer_rate=outer_rate,
+            outer_momentum=outer_momentum,
+            overlap=overlap,
+            fused=fused,
         )
-        tensors = self._tensors()
-        self._rates(tensors)
-        layout = [
-            _tensors.spec(key, tensors[key], attribute in module._buffers)
-            for key, (module, attribute) in self._places.items()
-        ]
-        self._replica = _native.Replica(
-            group._native, layout, options, _sgd.has_momentum(inner), _sgd.plain_momentum(inner)
-        )
+        self._rates(self._tensors())
+        self._replica = _native.Replica(group._native, layout, options, _sgd.facts(inner))
         # Sets up the base class's hooks; its __init__ would replace the shared groups and state.
         super().__setstate__({})
         self.sync()
@@ -149,7 +143,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise
 
     def sync(self) -> None:
-        """Finishes a round that overlap, a timeout or Ctrl-C left open, and catches up."""
+        """Finishes a round that overlap, a timeout or Ctrl-C left open, and catches up.
+
+        Local steps since the last round stay in the model, and go with the next round.
+        """
         with self._slots() as slots:
             self._replica.sync(slots)
 
@@ -182,9 +179,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _step_fused(self, examples: int) -> bool:
         """Leaves the step to the extension if that can take it, and says whether it did."""
-        if not self._replica.fused:
+        if not (self._replica.fused and self._replica.steps_plainly(_sgd.facts(self.inner))):
             return False
-        gradients = _sgd.plain_gradients(self.inner, self._replica.replaces_momentum)
+        gradients = _sgd.plain_gradients(self.inner)
         if gradients is None:
             return False
         views = [gradients.get(id(tensor)) for tensor in self._tensors().values()]
@@ -225,9 +222,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if found_inf is None:
             return False
         overflowed = bool(found_inf)
-        # The other ranks must hear of it before their own optimizers have moved.
-        if self._local_steps == 1 and self._group._native.awaits_all:
-            overflowed = bool(self._group.all_reduce(torch.tensor(float(overflowed), device="cpu")))
+        # This rank must hear of another's overflow before its own optimizer has moved.
+        if not overflowed and self._local_steps == 1 and self._group._native.awaits_all:
+            with self._group._holding(self._lock):
+                overflowed = self._replica.exchange.others_skip()
         scale = getattr(self, "grad_scale", None)
         if scale is not None and not overflowed:
             for group in self.inner.param_groups:

@@ -1,4 +1,4 @@
-#include "common/base/reuse.h"
+#include "common/base/buffer_pool.h"
 
 #include <algorithm>
 #include <bit>
@@ -20,6 +20,8 @@ size_t SizeClass(size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
+}  // namespace
+
 // It holds either `memory` or `string`.
 struct Spare {
   size_t bytes = 0;
@@ -28,13 +30,8 @@ struct Spare {
 };
 
 // Nobody waits for the lock, so a child that was forked while it was held only does without spares.
-class Spares {
+class BufferPool::Spares : public std::enable_shared_from_this<Spares> {
  public:
-  static Spares& Get() {
-    static auto* const spares = new Spares;
-    return *spares;
-  }
-
   std::optional<Spare> Take(size_t bytes, bool as_string) {
     if (!WorthKeeping(bytes)) return std::nullopt;
     const std::unique_lock lock(mutex_, std::try_to_lock);
@@ -74,10 +71,42 @@ class Spares {
   size_t total_bytes_ = 0;
 };
 
+namespace {
+
+thread_local BufferPool::Spares* present_spares = nullptr;
+
+std::optional<Spare> TakeSpare(size_t bytes, bool as_string) {
+  return present_spares != nullptr ? present_spares->Take(SizeClass(bytes), as_string)
+                                   : std::nullopt;
+}
+
+std::weak_ptr<BufferPool::Spares> PresentSpares() {
+  return present_spares != nullptr ? present_spares->weak_from_this()
+                                   : std::weak_ptr<BufferPool::Spares>();
+}
+
+Spare SpareOf(std::string bytes) { return {bytes.capacity(), nullptr, std::move(bytes)}; }
+Spare SpareOf(char* memory, size_t bytes) {
+  return {SizeClass(bytes), std::unique_ptr<char[]>(memory)};
+}
+
+void KeepSpare(BufferPool::Spares* spares, Spare spare) {
+  if (spares != nullptr) spares->Keep(std::move(spare));
+}
+
 }  // namespace
 
+BufferPool::BufferPool() : spares_(std::make_shared<Spares>()) {}
+
+void BufferPool::Clear() { spares_->Drop(); }
+
+BufferPool::Scope::Scope(const BufferPool& pool)
+    : outer_(std::exchange(present_spares, pool.spares_.get())) {}
+
+BufferPool::Scope::~Scope() { present_spares = outer_; }
+
 std::string ReusedString(size_t capacity) {
-  std::optional<Spare> spare = Spares::Get().Take(SizeClass(capacity), /*as_string=*/true);
+  std::optional<Spare> spare = TakeSpare(capacity, /*as_string=*/true);
   std::string bytes = spare ? std::move(spare->string) : std::string();
   bytes.clear();
   bytes.reserve(SizeClass(capacity));
@@ -91,27 +120,27 @@ void GrowReusing(std::string& bytes, size_t capacity) {
   KeepForReuse(std::move(grown));
 }
 
-void KeepForReuse(std::string bytes) {
-  Spares::Get().Keep({bytes.capacity(), nullptr, std::move(bytes)});
-}
+void KeepForReuse(std::string bytes) { KeepSpare(present_spares, SpareOf(std::move(bytes))); }
 
 std::shared_ptr<std::string> ShareForReuse(std::string bytes) {
   if (!WorthKeeping(bytes.capacity())) return std::make_shared<std::string>(std::move(bytes));
-  return {new std::string(std::move(bytes)), [](std::string* unused) {
-            KeepForReuse(std::move(*unused));
+  return {new std::string(std::move(bytes)), [home = PresentSpares()](std::string* unused) {
+            KeepSpare(home.lock().get(), SpareOf(std::move(*unused)));
             delete unused;
           }};
 }
 
 char* ReusedMemory(size_t bytes) {
-  std::optional<Spare> spare = Spares::Get().Take(SizeClass(bytes), /*as_string=*/false);
+  std::optional<Spare> spare = TakeSpare(bytes, /*as_string=*/false);
   return spare ? spare->memory.release() : new char[SizeClass(bytes)];
 }
 
-void KeepForReuse(char* memory, size_t bytes) {
-  Spares::Get().Keep({SizeClass(bytes), std::unique_ptr<char[]>(memory)});
-}
+void KeepForReuse(char* memory, size_t bytes) { KeepSpare(present_spares, SpareOf(memory, bytes)); }
 
-void DropSpareBuffers() { Spares::Get().Drop(); }
+std::shared_ptr<char[]> SharedMemory(size_t bytes) {
+  return {ReusedMemory(bytes), [bytes, home = PresentSpares()](char* unused) {
+            KeepSpare(home.lock().get(), SpareOf(unused, bytes));
+          }};
+}
 
 }  // namespace gradwire

@@ -1,4 +1,6 @@
-#include "common/base/reuse.h"
+#include "common/base/buffer_pool.h"
+
+#include <optional>
 
 #include "tests/support/checks.h"
 
@@ -14,8 +16,9 @@ void KeepMarked(size_t bytes, char mark) {
   KeepForReuse(memory, bytes);
 }
 
-TEST(Reuse, AStringComesBackEmptyAndOnlyOnceItsLastOwnerHasGone) {
-  DropSpareBuffers();
+TEST(BufferPool, AStringComesBackEmptyAndOnlyOnceItsLastOwnerHasGone) {
+  const BufferPool pool;
+  const BufferPool::Scope scope(pool);
   std::shared_ptr<std::string> first =
       ShareForReuse(std::move(ReusedString(kMebibyte).append(kMebibyte, 'x')));
   const void* const address = first->data();
@@ -29,8 +32,9 @@ TEST(Reuse, AStringComesBackEmptyAndOnlyOnceItsLastOwnerHasGone) {
   EXPECT_THAT(again, IsEmpty());
 }
 
-TEST(Reuse, MemoryServesTheSameSizeAndNoLargerOne) {
-  DropSpareBuffers();
+TEST(BufferPool, MemoryServesTheSameSizeAndNoLargerOne) {
+  const BufferPool pool;
+  const BufferPool::Scope scope(pool);
   KeepMarked(kMebibyte, 'a');
   KeepMarked(2 * kMebibyte, 'b');
   KeepMarked(kMebibyte + 1, 'c');
@@ -40,7 +44,23 @@ TEST(Reuse, MemoryServesTheSameSizeAndNoLargerOne) {
   }
 }
 
-TEST(Reuse, GrowingKeepsTheBytes) {
+TEST(BufferPool, ASharedBufferReturnsToItsOwnPoolAndMayOutliveIt) {
+  const BufferPool other;
+  std::optional<BufferPool> pool(std::in_place);
+  const auto take = [](const BufferPool& from) {
+    const BufferPool::Scope scope(from);
+    return SharedMemory(kMebibyte);
+  };
+  std::shared_ptr<char[]> memory = take(*pool);
+  const void* const address = memory.get();
+  memory.reset();
+  EXPECT_NE(take(other).get(), address);
+  memory = take(*pool);
+  EXPECT_EQ(memory.get(), address);
+  pool.reset();
+}
+
+TEST(BufferPool, GrowingKeepsTheBytes) {
   std::string bytes = "start";
   GrowReusing(bytes, kMebibyte);
   EXPECT_EQ(bytes, "start");

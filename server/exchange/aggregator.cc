@@ -1,0 +1,167 @@
+#include "server/exchange/aggregator.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "common/base/clock.h"
+#include "proto/convert.h"
+#include "proto/policy.h"
+
+namespace gradwire::server {
+namespace {
+
+// The other workers show this text to their users.
+absl::Status CheckSkipReason(std::string_view reason) {
+  const auto printable = [](char c) { return c >= ' ' && c <= '~'; };
+  if (reason.size() <= kMaxSkipReasonBytes && std::ranges::all_of(reason, printable))
+    return absl::OkStatus();
+  return Invalid("a skip reason takes up to ", kMaxSkipReasonBytes, " printable ASCII characters");
+}
+
+absl::Status CheckDensity(const CompressedTensor& tensor, const Compressor& uplink,
+                          uint64_t round) {
+  // The smallest form of a few signs is their floats.
+  constexpr size_t kMostSignsAsFloats = 8;
+  const MethodInfo& method = MethodOf(uplink);
+  const auto* sparse = std::get_if<SparseForm>(&tensor.form);
+  const bool has_values = sparse != nullptr
+                              ? sparse->coding != ValueCoding::kSign && !sparse->values.empty()
+                              : std::holds_alternative<DenseForm>(tensor.form);
+  if (method.sends_signs() && has_values && tensor.size > kMostSignsAsFloats) {
+    return Damaged("it has values, and the recipe allows only signs");
+  }
+  if (!method.sparse()) return absl::OkStatus();
+  const size_t count = sparse != nullptr ? sparse->indices.size() : NonzeroIndices(tensor).size();
+  const size_t most = EntriesToKeep(tensor.size, DensityInRound(uplink, round));
+  if (count <= most) return absl::OkStatus();
+  return Damaged("it has ", count, " entries, and the recipe's density allows ", most);
+}
+
+}  // namespace
+
+absl::Status Aggregator::CheckTensors(const DecodedPush& push) const {
+  for (size_t i = 0; i < push.tensors.size(); ++i) {
+    absl::Status status;
+    if (const double peak = Peak(push.tensors[i]); peak > kMaxPushMagnitude) {
+      status = Damaged("a value of magnitude ", peak, " is over the limit of ", kMaxPushMagnitude);
+    } else if (spec_.layout[i].role == Role::kParameter) {
+      // The density only falls during warm-up, and the push was made no earlier than its base.
+      status = CheckDensity(push.tensors[i], spec_.recipe.uplink, push.head.base_version() + 1);
+    }
+    if (!status.ok())
+      return InContext("bad payload: tensor " + Quote(spec_.layout[i].name), status);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) const {
+  const absl::Time start = SteadyNow();
+  DecodedPush push = {std::move(*request.head.mutable_push())};
+  if (push.head.has_skip_reason()) {
+    ABSL_RETURN_IF_ERROR(CheckSkipReason(push.head.skip_reason()));
+    return push;
+  }
+  if (spec_.layout.empty() == push.head.layout().empty()) {
+    return Invalid("a push has a layout exactly when its exchange has none");
+  }
+  ABSL_ASSIGN_OR_RETURN(push.layout, FromProto(push.head.layout()));
+  ABSL_RETURN_IF_ERROR(limits_.Check(push.layout));
+  const Layout& layout = spec_.layout.empty() ? push.layout : spec_.layout;
+  ABSL_ASSIGN_OR_RETURN(push.tensors, DecodePayload(request.payload, layout));
+  if (!spec_.stateless()) ABSL_RETURN_IF_ERROR(CheckTensors(push));
+  uint64_t decoded_bytes = 0;
+  for (const CompressedTensor& tensor : push.tensors) decoded_bytes += HeapBytes(tensor);
+  ABSL_ASSIGN_OR_RETURN(push.memory, memory_.Reserve(decoded_bytes));
+  // A payload that an earlier stream brought whole was counted then.
+  if (request.head.offset() < request.bytes().size()) {
+    metrics_.CountPayload(
+        Direction::kUp,
+        CountBits(push.tensors, layout, spec_.recipe.uplink.method, request.bytes().size()));
+  }
+  metrics_.ObserveCodec(CodecStage::kDecode, SecondsSince(start));
+  return push;
+}
+
+absl::Status Aggregator::Add(uint32_t rank, DecodedPush push) {
+  if (!push.layout.empty() && !working_memory_) {
+    ABSL_ASSIGN_OR_RETURN(working_memory_, memory_.Reserve(Ledger::WorkingBytes(push.layout)));
+  }
+  skips_ += push.head.has_skip_reason() ? 1 : 0;
+  pushes_.emplace(rank, std::move(push));
+  return absl::OkStatus();
+}
+
+bool Aggregator::Remove(uint32_t rank) {
+  const auto removed = pushes_.extract(rank);
+  if (removed && removed.mapped().head.has_skip_reason()) --skips_;
+  if (pushes_.empty()) working_memory_.reset();
+  return !removed.empty();
+}
+
+void Aggregator::Clear() {
+  last_incarnations_.clear();
+  for (const auto& [rank, push] : pushes_) {
+    if (push.head.has_model_checksum()) last_incarnations_.insert(push.incarnation);
+  }
+  pushes_.clear();
+  skips_ = 0;
+  working_memory_.reset();
+}
+
+std::map<uint32_t, uint32_t> Aggregator::Dissenters() const {
+  std::map<uint32_t, std::vector<uint32_t>> holders;
+  for (const auto& [rank, push] : pushes_) {
+    if (push.head.has_model_checksum()) holders[push.head.model_checksum()].push_back(rank);
+  }
+  if (holders.size() < 2) return {};
+  // A tie goes to a process that was in the last round too, and then to the lowest rank.
+  const auto was_there = [&](uint32_t rank) {
+    return last_incarnations_.contains(pushes_.at(rank).incarnation);
+  };
+  const auto most = std::ranges::max_element(holders, {}, [&](const auto& group) {
+    return std::tuple(group.second.size(), std::ranges::any_of(group.second, was_there),
+                      ~group.second[0]);
+  });
+  std::map<uint32_t, uint32_t> dissenters;
+  for (const auto& [checksum, ranks] : holders) {
+    if (checksum == most->first) continue;
+    for (uint32_t rank : ranks) dissenters[rank] = most->second[0];
+  }
+  return dissenters;
+}
+
+std::optional<std::string> Aggregator::SkipReason() const {
+  const auto& [first_rank, first] = *pushes_.begin();
+  for (const auto& [rank, push] : pushes_) {
+    if (push.head.has_skip_reason()) {
+      return absl::StrCat("rank ", rank, " asked to skip it: ", push.head.skip_reason());
+    }
+    if (const absl::Status same = CheckSameLayout(first.layout, push.layout); !same.ok()) {
+      return absl::StrCat("rank ", rank, " disagrees with rank ", first_rank, ": ", same.message());
+    }
+  }
+  return std::nullopt;
+}
+
+RoundInput Aggregator::Combine() const {
+  const absl::Time start = SteadyNow();
+  RoundInput input = {.layout = pushes_.begin()->second.layout};
+  std::vector<PushedTensors> pushed;
+  for (const auto& [rank, push] : pushes_) {
+    pushed.push_back({push.tensors, push.head.examples()});
+    stored::v1::Mark& mark = input.marks.emplace_back();
+    mark.set_rank(rank);
+    mark.set_round(push.head.round());
+    mark.set_digest(push.head.digest());
+    mark.set_sequence(push.head.sequence());
+    if (push.head.has_model_checksum()) input.model_checksum = push.head.model_checksum();
+  }
+  input.aggregate = Aggregate(pushed, spec_.layout.empty() ? input.layout : spec_.layout,
+                              spec_.recipe.aggregation);
+  metrics_.ObserveCodec(CodecStage::kAggregate, SecondsSince(start));
+  return input;
+}
+
+}  // namespace gradwire::server

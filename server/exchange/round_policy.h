@@ -1,0 +1,59 @@
+// Who counts in an exchange's open round, and when that round closes.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "gradwire/v1/jobs.pb.h"
+#include "server/jobs/quorum.h"
+#include "server/metrics/metrics.h"
+
+namespace gradwire::server {
+
+// Not thread-safe.
+class RoundPolicy {
+ public:
+  // The arguments outlive it.
+  RoundPolicy(const v1::JobPolicy& policy, const Membership& membership, JobMetrics& metrics);
+
+  void StartRound();
+  // Reads who is live, and samples ranks for `round`.
+  void Refresh(uint64_t round, absl::Time now);
+  void AddPush(uint32_t rank, absl::Time now);
+  void WithdrawPush(uint32_t rank);
+
+  size_t pushes() const { return pushes_; }
+  size_t quorum() const { return quorum_; }
+  // As of the last Refresh.
+  std::span<const RankState> ranks() const { return ranks_; }
+  RoundDecision Decide(absl::Time now) const {
+    return DecideRound(ranks_, quorum_, straggler_deadline_, now);
+  }
+  // Counts in the metrics a round that `decision` closed at `now`, and that then took `seconds`.
+  void CountRound(const RoundDecision& decision, absl::Time now, double seconds) const;
+
+  // Whether the first weights may come from that rank. They come from rank 0 if it can give them,
+  // so that they do not depend on who started first.
+  bool MayGiveFirstWeights(uint32_t rank) const;
+
+ private:
+  const v1::JobPolicy& policy_;
+  const Membership& membership_;
+  JobMetrics& metrics_;
+  const size_t quorum_;
+
+  std::vector<RankState> ranks_;
+  size_t pushes_ = 0;
+  absl::Time first_push_time_;
+  struct {
+    uint32_t rank = 0;
+    absl::Time time;
+    absl::Duration gap;  // Since the push before it.
+  } last_push_;
+  absl::Time straggler_deadline_;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,38 @@
+// The SQLite files of a state folder: how each is made, checked and opened.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "common/base/archive.h"
+#include "server/storage/database.h"
+
+namespace gradwire::server {
+
+inline constexpr int64_t kStateFormat = 2;
+inline constexpr ArchiveFormat kEntryFormat = {"GWS", 1, "stored entry"};
+
+enum class Durability : uint8_t {
+  kPower,    // A write has reached the disk when it returns.
+  kProcess,  // It has reached the operating system.
+};
+
+// SQLite's integers have a sign.
+inline int64_t Signed(uint64_t value) { return static_cast<int64_t>(value); }
+
+// Runs the statements that create a file's tables, and marks it as ours.
+absl::Status CreateTables(Database& database, std::span<const char* const> tables);
+
+// Replaces whatever is at `path`. The file gets its name only once it has its tables.
+absl::Status CreateStateFile(const std::string& path, std::span<const char* const> tables);
+void RemoveStateFile(const std::string& path);
+
+// Refuses a file that is missing, empty, not ours or of a newer format. Neither opening nor closing
+// changes it, until AllowWrites.
+absl::StatusOr<std::unique_ptr<Database>> OpenStateFile(const std::string& path);
+absl::Status CheckIntegrity(Database& database);
+absl::Status AllowWrites(Database& database, Durability durability);
+
+}  // namespace gradwire::server

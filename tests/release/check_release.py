@@ -1,0 +1,82 @@
+"""The last release's programs and files against this tree's. Run it with ./run check-release."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.cluster import Server, agreed_hash
+from tests.support.link import Link
+from tests.support.released import BUILD, RELEASED, ROOT
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compressor": "stc"},
+        {"compressor": "stc", "overlap": True, "local_steps": 2},
+        {"compressor": "dgc", "warmup_rounds": 10, "outer_momentum": 0.5},
+        {"compressor": "signsgd"},
+        {"compressor": "none"},
+    ],
+    ids=str,
+)
+def test_old_new_and_mixed_workers_reach_the_old_weights_on_the_new_server(
+    cluster, tmp_path, options
+):
+    options = options | {"rounds": 150}
+    old_server = cluster.server(env=RELEASED)
+    expected = agreed_hash(cluster.workers(old_server, 2, env=RELEASED, **options))
+    server = cluster.server(state_dir=tmp_path / "state")
+    for job, releases in {"old": [RELEASED] * 2, "mixed": [RELEASED, {}], "new": [{}] * 2}.items():
+        with Link(server) as link:
+            workers = [cluster.worker(link, r, 2, releases[r], job=job, **options) for r in (0, 1)]
+            server.await_round(10, job)
+            link.cut()
+            server.process.kill()
+            server.start()
+            assert agreed_hash(workers) == expected, job
+
+
+@pytest.mark.parametrize("overlap", [None, True])
+def test_a_run_that_the_release_stored_in_a_crash_goes_on(cluster, tmp_path, overlap):
+    options = {"rounds": 400, "compressor": "dgc", "warmup_rounds": 20, "overlap": overlap}
+
+    def finish(job, env):
+        server = cluster.server(env=RELEASED, state_dir=tmp_path / job)
+        own = [options | {"checkpoint": tmp_path / f"{job}-{rank}"} for rank in (0, 1)]
+        workers = [cluster.worker(server, rank, 2, RELEASED, **own[rank]) for rank in (0, 1)]
+        server.await_round(50)
+        for worker in workers:
+            worker.signal(signal.SIGTERM)
+            worker.fails_with("the checkpoint is saved")
+        server.process.kill()
+        server.env = env
+        server.start()
+        return agreed_hash([cluster.worker(server, rank, 2, env, **own[rank]) for rank in (0, 1)])
+
+    resumed = finish("resumed", {})
+    # The release did not store that a round was running ahead, so only the ranks' agreeing is exact.
+    if not overlap:
+        assert resumed == agreed_hash(cluster.workers(cluster.server(), 2, **options))
+
+
+def test_the_release_refuses_the_new_state_folder_and_its_server_is_named_as_old(cluster, tmp_path):
+    cluster.server(state_dir=tmp_path / "state").stop()
+    Server(cluster, env=RELEASED, state_dir=tmp_path / "state").launch().fails_with("format 2")
+    cluster.worker(cluster.server(env=RELEASED)).fails_with("upgrade the server")
+
+
+def test_the_releases_own_python_tests_pass_with_its_package_on_the_new_server():
+    source = BUILD.parents[1]
+    files = ["optimizer", "ddp", "fused", "replay_items", "routing", "neighbors"]
+    command = [sys.executable, "-m", "pytest", *(f"tests/python/test_{name}.py" for name in files)]
+    subprocess.run(["env", f"PYTHONPATH={BUILD / 'python'}", *command], cwd=source, check=True)
+
+
+def test_the_releases_own_python_tests_pass_with_this_package():
+    files = ["optimizer", "ddp", "fused", "codec", "routing", "timesteps", "topology"]
+    command = [sys.executable, "-m", "pytest", *(f"tests/python/test_{name}.py" for name in files)]
+    package = ROOT / "build" / "release" / "python"
+    subprocess.run(["env", f"PYTHONPATH={package}", *command], cwd=BUILD.parents[1], check=True)

@@ -1,0 +1,140 @@
+// The real state machines of both ends, joined chunk by chunk by a network that the test drives.
+// Workers run their real, blocking calls on threads, of which only one runs at a time, so a seed
+// decides everything.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <semaphore>
+#include <thread>
+#include <utility>
+
+#include "server/exchange/coordinator.h"
+#include "worker/client/exchange/transport.h"
+
+namespace gradwire::simulation {
+
+// Runs `body` in turns with the thread that calls Resume.
+class Fiber {
+ public:
+  explicit Fiber(std::function<void()> body)
+      : thread_([this, body = std::move(body)] {
+          run_.acquire();
+          body();
+          finished_ = true;
+          yielded_.release();
+        }) {}
+
+  bool finished() const { return finished_; }
+  void Resume() {
+    run_.release();
+    yielded_.acquire();
+  }
+  void Yield() {
+    yielded_.release();
+    run_.acquire();
+  }
+
+ private:
+  std::binary_semaphore run_{0};
+  std::binary_semaphore yielded_{0};
+  bool finished_ = false;
+  std::jthread thread_;
+};
+
+// One stream, with the chunks that are on their way.
+struct Wire : server::Peer {
+  void Send(server::Reply reply) override {
+    Splitter chunks(std::move(reply.message));
+    while (!chunks.done() && !swallows) down.push_back(chunks.Next(ChunkSizer::kLeastBytes / 2));
+  }
+  void Fail(const absl::Status& status) override { failure = status; }
+
+  std::deque<v1::RunRequest> up;
+  std::deque<v1::RunResponse> down;
+  absl::Status failure;
+  bool abandoned = false;  // By the worker. What it had sent may still arrive.
+  bool swallows = false;   // A black hole: nothing passes, and neither end is told.
+};
+
+class SimulatedTransport : public client::Transport {
+ public:
+  // `slot` points to the transport for as long as it lives.
+  SimulatedTransport(client::RoundClient& client, Fiber& fiber, SimulatedTransport*& slot)
+      : client_(client),
+        transfers_(client, absl::Minutes(1), absl::Seconds(10)),
+        fiber_(fiber),
+        slot_(slot) {
+    slot_ = this;
+  }
+  ~SimulatedTransport() override {
+    Drop(false);
+    slot_ = nullptr;
+  }
+
+  void Begin() override { moving_ = true; }
+  absl::Status Poll() override { return absl::OkStatus(); }
+  absl::Status Wait() override {
+    for (moving_ = waiting_ = true; blocked();) fiber_.Yield();
+    moving_ = waiting_ = false;
+    absl::Status status = std::exchange(failure_, absl::OkStatus());
+    if (!status.ok()) Drop(false);
+    return status;
+  }
+  void Pause() override { moving_ = false; }
+  void Disconnect() override {
+    Pause();
+    Drop(false);
+  }
+  absl::Status Check() const override { return absl::OkStatus(); }
+  void Tell(std::string_view /*text*/) const override {}
+
+  // For the test, which plays the network.
+  bool blocked() const { return waiting_ && active(); }
+  bool active() const { return moving_ && failure_.ok() && !transfers_.done(); }
+  const client::RoundClient& client() const { return client_; }
+  const std::shared_ptr<Wire>& wire() const { return wire_; }
+  // Ends a Wait as a timeout or a signal does.
+  void Interrupt() { failure_ = absl::CancelledError("interrupted"); }
+
+  // Puts a chunk on the wire, and returns the wire if it is a new one.
+  std::shared_ptr<Wire> SendChunk(absl::Time now) {
+    const bool connects = !wire_;
+    if (connects) wire_ = std::make_shared<Wire>();
+    std::optional<v1::RunRequest> chunk = transfers_.NextChunk(now);
+    if (chunk && !wire_->swallows) wire_->up.push_back(*std::move(chunk));
+    return connects ? wire_ : nullptr;
+  }
+
+  void ReceiveChunk(absl::Time now) {
+    if (!wire_) return;
+    absl::Status status = wire_->swallows ? absl::OkStatus() : wire_->failure;
+    if (!wire_->swallows && !wire_->down.empty()) {
+      status = transfers_.OnChunk(std::move(wire_->down.front()), now);
+      wire_->down.pop_front();
+    } else if (status.ok()) {
+      status = transfers_.CheckSilence(now);
+    }
+    if (status.ok()) return;
+    Drop(true);
+    if (!absl::IsUnavailable(status)) failure_ = status;
+  }
+
+  void Drop(bool broken) {
+    if (wire_) std::exchange(wire_, nullptr)->abandoned = true;
+    transfers_.Disconnect(broken);
+  }
+
+ private:
+  client::RoundClient& client_;
+  TransferClient transfers_;
+  Fiber& fiber_;
+  SimulatedTransport*& slot_;
+  std::shared_ptr<Wire> wire_;
+  absl::Status failure_;
+  bool moving_ = false;
+  bool waiting_ = false;
+};
+
+}  // namespace gradwire::simulation

@@ -1,0 +1,63 @@
+// The worker's copy of the published weights, and the reading and writing of the user's model.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "common/round/uplink.h"
+#include "common/round/weights.h"
+#include "gradwire/exchange.h"
+
+namespace gradwire::client {
+
+// How the user's model stands to the published weights.
+enum class ModelState : uint8_t {
+  kUnknown,     // It is to be overwritten.
+  kPublished,   // It equals them, so only the entries that change need writing.
+  kLocalSteps,  // It has changes that are still to be pushed, and keeps them.
+};
+
+// Not thread-safe. Slots must fit the layout.
+class ModelMirror {
+ public:
+  // Changes the published weights, and the model with them.
+  class Writer {
+   public:
+    Writer(ModelMirror& mirror, std::span<const Slot> model, ModelState state);
+
+    void Apply(std::span<const CompressedTensor> result);
+    void Replace(Weights weights);
+    // Finishes the model, and returns its state.
+    ModelState Finish();
+
+   private:
+    void SetLocalStepsAside();
+
+    ModelMirror& mirror_;
+    const std::vector<MutableTensorView> model_;
+    ModelState state_;
+    std::vector<Tensor> local_steps_;
+  };
+
+  // Empty until the first weights are set.
+  std::optional<Weights>& weights() { return weights_; }
+  const std::optional<Weights>& weights() const { return weights_; }
+
+  // What training has changed, or the slots themselves if there are no weights. With `rewind`,
+  // compressing an update puts the published weights back while both are cached.
+  std::vector<TensorUpdate> UpdatesOf(std::span<const Slot> model, bool rewind) const;
+  // Whether that is possible. Parameters that were tied through their data would lose their change.
+  bool CanRewind(std::span<const Slot> model) const;
+  // Rewinds the slots that had no update.
+  void RewindAbsent(std::span<const Slot> model) const;
+  // See Exchange::CanFuse. `turn` chooses the part that is compared.
+  bool CanFuse(std::span<const Slot> model, uint64_t turn) const;
+
+ private:
+  std::optional<Weights> weights_;
+};
+
+std::vector<MutableTensorView> ViewsOf(std::span<const Slot> slots);
+
+}  // namespace gradwire::client

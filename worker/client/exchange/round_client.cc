@@ -1,0 +1,263 @@
+#include "worker/client/exchange/round_client.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/compression/bit_counts.h"
+#include "proto/convert.h"
+
+namespace gradwire::client {
+namespace {
+
+// Rounds may well have finished during an answer that took this long to arrive.
+constexpr absl::Duration kSlowAnswer = absl::Seconds(1);
+
+absl::Status OutOfTurn() { return Damaged("the server sent a message out of turn"); }
+
+}  // namespace
+
+RoundOutcome OutcomeOf(const v1::Result& result) {
+  return {result.round(), result.counted(), static_cast<int>(result.contributors()),
+          result.has_skip_reason() ? std::optional(result.skip_reason()) : std::nullopt};
+}
+
+RoundClient::RoundClient(const v1::Join& join, const std::string& exchange,
+                         const ExchangeSpec& spec, Meter& meter)
+    : holds_weights_(spec.kind == ExchangeKind::kWeights),
+      recipe_(spec.recipe),
+      meter_(meter),
+      max_payload_bytes_(MaxPayloadBytes(spec.layout)) {
+  open_.set_job(join.job());
+  open_.set_exchange(exchange);
+  open_.set_generation(join.generation());
+  open_.set_rank(join.rank());
+  open_.set_incarnation(join.incarnation());
+  *open_.mutable_spec() = ToProto(spec);
+}
+
+absl::StatusOr<OutgoingPush> RoundClient::MakePush(v1::Push head, SharedBytes payload,
+                                                   const Layout& layout) const {
+  head.set_digest(Crc32c(*payload));
+  OutgoingPush push = {std::move(head), std::move(payload)};
+  if (push.head.has_skip_reason()) return push;
+  ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout));
+  push.counts = CountBits(sent, layout, recipe_.uplink.method, push.payload->size());
+  return push;
+}
+
+absl::StatusOr<std::vector<CompressedTensor>> RoundClient::DecodeResult(
+    const SharedBytes& payload, const Layout& layout) const {
+  if (!payload) return Damaged("a result has no payload");
+  ABSL_ASSIGN_OR_RETURN(auto tensors, DecodePayload(payload, layout));
+  meter_.CountPayload(Direction::kDown,
+                      CountBits(tensors, layout, recipe_.downlink.method, payload->size()));
+  return tensors;
+}
+
+void RoundClient::Reset(uint64_t version) {
+  version_ = server_version_ = version;
+  arrivals_.clear();
+  push_.reset();
+  result_.reset();
+  fetch_.reset();
+  first_weights_.reset();
+  wants_open_ = answered_ = ready_ = false;
+}
+
+absl::Status RoundClient::SkipExpired(const v1::Result& result) {
+  version_ = result.round() + result.newer_rounds();
+  return Refused("rank ", open_.rank(), " is ", result.newer_rounds(),
+                 " rounds behind, and the server no longer has the result of round ",
+                 result.round(),
+                 "; go on from a later checkpoint, or raise the server's --max-ring-bytes");
+}
+
+void RoundClient::Push(OutgoingPush push, uint64_t max_result_bytes, bool keep_payload) {
+  push_ = std::move(push);
+  max_payload_bytes_ = max_result_bytes;
+  keep_payload_ = keep_payload || !holds_weights_;
+}
+
+void RoundClient::Fetch(v1::Fetch fetch) {
+  // A snapshot that has arrived stands for the weights that the caller knows of.
+  const auto is_snapshot = [](const auto& arrival) { return arrival.head.has_snapshot(); };
+  if (fetch_ && (fetch_->needs_snapshot() || std::ranges::any_of(arrivals_, is_snapshot))) {
+    fetch_->set_await_turn_until(fetch.await_turn_until());
+  } else if (std::ranges::any_of(arrivals_, is_snapshot)) {
+    fetch_.emplace().set_await_turn_until(fetch.await_turn_until());
+  } else {
+    fetch_ = std::move(fetch);
+  }
+  catching_up_ = {};
+}
+
+void RoundClient::GiveWeights(SharedBytes weights) {
+  first_weights_ = {{}, std::move(weights)};
+  first_weights_->head.mutable_first_weights()->set_digest(Crc32c(first_weights_->bytes()));
+}
+
+std::optional<AnsweredPush> RoundClient::TakeAnswer() {
+  if (!std::exchange(answered_, false)) return std::nullopt;
+  return AnsweredPush{*std::exchange(push_, std::nullopt), std::exchange(result_, std::nullopt)};
+}
+
+bool RoundClient::done() const {
+  return wants_weights() || !(wants_open_ || pushing() || fetch_ || ready_);
+}
+
+std::optional<Whole<v1::RunRequest>> RoundClient::NextRequest() {
+  if (done()) return std::nullopt;
+  if (std::exchange(weights_wanted_, false)) return first_weights_;
+  if (awaiting_ != Awaiting::kNothing) return std::nullopt;
+  Whole<v1::RunRequest> request;
+  if (!is_open_) {
+    open_.set_attempt(static_cast<uint64_t>(absl::ToUnixNanos(SteadyNow())));
+    *request.head.mutable_open() = open_;
+    awaiting_ = Awaiting::kOpened;
+  } else if (pushing()) {
+    v1::Push& head = *request.head.mutable_push() = push_->head;
+    head.set_inquiry(head.round() <= server_version_ || !push_->payload);
+    if (!head.inquiry()) {
+      request.payload = push_->payload;
+      meter_.CountPayload(Direction::kUp, std::exchange(push_->counts, {}));
+    }
+    awaiting_ = Awaiting::kResult;
+  } else if (fetch_) {
+    fetch_->set_version(version_);
+    if (version_ > 0) fetch_->clear_initial_checksum();
+    *request.head.mutable_fetch() = *fetch_;
+    awaiting_ = Awaiting::kFetch;
+  } else {
+    request.head.mutable_ready()->set_round(version_ + 1);
+    awaiting_ = Awaiting::kProceed;
+  }
+  return request;
+}
+
+void RoundClient::Preview(const v1::RunResponse& head, absl::Time now) {
+  if (awaiting_ == Awaiting::kResult && head.result().counted() && !keep_payload_)
+    push_->payload = nullptr;
+  if (awaiting_ != Awaiting::kFetch || head.has_send_weights()) return;
+  first_weights_.reset();
+  if (!catching_up_.answer_began) catching_up_.answer_began = now;
+}
+
+absl::Status RoundClient::Handle(Whole<v1::RunResponse> response, absl::Time now) {
+  const v1::RunResponse& head = response.head;
+  if (awaiting_ == Awaiting::kOpened && head.has_opened()) return OnOpened(head.opened());
+  if (awaiting_ == Awaiting::kResult) return OnAnswer(std::move(response));
+  if (awaiting_ == Awaiting::kFetch) return OnFetched(std::move(response), now);
+  if (awaiting_ != Awaiting::kProceed || !head.has_proceed()) return OutOfTurn();
+  asked_to_skip_ = head.proceed().skip();
+  ready_ = false;
+  awaiting_ = Awaiting::kNothing;
+  return absl::OkStatus();
+}
+
+absl::Status RoundClient::OnOpened(const v1::Opened& opened) {
+  if (opened.version() < version_) {
+    return Refused("the server has lost rounds: it is at round ", opened.version(), " and rank ",
+                   open_.rank(), " has seen round ", version_);
+  }
+  opened_ = opened;
+  server_version_ = opened.version();
+  is_open_ = true;
+  wants_open_ = false;
+  awaiting_ = Awaiting::kNothing;
+  return absl::OkStatus();
+}
+
+absl::Status RoundClient::OnAnswer(Whole<v1::RunResponse> response) {
+  const bool rebase = response.head.has_rebase() && holds_weights_ && version_ == 0;
+  const v1::Result result = response.head.result();
+  if (!rebase && result.round() != version_ + 1) return OutOfTurn();
+  answered_ = true;
+  awaiting_ = Awaiting::kNothing;
+  if (rebase) {
+    Fetch({});
+    fetch_->set_needs_snapshot(true);
+    return absl::OkStatus();
+  }
+  result_ = result;
+  server_version_ = result.round() + result.newer_rounds();
+  meter_.Update([&](Stats& stats) {
+    ++stats.rounds;
+    if (!result.counted())
+      ++(result.has_skip_reason() ? stats.skipped_rounds : stats.missed_rounds);
+  });
+  if (!result.expired()) {
+    version_ = result.round();
+    arrivals_.push_back(std::move(response));
+  }
+  if (holds_weights_ && version_ < server_version_ && !fetch_) Fetch({});
+  return absl::OkStatus();
+}
+
+absl::Status RoundClient::OnFetched(Whole<v1::RunResponse> response, absl::Time now) {
+  const v1::RunResponse& head = response.head;
+  if (head.has_send_weights()) {
+    weights_wanted_ = true;
+    return absl::OkStatus();
+  }
+  if (head.has_snapshot()) {
+    version_ = head.snapshot().version();
+    arrivals_.clear();
+    fetch_->set_initial_checksum(head.snapshot().checksum());
+    fetch_->set_replace_weights(false);
+    fetch_->set_needs_snapshot(false);
+    ++catching_up_.snapshots;
+  } else if (head.has_result() && head.result().round() == version_ + 1) {
+    ++version_;
+  } else if (!head.has_current() || head.current().version() != version_) {
+    return OutOfTurn();
+  }
+  const bool last = head.has_current();
+  arrivals_.push_back(std::move(response));
+  return last ? OnCurrent(now) : absl::OkStatus();
+}
+
+// After a slow answer, the client asks again for the rounds that finished meanwhile. On a link that
+// can carry the rounds, each answer is shorter than the one before.
+absl::Status RoundClient::OnCurrent(absl::Time now) {
+  awaiting_ = Awaiting::kNothing;
+  const absl::Duration took =
+      now - std::exchange(catching_up_.answer_began, std::nullopt).value_or(now);
+  if (took < kSlowAnswer && version_ >= server_version_) {
+    fetch_.reset();
+    return absl::OkStatus();
+  }
+  if (took < kSlowAnswer) return absl::OkStatus();
+  const bool shorter = took < 0.9 * std::exchange(catching_up_.last_answer, took);
+  catching_up_.answers_no_shorter = shorter ? 0 : catching_up_.answers_no_shorter + 1;
+  return catching_up_.answers_no_shorter >= 2 || catching_up_.snapshots >= 3 ? CannotCatchUp()
+                                                                             : absl::OkStatus();
+}
+
+absl::Status RoundClient::CannotCatchUp() {
+  catching_up_ = {};
+  return OverLimit("rank ", open_.rank(), " cannot catch up beyond round ", version_, " of job ",
+                   Quote(open_.job()),
+                   ": its link is too slow, and results are made faster than it carries them; use "
+                   "a lower density, "
+                   "more local steps or a longer straggler_seconds");
+}
+
+void RoundClient::Disconnect() {
+  is_open_ = weights_wanted_ = false;
+  awaiting_ = Awaiting::kNothing;
+}
+
+void RoundClient::Count(const ChunkCount& count) {
+  meter_.CountMessage(count.direction, count.kind, count.bytes, count.framing_bytes);
+  const bool of_fetch = awaiting_ == Awaiting::kFetch && count.direction == Direction::kDown &&
+                        count.kind != TrafficKind::kControl;
+  if (count.of_several || of_fetch) meter_.NoteTransfer();
+  if (of_fetch && !count.of_first_weights)
+    meter_.Update([&](Stats& stats) { stats.catch_up_bytes += count.bytes; });
+}
+
+void RoundClient::CountReconnect() {
+  meter_.Update([](Stats& stats) { ++stats.reconnects; });
+}
+
+}  // namespace gradwire::client

@@ -1,0 +1,52 @@
+// What the LibTorch and PyTorch layers report about an optimizer and a model, and what follows from
+// it. Deciding here keeps the two alike.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gradwire/training.h"
+
+namespace gradwire::client {
+
+// One parameter group.
+struct GroupFacts {
+  enum class Kind : uint8_t {
+    kSgd,             // The framework's SGD itself.
+    kDerivedFromSgd,  // It has SGD's settings, and may do more in its step.
+    kOther,
+  };
+
+  Kind kind = Kind::kOther;
+  double momentum = 0;  // The decay of any average of gradients, such as Adam's first beta.
+  double dampening = 0;
+  bool nesterov = false;
+  double weight_decay = 0;
+  bool maximize = false;
+};
+
+OptimizerMomentum MomentumOf(std::span<const GroupFacts> groups);
+// Whether a step only subtracts a multiple of the gradient, so that gradwire can take it.
+bool StepsPlainly(std::span<const GroupFacts> groups, bool momentum_is_replaced);
+
+struct TensorFacts {
+  std::string name;
+  std::vector<int64_t> shape;
+  // The type of its elements, as both frameworks spell it: "float32", "int8", "bool" and so on.
+  std::string type;
+  bool dense = true;
+  bool buffer = false;
+  bool persistent = true;
+  bool finite = true;  // Only needed for a buffer.
+};
+
+// The type in which such elements are exchanged. Every integer type and bool is widened to int64.
+std::optional<DType> ExchangedType(std::string_view type);
+// Empty for a tensor that stays local. Refuses one that cannot be exchanged.
+absl::StatusOr<std::optional<TensorSpec>> SpecOf(const TensorFacts& tensor);
+
+}  // namespace gradwire::client
