@@ -24,12 +24,6 @@ function(gradwire_library name)
   gradwire_target(${name})
 endfunction()
 
-# For code whose speed does not matter, such as tests and the parsing of flags. Optimising it would
-# double the time that it takes to compile.
-function(gradwire_unoptimised name)
-  target_compile_options(${name} PRIVATE -O0)
-endfunction()
-
 function(gradwire_program name)
   add_executable(${name} ${ARGN})
   gradwire_target(${name})

@@ -27,7 +27,6 @@ gradwire_library(gradwire_rpc ${sources})
 target_link_libraries(gradwire_rpc PUBLIC gradwire_proto absl::log PRIVATE OpenSSL::Crypto OpenSSL::SSL)
 
 gradwire_library(gradwire_program base/program.cc)
-gradwire_unoptimised(gradwire_program)
 target_compile_definitions(gradwire_program PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradwire_program
   PUBLIC CLI11::CLI11 absl::status absl::log

@@ -39,8 +39,6 @@ foreach(source IN LISTS message_sources)
   target_sources(gradwire_schema PRIVATE ${generated}/${stem}_unit.cc)
 endforeach()
 set_source_files_properties(${message_sources} PROPERTIES HEADER_FILE_ONLY ON)
-# The stubs only set calls up; the code that carries messages is instantiated in our own files.
-gradwire_unoptimised(gradwire_stubs)
 
 gradwire_library(gradwire_proto convert.cc policy.cc)
 target_link_libraries(gradwire_proto PUBLIC gradwire_common gradwire_schema)

@@ -12,18 +12,14 @@ set_target_properties(gradwire_server_core PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(group rounds services support)
   set_source_files_properties(${${group}} PROPERTIES UNITY_GROUP ${group})
 endforeach()
-# It handles a request every few seconds, and its library is slow to optimise.
-set_source_files_properties(web/http_server.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_include_directories(gradwire_server_core SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 target_link_libraries(gradwire_server_core
   PUBLIC gradwire_rpc absl::log prometheus-cpp::core
   PRIVATE gRPC::grpc++_reflection OpenSSL::Crypto SQLite3::SQLite3)
 
 gradwire_program(gradwire-server main.cc)
-gradwire_unoptimised(gradwire-server)
 target_link_libraries(gradwire-server PRIVATE gradwire_program gradwire_server_core)
 
 gradwire_sources(cli cli)
 gradwire_program(gradwire-jobs ${cli})
-gradwire_unoptimised(gradwire-jobs)
 target_link_libraries(gradwire-jobs PRIVATE gradwire_program gradwire_rpc)

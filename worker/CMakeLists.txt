@@ -19,8 +19,6 @@ if(GRADWIRE_TORCH)
 
   gradwire_sources(torch_layer torch)
   gradwire_library(gradwire_torch ${torch_layer})
-  # It only presents tensors, and LibTorch's headers are slow to optimise.
-  gradwire_unoptimised(gradwire_torch)
   target_link_libraries(gradwire_torch PUBLIC gradwire_client torch)
 
   # LibTorch's headers are compiled once, apart from the rest.
@@ -40,8 +38,6 @@ if(GRADWIRE_TORCH)
     app/train/summary.cc
     app/worker_main.cc)
   gradwire_program(gradwire-worker ${with_torch} ${plain})
-  # The arithmetic is in LibTorch and in common/.
-  gradwire_unoptimised(gradwire-worker)
   set_target_properties(gradwire-worker PROPERTIES UNITY_BUILD_MODE GROUP)
   set_source_files_properties(${with_torch} PROPERTIES UNITY_GROUP torch)
   set_source_files_properties(${plain} PROPERTIES UNITY_GROUP plain)

@@ -5,8 +5,6 @@ Python_add_library(_native MODULE WITH_SOABI
   client_binding.cc codec_binding.cc module.cc replay_binding.cc routing_binding.cc
   topology_binding.cc)
 gradwire_target(_native)
-# It only converts arguments, but below -O2 it would visit every word of a bitmap to destroy it.
-target_compile_options(_native PRIVATE -O2)
 target_compile_definitions(_native PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE gradwire_client gradwire_rpc pybind11::headers)
 target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
