@@ -16,7 +16,7 @@ MODEL_BYTES = 4 * WIDTH * WIDTH
 
 
 def train(link, rank):
-    """With default settings. The ranks' own first weights differ, so rank 1 must download rank 0's."""
+    """With default settings. The ranks start differently, so rank 1 must download the weights."""
     begin = time.monotonic()
     model = torch.nn.Linear(WIDTH, WIDTH, bias=False)
     with gradwire.connect(link.address, "start", rank, 2) as group:

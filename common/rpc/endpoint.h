@@ -1,6 +1,8 @@
 // A server's address, with the credentials to reach it.
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -27,6 +29,11 @@ class Endpoint {
   const std::string& token() const { return token_; }
   bool encrypted() const { return tls_.enabled; }
 
+  // A connection was found to swallow traffic while a new one works. Those of the same age probably
+  // do too, and their blocking calls then fail. Copies share the count.
+  void NoteBlackHole() const { ++*black_holes_; }
+  std::shared_ptr<const std::atomic<uint64_t>> black_holes() const { return black_holes_; }
+
   // Whether a call that failed with `status` may succeed on a new connection.
   static bool WorthRetrying(const absl::Status& status) { return absl::IsUnavailable(status); }
   // A fault in the TLS settings, which no retry mends; or OK. It connects to the server to see.
@@ -38,6 +45,7 @@ class Endpoint {
   std::string address_;
   std::string token_;
   TlsSettings tls_;
+  std::shared_ptr<std::atomic<uint64_t>> black_holes_ = std::make_shared<std::atomic<uint64_t>>(0);
   std::shared_ptr<grpc::ChannelCredentials> credentials_;
 };
 

@@ -43,7 +43,7 @@ absl::Status ExchangeConnection::Run(Deadline& deadline) {
   absl::Time next_check = SteadyNow() + deadline.Slice();
   while (!transfers_.done()) {
     const uint64_t progress = transfers_.progress();
-    const absl::Status status = Exchange(next_check - SteadyNow());
+    absl::Status status = Exchange(next_check - SteadyNow());
     if (transfers_.progress() != progress) {
       deadline.Renew();
       backoff_ = {};

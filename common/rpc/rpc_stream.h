@@ -24,7 +24,7 @@ template <typename Out, typename In>
 class RpcStream {
  public:
   RpcStream(const Endpoint& endpoint, absl::Duration keepalive, const char* method)
-      : stub_(endpoint.NewChannel(keepalive)) {
+      : stub_(endpoint.NewChannel(keepalive)), black_holes_(endpoint.black_holes()) {
     endpoint.Authorize(context_);
     // The headers then leave with the first message.
     context_.set_initial_metadata_corked(true);
@@ -65,7 +65,7 @@ class RpcStream {
     while (!can_write()) {
       ABSL_RETURN_IF_ERROR(
           (broken_ ? Poll(deadline.Slice()) : AwaitEvent(deadline.Slice())).status());
-      if (!can_write() && !deadline.Continue()) return deadline.ended();
+      if (!can_write()) ABSL_RETURN_IF_ERROR(MayWaitOn(deadline));
     }
     return absl::OkStatus();
   }
@@ -74,11 +74,18 @@ class RpcStream {
     while (true) {
       ABSL_ASSIGN_OR_RETURN(std::optional<In> message, Poll(deadline.Slice()));
       if (message) return *std::move(message);
-      if (!deadline.Continue()) return deadline.ended();
+      ABSL_RETURN_IF_ERROR(MayWaitOn(deadline));
     }
   }
 
  private:
+  absl::Status MayWaitOn(Deadline& deadline) const {
+    if (!deadline.Continue()) return deadline.ended();
+    return *black_holes_ == black_holes_before_
+               ? absl::OkStatus()
+               : absl::UnavailableError("the link has swallowed its traffic");
+  }
+
   absl::StatusOr<std::optional<In>> AwaitEvent(absl::Duration wait) {
     void* tag = nullptr;
     bool ok = false;
@@ -101,6 +108,8 @@ class RpcStream {
   }
 
   grpc::TemplatedGenericStub<Out, In> stub_;
+  const std::shared_ptr<const std::atomic<uint64_t>> black_holes_;
+  const uint64_t black_holes_before_ = *black_holes_;
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientAsyncReaderWriter<Out, In>> call_;

@@ -77,7 +77,7 @@ absl::StatusOr<ExportedWeights> ExportWeights(const Endpoint& endpoint, absl::Du
   Observer observer(job, exchange);
   ExchangeConnection connection(endpoint, observer, timeout, absl::Seconds(10));
   Deadline deadline(timeout);
-  const absl::Status status = connection.Run(deadline);
+  absl::Status status = connection.Run(deadline);
   if (observer.exported()) return *std::move(observer.exported());
   if (!deadline.timed_out()) return status;
   return absl::DeadlineExceededError(absl::StrCat(

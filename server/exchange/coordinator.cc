@@ -70,6 +70,9 @@ void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open
     opened.set_counted_round(ledger_->MarkOf(rank).round());
     opened.set_counted_sequence(ledger_->MarkOf(rank).sequence());
     opened.set_base_checksum(ledger_->BaseChecksum(ledger_->version()).value_or(0));
+    if (ledger_->spec().kind == ExchangeKind::kWeights && ledger_->version() > 0) {
+      opened.set_initial_checksum(ledger_->initial_checksum());
+    }
     if (stream.resumable && uploads_.of(rank).received_bytes() > 0)
       *opened.mutable_partial() = uploads_.of(rank).partial();
   }

@@ -44,9 +44,7 @@ void Coordinator::TellWaiting(absl::Time now) {
     v1::Waiting& waiting = *reply.message.head.mutable_waiting();
     if (stream.rank && uploads_.of(*stream.rank).in_progress()) {
       waiting.set_received_bytes(uploads_.of(*stream.rank).received_bytes());
-    } else if (&stream == weights_source_) {
-      continue;
-    } else if (stream.fetch || stream.ready || HasPush(stream)) {
+    } else if (&stream != weights_source_ && (stream.fetch || stream.ready || HasPush(stream))) {
       std::optional<Awaited>& awaited = known[stream.ready ? 1 : 0];
       if (!awaited) awaited = WhoIsAwaited(stream.ready, now);
       const bool awaits_turn = stream.fetch && stream.fetch->await_turn_until() > 0;

@@ -142,6 +142,14 @@ size_t Membership::CountLost(absl::Time now) const {
   return lost;
 }
 
+bool Membership::MayReturn(absl::Time now) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return std::ranges::any_of(seats_, [now](const Seat& seat) {
+    return seat.incarnation != 0 && seat.streams.empty() && !seat.announced_departure &&
+           now < seat.expiry;
+  });
+}
+
 absl::Status Membership::CheckHolder(uint32_t rank, uint64_t incarnation) const {
   const absl::ReaderMutexLock lock(mutex_);
   if (rank >= seats_.size()) return NoSuchRank(rank, seats_.size());

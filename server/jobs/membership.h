@@ -73,6 +73,8 @@ class Membership {
   std::vector<Presence> Presences(absl::Time now) const;
   // The ranks whose holders have fallen silent, or are gone without a word.
   size_t CountLost(absl::Time now) const;
+  // Whether a holder is gone without a word, and its lease has not run out.
+  bool MayReturn(absl::Time now) const;
 
  private:
   struct Seat {

@@ -1,5 +1,6 @@
 #include "server/runtime/executor.h"
 
+#include <system_error>
 #include <utility>
 
 #include "common/base/clock.h"
@@ -27,8 +28,12 @@ void Executor::AddThreadIfStuck() {
       SteadyNow() - last_start_ < absl::Milliseconds(50)) {
     return;
   }
-  ++extra_running_;
-  extra_threads_.emplace_back([this] { Work(Tenure::kUntilIdle); });
+  try {
+    extra_threads_.emplace_back([this] { Work(Tenure::kUntilIdle); });
+    ++extra_running_;
+  } catch (const std::system_error&) {
+    last_start_ = SteadyNow();  // The process is at a limit, and the tasks wait their turn.
+  }
 }
 
 void Executor::Post(Task task) {

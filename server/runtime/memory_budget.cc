@@ -12,12 +12,15 @@ absl::Status MemoryBudget::Refusal(uint64_t bytes) const {
 
 absl::Status MemoryBudget::Take(uint64_t bytes) {
   if (bytes > limit_bytes_) return Refusal(bytes);
-  do {
+  while (true) {
     for (uint64_t used = used_bytes_; bytes <= limit_bytes_ - used;) {
       if (used_bytes_.compare_exchange_weak(used, used + bytes)) return absl::OkStatus();
     }
-  } while (reclaim_ && reclaim_(*this));
-  return Refusal(bytes);
+    const Reclaimed reclaimed = reclaim_ ? reclaim_(*this) : Reclaimed::kNothing;
+    if (reclaimed == Reclaimed::kNothing) return Refusal(bytes);
+    if (reclaimed == Reclaimed::kNothingYet)
+      return absl::UnavailableError(Refusal(bytes).message());
+  }
 }
 
 absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes) {
@@ -25,7 +28,7 @@ absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes) 
   if (whole_ != nullptr && bytes <= limit_bytes_ && bytes > whole_->limit_bytes_)
     return whole_->Refusal(bytes);
   ABSL_RETURN_IF_ERROR(Take(bytes));
-  if (const absl::Status taken = whole_ != nullptr ? whole_->Take(bytes) : absl::OkStatus();
+  if (absl::Status taken = whole_ != nullptr ? whole_->Take(bytes) : absl::OkStatus();
       !taken.ok()) {
     used_bytes_ -= bytes;
     return taken;

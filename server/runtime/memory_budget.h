@@ -20,8 +20,9 @@ class MemoryBudget {
  public:
   // Gives its bytes back when destroyed.
   using Reservation = std::unique_ptr<MemoryBudget, Release>;
-  // Frees something that is reserved from the given budget, and says whether it did.
-  using Reclaim = std::function<bool(const MemoryBudget&)>;
+  enum class Reclaimed : uint8_t { kNothing, kNothingYet, kSome };
+  // Frees something that is reserved from the given budget, if it can.
+  using Reclaim = std::function<Reclaimed(const MemoryBudget&)>;
 
   // The whole budget.
   explicit MemoryBudget(uint64_t limit_bytes, Reclaim reclaim = nullptr)
@@ -30,7 +31,8 @@ class MemoryBudget {
   MemoryBudget(MemoryBudget& whole, uint64_t limit_bytes, const char* flag)
       : limit_bytes_(limit_bytes), flag_(flag), whole_(&whole), reclaim_(whole.reclaim_) {}
 
-  // Blocks only if it has to reclaim memory.
+  // Blocks only if it has to reclaim memory. A refusal is kUnavailable if memory is about to be
+  // free.
   absl::StatusOr<Reservation> Reserve(uint64_t bytes);
 
   uint64_t used_bytes() const { return used_bytes_; }

@@ -9,7 +9,8 @@
 
 namespace gradwire::server {
 
-bool Runtime::EvictOne(const MemoryBudget& budget) {
+MemoryBudget::Reclaimed Runtime::EvictOne(const MemoryBudget& budget) {
+  auto otherwise = MemoryBudget::Reclaimed::kNothing;
   struct Candidate {
     bool attended;
     absl::Time last_used;
@@ -22,15 +23,19 @@ bool Runtime::EvictOne(const MemoryBudget& budget) {
     for (const auto& part : job->Parts()) {
       auto hosted = std::dynamic_pointer_cast<HostedPart>(part);
       if (!hosted || !hosted->HoldsMemoryOf(budget)) continue;
-      // A worker whose link has dropped needs a while to come back.
+      // Workers whose link has dropped are given a lease in which to come back.
+      if (!attended && job->membership().MayReturn(now)) {
+        otherwise = MemoryBudget::Reclaimed::kNothingYet;
+        continue;
+      }
       if (attended && now - hosted->last_used() < lease) continue;
       candidates.push_back({attended, hosted->last_used(), std::move(hosted)});
     }
   }
   std::ranges::sort(candidates, {},
                     [](const Candidate& c) { return std::tuple(c.attended, c.last_used); });
-  return std::ranges::any_of(candidates,
-                             [](const Candidate& c) { return c.part->TryEvict(c.attended); });
+  const auto evict = [](const Candidate& c) { return c.part->TryEvict(c.attended); };
+  return std::ranges::any_of(candidates, evict) ? MemoryBudget::Reclaimed::kSome : otherwise;
 }
 
 }  // namespace gradwire::server

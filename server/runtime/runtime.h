@@ -45,7 +45,7 @@ struct Runtime : StreamHost {
   }
 
   // Moves to disk the part within `budget` that has been unused for longest, if any can go.
-  bool EvictOne(const MemoryBudget& budget);
+  MemoryBudget::Reclaimed EvictOne(const MemoryBudget& budget);
 
   const Limits limits;
   const absl::Duration lease;

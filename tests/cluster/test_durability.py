@@ -193,7 +193,7 @@ def flip_a_bit_of_the_weights(path):
     ],
 )
 def test_damaged_or_newer_state_is_refused_and_never_replaced(cluster, state, damage, cause):
-    shutil.copytree(FORMAT_1 / "server", state)
+    shutil.copytree(FORMAT_1.parent / stored, state)
     damage(state / "state.db")
     assert_refused_and_untouched(cluster, state, cause)
 
@@ -242,7 +242,8 @@ def test_deleting_a_job_removes_its_files(cluster, state):
     assert server.start().metric("gradwire_jobs") == 0
 
 
-def test_state_of_format_1_opens_whole(cluster, state, tmp_path):
+@pytest.mark.parametrize("stored", ["state-1/server", "state-2"])
+def test_state_of_every_format_opens_whole(cluster, state, tmp_path, stored):
     expected = json.loads((FORMAT_1 / "expected.json").read_text())
     shutil.copytree(FORMAT_1 / "server", state)
     checkpoint = shutil.copy(FORMAT_1 / "checkpoint", tmp_path)

@@ -19,7 +19,7 @@ Compressor DgcWith(double density, double momentum, double clip_norm = 0) {
 absl::StatusOr<std::string> Encode(Uplink& uplink, std::span<const TensorUpdate> updates,
                                    uint64_t round) {
   std::string payload = StartPayload();
-  const absl::Status status = uplink.Compress(
+  absl::Status status = uplink.Compress(
       updates, round, 0, 1, [&](const CompressedTensor& tensor) { AppendRecord(tensor, payload); });
   if (!status.ok()) return status;
   return payload;

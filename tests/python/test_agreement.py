@@ -197,6 +197,14 @@ def test_a_new_job_goes_on_from_the_one_rank_that_has_a_checkpoint(on_ranks, ove
     assert on_ranks(2, work) == [[-103 if overlap else -103.5] * 2] * 2
 
 
+def test_a_checkpoint_that_comes_too_late_for_a_new_job_is_reported(on_ranks, group, caplog):
+    (saved,) = on_ranks(1, lambda old: Vector(old, torch.zeros(1)).step(9.0).optimizer.state_dict())
+    vector = Vector(group, torch.zeros(1)).step()
+    vector.optimizer.load_state_dict(saved)
+    assert vector.values == -1
+    assert "rank 0 does not use its saved weights" in caplog.text
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_rank_that_dies_between_the_overflow_check_and_its_push_can_rejoin(server, overlap):
     def work(rank, dies_in=None):

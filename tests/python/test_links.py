@@ -11,6 +11,7 @@ import torch
 
 import gradwire
 from gradwire import STC
+from tests.python.experience import batch_of, contents
 from tests.python.models import Vector, noise
 from tests.support.cluster import wait_until
 from tests.support.link import Link
@@ -130,6 +131,17 @@ def test_a_link_that_swallows_traffic_is_replaced_within_the_timeout(cluster, wa
         assert group.stats()["reconnects"] == 1
         time.sleep(2)
         assert server.metric("gradwire_live_workers") == 1
+
+
+def test_tables_and_meetings_leave_a_black_hole_too(cluster):
+    server = cluster.server(lease_seconds=2)
+    with Link(server) as link, join(link, timeout=10) as group:
+        table = gradwire.ReplayBuffer(group, "table")
+        for number in range(2):
+            table.append(batch_of([number]))
+            gradwire.log_sinkhorn(torch.zeros(1, 2), group=group)
+            link.swallow()
+        assert contents(table) == [0, 1]
 
 
 def test_a_link_that_stays_down_is_named_and_the_round_can_be_finished_later(server):

@@ -191,10 +191,11 @@ def test_restarting_a_job_empties_its_tables_and_ends_their_waits(cluster, tmp_p
         assert len(gradwire.ReplayBuffer(group, "table")) == 0
 
 
-def test_a_state_folder_with_a_table_of_format_1_opens_and_damage_to_it_is_refused(
-    cluster, tmp_path
+@pytest.mark.parametrize("stored", ["tables-1", "tables-2"])
+def test_a_stored_table_of_every_format_opens_and_damage_to_it_is_refused(
+    cluster, tmp_path, stored
 ):
-    state = shutil.copytree(Path(__file__).parents[1] / "data" / "tables-1", tmp_path / "state")
+    state = shutil.copytree(Path(__file__).parents[1] / "data" / stored, tmp_path / "state")
     server = cluster.server(state_dir=state)
     with gradwire.connect(server.address, "kept", 0, 1) as group:
         batch = gradwire.ReplayBuffer(group, "table", limit=2).collate(

@@ -54,6 +54,17 @@ def test_a_job_that_does_not_fit_beside_live_ones_is_refused_and_they_go_on(clus
         assert vector.step().optimizer.round == 1
 
 
+def test_a_job_whose_workers_were_killed_makes_room_once_their_leases_have_run_out(cluster):
+    server = cluster.server(max_memory_bytes="25MB", lease_seconds=2)
+    worker = cluster.worker(server, rounds=10**6, hidden="1024")
+    server.await_round(2)
+    worker.kill()
+    wait_until(lambda: server.metric("gradwire_live_workers") == 0)
+    with join(server, "next") as group:
+        assert Vector(group, noise(0, MILLION)).step().optimizer.round == 1
+    assert '"in_memory": false' in server.jobs("show", "test").succeeds().stdout
+
+
 @pytest.mark.parametrize("limit", ["-v", "-d"])
 def test_the_budget_stays_within_a_ulimit(cluster, limit):
     wrapper = ["bash", "-c", f'ulimit {limit} 700000 && exec "$@"', "-"]

@@ -57,7 +57,7 @@ def test_a_run_that_the_release_stored_in_a_crash_goes_on(cluster, tmp_path, ove
         return agreed_hash([cluster.worker(server, rank, 2, env, **own[rank]) for rank in (0, 1)])
 
     resumed = finish("resumed", {})
-    # The release did not store that a round was running ahead, so only the ranks' agreeing is exact.
+    # The release did not store that a round was running ahead, so such a run is not exact.
     if not overlap:
         assert resumed == agreed_hash(cluster.workers(cluster.server(), 2, **options))
 

@@ -34,8 +34,10 @@ TEST(CgroupMemoryLimit, IsTheLeastOnTheWayUpInEitherVersion) {
 
 TEST(MemoryBudget, PartsShareTheWholeAndReclaimOnlyForWhatCanFit) {
   MemoryBudget::Reservation idle;
-  MemoryBudget whole(100,
-                     [&](const MemoryBudget&) { return std::exchange(idle, nullptr) != nullptr; });
+  MemoryBudget whole(100, [&](const MemoryBudget&) {
+    return std::exchange(idle, nullptr) ? MemoryBudget::Reclaimed::kSome
+                                        : MemoryBudget::Reclaimed::kNothing;
+  });
   MemoryBudget rounds(whole, 1000, "--rounds");
   MemoryBudget tables(whole, 50, "--tables");
   idle = tables.Reserve(40).value();

@@ -205,7 +205,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Finish(Call& call, std:
   }
   ABSL_RETURN_IF_ERROR(Settle(*answer));
   MeasureResidual();
-  const RoundOutcome outcome = OutcomeOf(*answer->result);
+  RoundOutcome outcome = OutcomeOf(*answer->result);
   ABSL_RETURN_IF_ERROR(WatchForMisses(outcome, waited));
   return outcome;
 }
@@ -221,6 +221,12 @@ absl::Status Participant::MeetServer(Call& call) {
     restored_.overtaken = opened.counted_round() > std::max(version_, pushed_round_);
   } else if (!holds_weights()) {
     client_.SkipTo(version_ = opened.version());
+  } else if (provenance_ == Provenance::kOtherJob && opened.has_initial_checksum() &&
+             opened.initial_checksum() != mirror_.weights()->Checksum()) {
+    transport_->Tell(absl::StrCat(
+        "rank ", client_.open().rank(), " does not use its saved weights, because the job has ",
+        "already finished round ", opened.version(), " from other first weights"));
+    encoder_.SetState(encoder_.EmptyState());
   }
   if (!holds_weights() && !chain_checksum_ && version_ == opened.version())
     chain_checksum_ = opened.base_checksum();
@@ -301,7 +307,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::StepAhead(std::span<Slo
   // First, because the update is the change from the weights that the last round is about to move.
   ModelState state = ModelState::kUnknown;
   ABSL_ASSIGN_OR_RETURN(queued_, Compress(slots, options, state));
-  ABSL_ASSIGN_OR_RETURN(const std::optional<RoundOutcome> before, Finish(call, slots, state));
+  ABSL_ASSIGN_OR_RETURN(std::optional<RoundOutcome> before, Finish(call, slots, state));
   Submit(*std::exchange(queued_, std::nullopt));
   RunAhead();
   return before;

@@ -80,6 +80,11 @@ absl::Status Attendance::Maintain(absl::Duration wait) {
     GiveUpReplacement(status);
     if (!Endpoint::WorthRetrying(status)) return status;
   } else if (replacement_->welcomed) {
+    // A queue would have delivered the old stream's answers first.
+    if (current_ && Drain(*current_, absl::ZeroDuration()).ok() && !current_->unanswered.empty() &&
+        current_->unanswered.front().time < replacement_->began) {
+      endpoint_.NoteBlackHole();
+    }
     current_ = std::move(replacement_);
     backoff_ = {};
   } else if (IsSilent(*replacement_)) {

@@ -53,6 +53,7 @@ class Attendance {
       size_t bytes;
     };
     std::deque<Sent> unanswered;
+    const absl::Time began = SteadyNow();
     bool welcomed = false;
   };
 

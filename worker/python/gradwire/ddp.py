@@ -170,7 +170,7 @@ def _checksum(parameters: list[torch.Tensor], round_number: int) -> int:
     """Of small parameters whole, and of another sixteenth of each large one in every round."""
     parts = []
     for parameter in parameters:
-        rows = torch.atleast_1d(parameter.detach())
+        rows = parameter.detach()
         if parameter.numel() > _CHECKED_WHOLE:
             count = -(-len(rows) // _CHECKED_PARTS)
             rows = rows[round_number % _CHECKED_PARTS * count :][:count]
