@@ -31,10 +31,8 @@ def train(link, rank):
             model(inputs).square().mean().backward()
             optimizer.step()
         cells = f"{started:.0f}", f"{on_link / MODEL_BYTES:.3f}", f"{counted / MODEL_BYTES:.3f}"
-        row(
-            f"{rank}, {way}", *cells, group.stats()["reconnects"], f"{time.monotonic() - begin:.0f}"
-        )
-    return max(on_link, counted), model.weight
+        cells += group.stats()["reconnects"], f"{time.monotonic() - begin:.0f}"
+    return (f"{rank}, {way}", *cells), max(on_link, counted), model.weight
 
 
 def run(cluster):
@@ -58,8 +56,10 @@ def run(cluster):
 
         pool.submit(cut)
         try:
-            moved, weights = zip(*pool.map(train, (a, b), range(2)), strict=True)
+            rows, moved, weights = zip(*pool.map(train, (a, b), range(2)), strict=True)
         finally:
             finished.set()
+    for cells in rows:
+        row(*cells)
     yield "at most 1.1× the model each way", max(moved) <= 1.1 * MODEL_BYTES
     yield "the ranks agree", torch.equal(*weights)

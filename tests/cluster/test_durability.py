@@ -193,7 +193,7 @@ def flip_a_bit_of_the_weights(path):
     ],
 )
 def test_damaged_or_newer_state_is_refused_and_never_replaced(cluster, state, damage, cause):
-    shutil.copytree(FORMAT_1.parent / stored, state)
+    shutil.copytree(FORMAT_1 / "server", state)
     damage(state / "state.db")
     assert_refused_and_untouched(cluster, state, cause)
 
@@ -245,7 +245,7 @@ def test_deleting_a_job_removes_its_files(cluster, state):
 @pytest.mark.parametrize("stored", ["state-1/server", "state-2"])
 def test_state_of_every_format_opens_whole(cluster, state, tmp_path, stored):
     expected = json.loads((FORMAT_1 / "expected.json").read_text())
-    shutil.copytree(FORMAT_1 / "server", state)
+    shutil.copytree(FORMAT_1.parent / stored, state)
     checkpoint = shutil.copy(FORMAT_1 / "checkpoint", tmp_path)
     cluster.server(state_dir=state).process.kill()  # It has brought the folder to format 2.
     server = cluster.server(state_dir=state)
