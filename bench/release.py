@@ -9,13 +9,12 @@ from bench.link_site import Site
 from bench.report import PROGRAMS, header, row
 from tests.support import released
 
-TURNS = 7
 NOISE = 1.03
 # Variables and benchmark programs, of the release and then of this tree.
 TREES = [(released.RELEASED, released.BUILD / "tests"), ({}, PROGRAMS)]
 
 
-def in_turns(measure, turns=TURNS):
+def in_turns(measure, turns):
     """`measure(tree)` gives milliseconds by name. The tree that goes first alternates."""
     times = collections.defaultdict(lambda: ([], []))
     for turn in range(turns):
@@ -43,7 +42,7 @@ def steps_on(cluster, round_trip, names):
                 seconds[link.CPP] = site.time_cpp(100, 200)[0]
             return {f"`link`, {label}: {name}": 1000 * time for name, time in seconds.items()}
 
-        yield from in_turns(measure)
+        yield from in_turns(measure, 7)
 
 
 def run(cluster):
@@ -62,10 +61,10 @@ def run(cluster):
         env, programs = TREES[tree]
         return {
             f"`scale`: {workers} workers": scale.measure(
-                cluster, workers, 6400 // workers // 5 * 5, 5, programs, env=env
+                cluster, workers, 3840 // workers, 5, programs, env=env
             )[0]
             for workers in (16, 64, 256)
         }
 
-    yield from in_turns(encode)
-    yield from in_turns(load)
+    yield from in_turns(encode, 15)
+    yield from in_turns(load, 15)

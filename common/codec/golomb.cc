@@ -5,9 +5,28 @@
 #include <cmath>
 #include <numbers>
 
+#include "absl/status/status_macros.h"
 #include "common/base/errors.h"
 
 namespace gradwire {
+namespace {
+
+// One code of any length.
+absl::StatusOr<uint64_t> ReadLongCode(size_t size, size_t parameter, BitReader& in) {
+  uint64_t quotient = 0;
+  uint64_t window = in.Peek();
+  for (; window == 0; window = in.Peek()) {
+    if (in.overrun()) return Damaged("the data is truncated");
+    quotient += BitReader::kPeekBits;
+    in.Skip(BitReader::kPeekBits);
+  }
+  const auto zeros = static_cast<size_t>(std::countr_zero(window));
+  in.Skip(zeros + 1);
+  // A quotient above the size is out of range already; the cap keeps the shift from overflowing.
+  return (std::min<uint64_t>(quotient + zeros, size) << parameter) | in.Get(parameter);
+}
+
+}  // namespace
 
 int RiceParameter(size_t count, size_t size) {
   if (count >= size) return 0;
@@ -67,21 +86,25 @@ absl::StatusOr<std::vector<uint32_t>> ReadRice(uint64_t count, size_t size, int 
   if (count * (b + 1) > in.remaining_bits()) return Damaged("the data is truncated");
   std::vector<uint32_t> indices(count);
   uint64_t next = 0;
-  for (uint32_t& index : indices) {
-    uint64_t quotient = 0;
+  for (size_t i = 0; i < count && next <= size;) {
+    // One load serves every code that lies within it.
     uint64_t window = in.Peek();
-    for (; window == 0; window = in.Peek()) {
-      if (in.overrun()) return Damaged("the data is truncated");
-      quotient += BitReader::kPeekBits;
-      in.Skip(BitReader::kPeekBits);
+    size_t used = 0;
+    for (; i < count; ++i) {
+      const auto zeros = static_cast<size_t>(std::countr_zero(window));
+      if (used + zeros + 1 + b > BitReader::kPeekBits) break;
+      next += (zeros << b) | ((window >> (zeros + 1)) & LowBits(b));
+      indices[i] = static_cast<uint32_t>(next++);
+      window >>= zeros + 1 + b;
+      used += zeros + 1 + b;
     }
-    const auto zeros = static_cast<size_t>(std::countr_zero(window));
-    in.Skip(zeros + 1);
-    // A quotient above the size is out of range already; the cap keeps the shift from overflowing.
-    next += (std::min<uint64_t>(quotient + zeros, size) << b) | in.Get(b);
-    if (next >= size) return Damaged("index ", next, " is out of range for ", size, " entries");
-    index = static_cast<uint32_t>(next++);
+    in.Skip(used);
+    if (used > 0) continue;
+    ABSL_ASSIGN_OR_RETURN(const uint64_t skipped, ReadLongCode(size, b, in));
+    next += skipped;
+    indices[i++] = static_cast<uint32_t>(next++);
   }
+  if (next > size) return Damaged("index ", next - 1, " is out of range for ", size, " entries");
   return indices;
 }
 

@@ -53,7 +53,8 @@ class SumWindow {
 // Merges the lists a window at a time, starting each window at the lowest index not yet summed.
 SparseForm SparseMean(std::span<const Contribution> parts, double total_weight) {
   struct Cursor {
-    const SparseForm* list;
+    std::span<const uint32_t> indices;
+    std::span<const float> values;
     double weight;
     size_t next;
   };
@@ -63,7 +64,7 @@ SparseForm SparseMean(std::span<const Contribution> parts, double total_weight) 
   for (const Contribution& part : parts) {
     const auto* list = std::get_if<SparseForm>(&part.tensor->form);
     if (list == nullptr || list->indices.empty()) continue;
-    cursors.push_back({list, part.weight, 0});
+    cursors.push_back({list->indices, list->values, part.weight, 0});
     entries += list->indices.size();
     begin = std::min<uint64_t>(begin, list->indices[0]);
   }
@@ -73,14 +74,15 @@ SparseForm SparseMean(std::span<const Contribution> parts, double total_weight) 
   SumWindow window(parts[0].tensor->size);
   while (begin != UINT64_MAX) {
     uint64_t next_begin = UINT64_MAX;
-    for (auto& [list, weight, next] : cursors) {
+    for (Cursor& cursor : cursors) {
+      // Copies, which the compiler need not load again after each store to the window.
+      auto [indices, values, weight, next] = cursor;
       const uint64_t end = begin + SumWindow::kSize;
-      for (; next < list->indices.size() && list->indices[next] < end; ++next) {
-        window.Add(list->indices[next] - begin, weight * list->values[next]);
+      for (; next < indices.size() && indices[next] < end; ++next) {
+        window.Add(indices[next] - begin, weight * values[next]);
       }
-      if (next < list->indices.size()) {
-        next_begin = std::min<uint64_t>(next_begin, list->indices[next]);
-      }
+      if (next < indices.size()) next_begin = std::min<uint64_t>(next_begin, indices[next]);
+      cursor.next = next;
     }
     window.Drain([&](size_t offset, double sum) {
       const auto value = static_cast<float>(sum / total_weight);

@@ -17,6 +17,11 @@ void ExchangeConnection::Drop(bool broken) {
   transfers_.Disconnect(broken);
 }
 
+void ExchangeConnection::StartWrite() {
+  if (!stream_ || !stream_->can_write()) return;
+  if (const auto chunk = transfers_.NextChunk(SteadyNow())) stream_->StartWrite(*chunk);
+}
+
 // Sends and receives at the same time, so that the server's word on an upload is heard during it.
 absl::Status ExchangeConnection::Exchange(absl::Duration wait) {
   if (!stream_) {
@@ -27,9 +32,7 @@ absl::Status ExchangeConnection::Exchange(absl::Duration wait) {
     stream_ = std::make_unique<RpcStream<v1::RunRequest, v1::RunResponse>>(
         endpoint_, lease_, "/gradwire.v1.ExchangeService/Run");
   }
-  if (stream_->can_write()) {
-    if (const auto chunk = transfers_.NextChunk(SteadyNow())) stream_->StartWrite(*chunk);
-  }
+  StartWrite();
   ABSL_ASSIGN_OR_RETURN(std::optional<v1::RunResponse> chunk, stream_->Poll(wait));
   if (!chunk) {
     return transfers_.CheckSilence(SteadyNow(), round_trip_ ? round_trip_() : absl::ZeroDuration());

@@ -21,6 +21,8 @@ class ExchangeConnection {
   // Moves bytes until the conversation is done, fails for good, or `deadline` ends, which progress
   // renews. The last leaves the stream open.
   absl::Status Run(Deadline& deadline);
+  // Hands the next chunk to the stream, if that is open and free. Does not block.
+  void StartWrite();
   // Closes the stream, which withdraws a push from its round.
   void Disconnect() { Drop(/*broken=*/false); }
 

@@ -22,8 +22,12 @@ IoThread::~IoThread() {
 
 void IoThread::Begin() {
   if (!thread_.joinable()) thread_ = std::thread(&IoThread::Work, this);
+  Pause();
+  if (!Poll().ok()) return;
+  // While the caller computes, the thread may have to wait for a core.
+  connection_.StartWrite();
   const absl::MutexLock lock(mutex_);
-  if (failure_.ok()) state_ = State::kRunning;
+  state_ = State::kRunning;
 }
 
 void IoThread::Work() {
