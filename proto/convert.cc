@@ -133,6 +133,7 @@ v1::ExchangeSpec ToProto(const ExchangeSpec& spec) {
   proto.set_aggregation(EnumToProto<v1::Aggregation>(spec.recipe.aggregation));
   proto.set_outer_rate(spec.recipe.outer_rate);
   proto.set_outer_momentum(spec.recipe.outer_momentum);
+  proto.set_rule(static_cast<v1::Rule>(spec.recipe.rule));
   return proto;
 }
 
@@ -159,7 +160,8 @@ absl::StatusOr<ExchangeSpec> FromProto(const v1::ExchangeSpec& proto) {
                  .downlink = CompressorFromProto(proto.downlink()),
                  .aggregation = EnumFromProto<Aggregation>(proto.aggregation()),
                  .outer_rate = proto.outer_rate(),
-                 .outer_momentum = proto.outer_momentum()};
+                 .outer_momentum = proto.outer_momentum(),
+                 .rule = static_cast<Rule>(std::min<uint32_t>(proto.rule(), UINT8_MAX))};
   ABSL_RETURN_IF_ERROR(Validate(spec));
   return spec;
 }

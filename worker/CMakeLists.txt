@@ -10,6 +10,7 @@ gradwire_library(gradwire_app_files
   app/data/idx.cc
   app/data/npy.cc
   app/data/shard.cc
+  app/data/text.cc
   app/train/checkpoint.cc)
 target_link_libraries(gradwire_app_files
   PUBLIC gradwire_common PRIVATE absl::str_format gradwire_schema ZLIB::ZLIB)
@@ -27,6 +28,8 @@ if(GRADWIRE_TORCH)
     app/tasks/experts.cc
     app/tasks/gossip.cc
     app/tasks/rlhf.cc
+    app/train/classifier_learner.cc
+    app/train/language_learner.cc
     app/train/models.cc
     app/train/train.cc)
   set(plain

@@ -48,6 +48,10 @@ CompressedTensor ErrorFeedback::CompressChecked(const CompressedTensor& update,
   if (!few_change) block_maxima_.reset();
   Add(update, 1);
   if (few_change && !block_maxima_) block_maxima_.emplace(residual_);
+  return CompressResidual(round);
+}
+
+CompressedTensor ErrorFeedback::CompressResidual(const RoundSettings& round) {
   const Signal signal = {.size = size_,
                          .residual = residual_,
                          .threads = round.threads,
@@ -64,6 +68,12 @@ void ErrorFeedback::Add(const CompressedTensor& tensor, double factor) {
   const auto* sparse = std::get_if<SparseForm>(&tensor.form);
   if (sparse == nullptr) block_maxima_.reset();
   if (block_maxima_) block_maxima_->Refresh(residual_, sparse->indices);
+}
+
+std::span<float> ErrorFeedback::mutable_residual() {
+  block_maxima_.reset();
+  if (residual_.empty()) residual_ = ZerosInHugePages<float>(size_);
+  return residual_;
 }
 
 void ErrorFeedback::set_residual(std::vector<float> residual) {

@@ -26,6 +26,8 @@ class ErrorFeedback {
   CompressedTensor CompressChecked(const Update& update, const RoundSettings& round);
   // For a sparse method only. With a sparse update, its time mostly follows the entries.
   CompressedTensor CompressChecked(const CompressedTensor& update, const RoundSettings& round);
+  // For a sparse method only: the same with no update.
+  CompressedTensor CompressResidual(const RoundSettings& round);
 
   // residual += factor * tensor. With a factor of 1, this takes back what was sent and not counted.
   void Add(const CompressedTensor& tensor, double factor);
@@ -33,6 +35,8 @@ class ErrorFeedback {
   size_t size() const { return size_; }
   // Empty when nothing has been kept.
   std::span<const float> residual() const { return residual_; }
+  // Has an entry for each of the tensor's, which the caller may change until the next call.
+  std::span<float> mutable_residual();
   // Requires no entries, or one for each of the tensor's.
   void set_residual(std::vector<float> residual);
 

@@ -24,6 +24,7 @@ struct RoundSettings {
   float max_magnitude = FLT_MAX;
   float rate = 1;  // The magnitude that signsgd gives its signs.
   int threads = 1;
+  ValueCoding coding = ValueCoding::kSign;  // Of stc's values. Only an automatic rule changes it.
 };
 
 // What becomes of the part of an update that the server does not get.

@@ -6,6 +6,7 @@
 #include "common/base/random.h"
 #include "common/codec/payload.h"
 #include "common/round/aggregation.h"
+#include "common/round/sparsity.h"
 #include "common/tensor/kernels.h"
 
 namespace gradwire {
@@ -85,6 +86,49 @@ void Downlink::Replay(std::span<const CompressedTensor> aggregate,
       state_.feedback[i].Add(step, 1);
       state_.feedback[i].Add(published[i], -1);
     }
+  }
+}
+
+void Downlink::Accumulate(size_t tensor, const CompressedTensor& aggregate, OuterFactors factors) {
+  ErrorFeedback& feedback = state_.feedback[tensor];
+  const std::span<float> residual = feedback.mutable_residual();
+  if (factors.residual_decay != 1) {
+    for (float& entry : residual) entry = Decayed(entry, factors.residual_decay);
+  }
+  feedback.Add(aggregate, factors.rate);
+}
+
+std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, const AutoRound& round,
+                             int threads) {
+  std::vector<size_t> sizes;
+  uint64_t elements = 0;
+  for (size_t i = 0; i < aggregate.size(); ++i) {
+    if (!PassesThrough(i, aggregate[i])) elements += sizes.emplace_back(aggregate[i].size);
+  }
+  const Sparsity sparsity = SparsityWithin(
+      sizes, round.result_bytes, MostDensity(recipe_.rule, elements, round.steps, round.last));
+  std::string payload = StartPayload();
+  for (size_t i = 0; i < aggregate.size(); ++i) {
+    if (PassesThrough(i, aggregate[i])) {
+      AppendRecord(aggregate[i], payload);
+      continue;
+    }
+    Accumulate(i, aggregate[i], round.factors);
+    const RoundSettings settings = {.density = sparsity.density,
+                                    .max_magnitude = LargestFinite(layout_[i].dtype),
+                                    .threads = threads,
+                                    .coding = sparsity.coding};
+    AppendRecord(state_.feedback[i].CompressResidual(settings), payload);
+  }
+  return payload;
+}
+
+void Downlink::Replay(std::span<const CompressedTensor> aggregate,
+                      std::span<const CompressedTensor> published, OuterFactors factors) {
+  for (size_t i = 0; i < aggregate.size(); ++i) {
+    if (PassesThrough(i, aggregate[i])) continue;
+    Accumulate(i, aggregate[i], factors);
+    state_.feedback[i].Add(published[i], -1);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "common/round/auto_rule.h"
 #include "common/round/compressor_state.h"
 #include "gradwire/compression.h"
 
@@ -25,6 +26,14 @@ struct PushedTensors {
 std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
                                         Aggregation aggregation);
 
+// What a round under an automatic rule is to do.
+struct AutoRound {
+  OuterFactors factors;
+  uint64_t result_bytes = 0;  // For the parameters.
+  uint64_t steps = 1;         // The most that a push has.
+  bool last = false;
+};
+
 // The outer step and the downlink compressor, with the state of both. Not thread-safe.
 class Downlink {
  public:
@@ -39,6 +48,12 @@ class Downlink {
   void Replay(std::span<const CompressedTensor> aggregate,
               std::span<const CompressedTensor> published);
 
+  // The same two under an automatic rule.
+  std::string Encode(std::span<const CompressedTensor> aggregate, const AutoRound& round,
+                     int threads = 1);
+  void Replay(std::span<const CompressedTensor> aggregate,
+              std::span<const CompressedTensor> published, OuterFactors factors);
+
   // Whether Encode changes anything, and so whether Replay is needed.
   bool has_state() const { return sparse_ || recipe_.outer_momentum != 0; }
 
@@ -48,6 +63,7 @@ class Downlink {
  private:
   bool PassesThrough(size_t tensor, const CompressedTensor& aggregate) const;
   CompressedTensor OuterStep(size_t tensor, const CompressedTensor& aggregate);
+  void Accumulate(size_t tensor, const CompressedTensor& aggregate, OuterFactors factors);
 
   Layout layout_;
   Recipe recipe_;

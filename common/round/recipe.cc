@@ -10,6 +10,7 @@
 #include "common/base/errors.h"
 #include "common/compression/method.h"
 #include "common/compression/settings.h"
+#include "common/round/auto_rule.h"
 
 namespace gradwire {
 namespace {
@@ -25,6 +26,8 @@ std::vector<std::pair<std::string, std::string>> Fields(const ExchangeSpec& spec
   const Recipe& recipe = spec.recipe;
   std::vector<std::pair<std::string, std::string>> fields;
   fields.emplace_back("kind", spec.kind == ExchangeKind::kWeights ? "weights" : "reduce");
+  constexpr std::array kRules = {"explicit", "Auto for SGD", "Auto for an adaptive optimizer"};
+  fields.emplace_back("recipe", kRules.at(static_cast<size_t>(recipe.rule)));
   const auto add_compressor = [&](const std::string& side, const Compressor& c) {
     fields.emplace_back(side + " compressor", MethodName(c.method));
     for (const Setting& setting : CompressorSettings()) {
@@ -49,6 +52,7 @@ absl::Status Validate(const Recipe& recipe) {
     return Invalid("downlink: momentum and clip_norm apply to the uplink only");
   }
   if (recipe.aggregation > Aggregation::kVote) return Invalid("the aggregation is unknown");
+  if (recipe.rule > Rule::kAutoAdaptive) return Invalid("the rule is unknown");
   const bool votes = recipe.aggregation == Aggregation::kVote;
   if (votes && !MethodOf(recipe.uplink).sends_signs()) {
     return Invalid("aggregation by vote needs the uplink compressor signsgd");
@@ -87,6 +91,10 @@ bool ExchangeSpec::stateless() const {
 absl::Status Validate(const ExchangeSpec& spec) {
   if (spec.kind > ExchangeKind::kReduce) return Invalid("the kind of exchange is unknown");
   ABSL_RETURN_IF_ERROR(Validate(spec.recipe));
+  if (spec.recipe.automatic() &&
+      Fields(spec) != Fields({ExchangeKind::kWeights, {}, AutoRecipe(spec.recipe.rule)})) {
+    return Invalid("an automatic rule needs a weights exchange, and takes no other setting");
+  }
   if (spec.layout.empty() && !spec.stateless()) return Invalid("the layout has no tensors");
   return ValidateLayout(spec.layout);
 }

@@ -10,9 +10,7 @@
 #include "common/tensor/kernels.h"
 
 namespace gradwire {
-namespace {
 
-// Lossless. Most buffers never change, and then cost one byte.
 CompressedTensor CompressBuffer(const Update& update) {
   Tensor values(update.size(), HeldAs(update.values.dtype));
   update.CopyTo(values.mutable_view());
@@ -20,8 +18,6 @@ CompressedTensor CompressBuffer(const Update& update) {
   if (Peak(values.view()) == 0) return {update.size(), SparseForm{}};
   return OwningDense(std::move(values));
 }
-
-}  // namespace
 
 Uplink::Uplink(Layout layout, const Compressor& compressor, int world_size, double max_magnitude)
     : layout_(std::move(layout)),

@@ -18,6 +18,9 @@ struct TensorUpdate {
   double rate = 1;
 };
 
+// Lossless. Most buffers never change, and then cost one byte.
+CompressedTensor CompressBuffer(const Update& update);
+
 // Clipping, momentum correction, error feedback, momentum masking and warm-up. Not thread-safe.
 class Uplink {
  public:

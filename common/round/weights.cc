@@ -109,6 +109,17 @@ absl::StatusOr<Weights> Weights::Decode(const Layout& layout, std::string_view p
   return weights;
 }
 
+absl::StatusOr<Weights> Weights::FromTensors(std::vector<Tensor> tensors) {
+  Weights weights;
+  weights.hashes_.resize(tensors.size());
+  for (const Tensor& tensor : tensors) {
+    if (!std::isfinite(weights.bounds_.emplace_back(Peak(tensor.view()))))
+      return Damaged("a weight is not finite");
+  }
+  weights.tensors_ = std::move(tensors);
+  return weights;
+}
+
 void Weights::Apply(std::span<const CompressedTensor> result) {
   for (size_t i = 0; i < result.size(); ++i) {
     if (result[i].absent()) continue;

@@ -23,6 +23,8 @@ class Weights {
                                            std::span<const MutableTensorView> model);
   // Reads what Encode wrote.
   static absl::StatusOr<Weights> Decode(const Layout& layout, std::string_view payload);
+  // Takes tensors of the types that weights are held in. Refuses non-finite values.
+  static absl::StatusOr<Weights> FromTensors(std::vector<Tensor> tensors);
 
   // Adds a round's decoded result.
   void Apply(std::span<const CompressedTensor> result);

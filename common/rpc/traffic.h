@@ -29,6 +29,10 @@ inline TrafficKind KindOf(const v1::RunResponse& head) {
   return head.has_snapshot() ? TrafficKind::kSnapshot : TrafficKind::kControl;
 }
 
+inline TrafficKind KindOf(const v1::SupplyRequest& request) {
+  return request.has_piece() ? TrafficKind::kSnapshot : TrafficKind::kControl;
+}
+
 // What a chunk after the first adds to its data. The number of chunks follows the link's speed, so
 // these bytes count as control, and the bytes of a round are the same in every run.
 template <typename Message>

@@ -62,6 +62,14 @@ enum class Aggregation : uint8_t {
   kVote = 2,          // rate * sign(sum of signs).
 };
 
+// Under an automatic rule, which only a Replica follows, each round has its own density and value
+// bits. docs/auto.md explains it.
+enum class Rule : uint8_t {
+  kExplicit = 0,
+  kAutoSgd = 1,
+  kAutoAdaptive = 2,  // For AdamW and every other optimizer that is not SGD.
+};
+
 struct Recipe {
   Compressor uplink = {};
   Compressor downlink = {};
@@ -70,7 +78,9 @@ struct Recipe {
   // is outer_rate * (a + outer_momentum * m).
   double outer_rate = 1;
   double outer_momentum = 0;
+  Rule rule = Rule::kExplicit;
 
+  bool automatic() const { return rule != Rule::kExplicit; }
   bool has_outer_step() const { return outer_rate != 1 || outer_momentum != 0; }
 };
 

@@ -99,6 +99,8 @@ class Exchange {
   bool unfinished() const;
   // Whether StepAhead has left a round running.
   bool ahead() const;
+  // Whether round() ended with every rank in Replica::Finish.
+  bool job_finished() const;
   const ExchangeSpec& spec() const;
   // What has not been sent yet. Empty if nothing ever stayed behind.
   std::span<const float> residual(size_t tensor) const;

@@ -50,6 +50,8 @@ struct GroupOptions {
   // being transferred and how far it is, or who holds things up. It also hears of pushes that keep
   // coming too late.
   std::function<void(std::string_view)> on_wait = nullptr;
+  // Gets a line for people whenever Auto has made a markedly new choice, on the stepping thread.
+  std::function<void(std::string_view)> on_choice = nullptr;
 };
 
 // Fills empty settings from the environment.

@@ -63,6 +63,8 @@ absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) co
     ABSL_RETURN_IF_ERROR(CheckSkipReason(push.head.skip_reason()));
     return push;
   }
+  if (spec_.recipe.automatic() != push.head.has_pace())
+    return Invalid("a push has a pace exactly when its exchange has an automatic rule");
   if (spec_.layout.empty() == push.head.layout().empty()) {
     return Invalid("a push has a layout exactly when its exchange has none");
   }
@@ -145,12 +147,32 @@ std::optional<std::string> Aggregator::SkipReason() const {
   return std::nullopt;
 }
 
+bool Aggregator::all_last() const {
+  return std::ranges::all_of(pushes_, [](const auto& push) { return push.second.head.last(); });
+}
+
+// All ranks get the same result, so the slowest link sets its size.
+AutoRound Aggregator::PlanResult(size_t contributors) const {
+  uint64_t result_bytes = UINT64_MAX;
+  Tempo tempo = {.steps = 0};
+  for (const auto& [rank, push] : pushes_) {
+    const v1::Pace& pace = push.head.pace();
+    result_bytes = std::min(result_bytes, pace.result_bytes());
+    tempo = {std::max<uint64_t>(tempo.steps, pace.steps()),
+             std::max<uint64_t>(tempo.cycle_steps, pace.cycle_steps())};
+  }
+  return {OuterFactorsFor(spec_.recipe.rule, tempo, contributors), result_bytes, tempo.steps,
+          all_last()};
+}
+
 RoundInput Aggregator::Combine() const {
   const absl::Time start = SteadyNow();
   RoundInput input = {.layout = pushes_.begin()->second.layout};
   std::vector<PushedTensors> pushed;
+  const bool all_idle =
+      std::ranges::all_of(pushes_, [](const auto& push) { return push.second.head.idle(); });
   for (const auto& [rank, push] : pushes_) {
-    pushed.push_back({push.tensors, push.head.examples()});
+    if (all_idle || !push.head.idle()) pushed.push_back({push.tensors, push.head.examples()});
     stored::v1::Mark& mark = input.marks.emplace_back();
     mark.set_rank(rank);
     mark.set_round(push.head.round());
@@ -158,6 +180,8 @@ RoundInput Aggregator::Combine() const {
     mark.set_sequence(push.head.sequence());
     if (push.head.has_model_checksum()) input.model_checksum = push.head.model_checksum();
   }
+  input.last = all_last();
+  if (spec_.recipe.automatic()) input.automatic = PlanResult(pushed.size());
   input.aggregate = Aggregate(pushed, spec_.layout.empty() ? input.layout : spec_.layout,
                               spec_.recipe.aggregation);
   metrics_.ObserveCodec(CodecStage::kAggregate, SecondsSince(start));

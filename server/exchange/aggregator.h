@@ -21,6 +21,7 @@ struct DecodedPush {
   std::vector<CompressedTensor> tensors = {};
   MemoryBudget::Reservation memory = {};
   uint64_t incarnation = 0;  // Of the process that sent it.
+  absl::Time arrived = absl::InfinitePast();
 };
 
 // Not thread-safe.
@@ -41,6 +42,8 @@ class Aggregator {
   void Clear();
   const std::map<uint32_t, DecodedPush>& pushes() const { return pushes_; }
   bool asked_to_skip() const { return skips_ > 0; }
+  // Whether every push is its worker's last.
+  bool all_last() const;
 
   // The ranks whose model checksum is not that of most, each with a rank that has that.
   std::map<uint32_t, uint32_t> Dissenters() const;
@@ -51,6 +54,7 @@ class Aggregator {
 
  private:
   absl::Status CheckTensors(const DecodedPush& push) const;
+  AutoRound PlanResult(size_t contributors) const;
 
   const ExchangeSpec& spec_;
   const Limits& limits_;

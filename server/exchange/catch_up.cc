@@ -6,10 +6,10 @@
 namespace gradwire::server {
 namespace {
 
-Reply CurrentReply(uint64_t version, uint32_t checksum) {
+Reply CurrentReply(uint64_t version, std::optional<uint32_t> checksum) {
   Reply reply;
   reply.message.head.mutable_current()->set_version(version);
-  reply.message.head.mutable_current()->set_checksum(checksum);
+  if (checksum) reply.message.head.mutable_current()->set_checksum(*checksum);
   return reply;
 }
 

@@ -32,7 +32,7 @@ class CatchUp {
 
   // Whether the worker that sent `fetch` holds weights that results can be added to.
   bool HasBase(const v1::Fetch& fetch) const;
-  // The replies, of which the last is Current; or none while there is no memory for a snapshot.
+  // The replies, of which the last is Current; or none while there can be no snapshot.
   // `partial` is what the reader has of an earlier one.
   std::vector<Reply> Answer(Reader reader, const v1::Fetch& fetch, const v1::Partial& partial,
                             absl::Time now);

@@ -73,6 +73,11 @@ void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open
     if (ledger_->spec().kind == ExchangeKind::kWeights && ledger_->version() > 0) {
       opened.set_initial_checksum(ledger_->initial_checksum());
     }
+    opened.set_lacks_weights(ledger_->needs_weights() || ledger_->promised());
+    if (const auto& results = ledger_->ring().rounds(); !results.empty()) {
+      opened.set_oldest_result(results.front().result.round());
+      opened.set_finished(results.back().result.last());
+    }
     if (stream.resumable && uploads_.of(rank).received_bytes() > 0)
       *opened.mutable_partial() = uploads_.of(rank).partial();
   }
@@ -180,25 +185,6 @@ absl::Status Coordinator::Receive(Stream& stream, v1::RunRequest chunk, absl::Ti
   return Invalid("the stream is open already");
 }
 
-bool Coordinator::StartsFromReplacedWeights(uint32_t rank, const v1::Push& push) const {
-  if (ledger_->spec().kind != ExchangeKind::kWeights || push.round() != 1) return false;
-  if (!push.has_base_checksum()) return outdated_.contains(rank);
-  return ledger_->BaseChecksum(0).value_or(push.base_checksum()) != push.base_checksum();
-}
-
-absl::Status Coordinator::Rebase(Stream& stream, const v1::Push& push) {
-  if (!push.has_base_checksum()) {
-    return Refused("rank ", *stream.rank,
-                   " began round 1 from first weights that another rank has ",
-                   "since replaced with its checkpoint's; start this worker again");
-  }
-  uploads_.Forget(*stream.rank);
-  Reply reply;
-  reply.message.head.mutable_rebase();
-  Send(stream, std::move(reply));
-  return absl::OkStatus();
-}
-
 absl::Status Coordinator::CheckBase(uint32_t rank, const v1::Push& push) const {
   if (push.base_version() >= push.round())
     return Invalid("a push's base must come before its round");
@@ -232,12 +218,15 @@ absl::Status Coordinator::OnPush(Stream& stream, Whole<v1::RunRequest> request, 
     ABSL_ASSIGN_OR_RETURN(DecodedPush push, aggregator_.Decode(std::move(request)));
     if (head.round() > version) {
       push.incarnation = stream.incarnation;
+      push.arrived = now;
       ABSL_RETURN_IF_ERROR(aggregator_.Add(rank, std::move(push)));
       policy_.AddPush(rank, now);
       catch_up_.Release(stream.reader());
       return absl::OkStatus();
     }
   }
+  // A rank that repeats its rounds after a restart is on its way to the open one.
+  if (head.inquiry()) context_.membership.NoteTransfer(rank, now);
   AnswerPush(stream, head);
   return absl::OkStatus();
 }
@@ -266,29 +255,11 @@ absl::Status Coordinator::OnReady(Stream& stream, const v1::Ready& ready) {
   return absl::OkStatus();
 }
 
-absl::Status Coordinator::OnFirstWeights(Stream& stream, std::string_view payload, absl::Time now) {
-  const bool replaces = !ledger_->needs_weights();
-  ABSL_RETURN_IF_ERROR(ledger_->SetFirstWeights(payload));
-  uploads_.Forget(*stream.rank);
-  stream.fetch->set_replace_weights(false);
-  weights_source_ = nullptr;
-  for (uint32_t rank = 0; replaces && rank < streams_by_rank_.size(); ++rank) {
-    outdated_.insert(rank);
-    const auto held = aggregator_.pushes().find(rank);
-    if (held == aggregator_.pushes().end()) continue;
-    const v1::Push push = held->second.head;
-    WithdrawPush(rank);
-    Stream& other = *streams_by_rank_[rank];
-    if (const absl::Status told = Rebase(other, push); !told.ok()) Dismiss(other, told, now);
-  }
-  return absl::OkStatus();
-}
-
 absl::Status Coordinator::Poll(absl::Time now) {
   policy_.Refresh(ledger_->version() + 1, now);
-  FindWeightsSource(now);
+  ABSL_RETURN_IF_ERROR(FindWeightsSource(now));
   // No round closes on first weights that are about to be replaced.
-  if (!ledger_->needs_weights() && weights_source_ == nullptr)
+  if (!ledger_->needs_weights() && weights_source_ == nullptr && !RoundAwaitsSupply())
     ABSL_RETURN_IF_ERROR(CloseRoundIfDue(now));
   const bool skip = aggregator_.asked_to_skip();
   if (skip || policy_.pushes() + ready_streams_ >= policy_.quorum()) AnswerReady(skip);
@@ -306,35 +277,6 @@ absl::Status Coordinator::Poll(absl::Time now) {
   return absl::OkStatus();
 }
 
-void Coordinator::FindWeightsSource(absl::Time now) {
-  if (weights_source_ != nullptr &&
-      policy_.ranks()[*weights_source_->rank].presence == Presence::kSilent) {
-    Dismiss(*weights_source_, absl::UnavailableError("the worker's lease ran out"), now);
-  }
-  if (weights_source_ != nullptr || !ledger_->needs_weights()) return;
-  // A rank whose link has dropped in the middle of its upload is given a while to go on.
-  for (const auto& [rank, since] : detached_) {
-    if (uploads_.of(rank).received_bytes() > 0 && now - since < context_.membership.lease()) return;
-  }
-  Stream* chosen = nullptr;
-  for (Stream* stream : streams_by_rank_) {
-    if (stream == nullptr || !stream->fetch) continue;
-    if (uploads_.of(*stream->rank).received_bytes() > 0 &&
-        policy_.ranks()[*stream->rank].presence != Presence::kSilent) {
-      return AskForWeights(*stream);
-    }
-    if (chosen == nullptr && policy_.MayGiveFirstWeights(*stream->rank)) chosen = stream;
-  }
-  if (chosen != nullptr) AskForWeights(*chosen);
-}
-
-void Coordinator::AskForWeights(Stream& stream) {
-  Reply reply;
-  reply.message.head.mutable_send_weights();
-  Send(stream, std::move(reply));
-  weights_source_ = &stream;
-}
-
 absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
   if (!policy_.Decide(now).closes()) return absl::OkStatus();
   const uint64_t round = ledger_->version() + 1;
@@ -350,7 +292,7 @@ absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
   policy_.CountRound(decision, now, SecondsSince(start));
   catch_up_.KeepLatest();
   for (const auto& [rank, push] : aggregator_.pushes())
-    AnswerPush(*streams_by_rank_[rank], push.head);
+    AnswerPush(*streams_by_rank_[rank], push.head, now - push.arrived + (SteadyNow() - start));
   AnswerReady(skip_reason.has_value());
   // What the ranks without a stream had sent is of no use now.
   for (const auto& [rank, since] : std::exchange(detached_, {})) uploads_.Forget(rank);
@@ -362,7 +304,7 @@ absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
 
 // A worker makes a push only once it knows the fate of its last, so one mark a rank is enough to
 // recognise a push that was counted and is now named again.
-void Coordinator::AnswerPush(Stream& stream, const v1::Push& push) {
+void Coordinator::AnswerPush(Stream& stream, const v1::Push& push, absl::Duration held) {
   uploads_.Forget(*stream.rank);
   const PublishedRound* round = catch_up_.Find(push.round());
   Reply reply = round != nullptr ? ResultReply(*round) : Reply();
@@ -375,7 +317,9 @@ void Coordinator::AnswerPush(Stream& stream, const v1::Push& push) {
                      mark.digest() == push.digest());
   result.set_newer_rounds(ledger_->version() - push.round());
   result.set_expired(round == nullptr);
-  if (!result.counted() && !result.has_skip_reason()) context_.metrics.CountLatePush();
+  if (push.pace().timed()) result.set_held_seconds(static_cast<float>(absl::ToDoubleSeconds(held)));
+  const bool repeated = push.inquiry() && mark.round() >= push.round();
+  if (!result.counted() && !result.has_skip_reason() && !repeated) context_.metrics.CountLatePush();
   Send(stream, std::move(reply));
 }
 

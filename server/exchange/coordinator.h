@@ -43,6 +43,8 @@ class Coordinator {
   // Requires an Open whose spec the caller has compared with the ledger's.
   void Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open, absl::Time now);
   absl::Status Handle(const Peer* peer, v1::RunRequest chunk, absl::Time now);
+  // An error of code kInternal is the log's, and any other the request's. Poll should follow.
+  absl::StatusOr<v1::SupplyResponse> Supply(const v1::SupplyRequest& request, absl::Time now);
   // Forgets the peer, and takes any push of it out of the open round. Its bytes are kept, for a
   // worker that comes back and names them.
   void Detach(const Peer* peer, absl::Time now);
@@ -85,11 +87,8 @@ class Coordinator {
   absl::Status Receive(Stream& stream, v1::RunRequest chunk, absl::Time now);
   absl::Status OnPush(Stream& stream, Whole<v1::RunRequest> request, absl::Time now);
   absl::Status CheckBase(uint32_t rank, const v1::Push& push) const;
-  bool StartsFromReplacedWeights(uint32_t rank, const v1::Push& push) const;
-  absl::Status Rebase(Stream& stream, const v1::Push& push);
   absl::Status OnFetch(Stream& stream, const v1::Fetch& fetch);
   absl::Status OnReady(Stream& stream, const v1::Ready& ready);
-  absl::Status OnFirstWeights(Stream& stream, std::string_view payload, absl::Time now);
 
   void Send(Stream& stream, Reply reply);
   void Dismiss(Stream& stream, const absl::Status& status, absl::Time now);
@@ -97,15 +96,25 @@ class Coordinator {
   bool HasPush(const Stream& stream) const {
     return stream.rank && aggregator_.pushes().contains(*stream.rank);
   }
-  void FindWeightsSource(absl::Time now);
-  void AskForWeights(Stream& stream);
   absl::Status CloseRoundIfDue(absl::Time now);
-  void AnswerPush(Stream& stream, const v1::Push& push);
+  // `held` is how long the push has waited for its round.
+  void AnswerPush(Stream& stream, const v1::Push& push, absl::Duration held = absl::ZeroDuration());
   void AnswerFetch(Stream& stream, absl::Time now);
   void AnswerReady(bool skip);
 
+  // In coordinator_first_weights.cc.
+  Stream* ChooseWeightsSource(absl::Time now) const;
+  absl::Status FindWeightsSource(absl::Time now);
+  void AskForWeights(Stream& stream);
+  absl::Status OnFirstWeights(Stream& stream, std::string_view payload, absl::Time now);
+  void RebaseAll(absl::Time now);
+  bool StartsFromReplacedWeights(uint32_t rank, const v1::Push& push) const;
+  absl::Status Rebase(Stream& stream, const v1::Push& push);
+  bool RoundAwaitsSupply() const;
+
   // In coordinator_waiting.cc.
   Awaited WhoIsAwaited(bool by_ready, absl::Time now) const;
+  std::string DescribeSupply(absl::Time now) const;
   void TellWaiting(absl::Time now);
 
   CoordinatorContext context_;
@@ -120,6 +129,8 @@ class Coordinator {
   std::map<uint32_t, absl::Time> detached_;  // Ranks that have left an upload behind, and when.
   size_t ready_streams_ = 0;
   Stream* weights_source_ = nullptr;  // Has been asked for the first weights.
+  uint32_t promiser_ = 0;             // The rank that has promised them instead.
+  absl::Time last_piece_time_ = absl::InfinitePast();
   // Ranks that have not fetched since the first weights were replaced. This guards the workers of
   // release 8e4869e, whose pushes name no base.
   std::set<uint32_t> outdated_;

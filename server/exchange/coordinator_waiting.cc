@@ -34,6 +34,13 @@ Coordinator::Awaited Coordinator::WhoIsAwaited(bool by_ready, absl::Time now) co
   return awaited;
 }
 
+std::string Coordinator::DescribeSupply(absl::Time now) const {
+  const bool stalled = now - last_piece_time_ > context_.membership.lease();
+  return absl::StrCat(
+      "the first weights, of which the server has ", ledger_->promised().value().percent(), "%",
+      stalled ? "; if no rank still holds them, start again under another job name" : "");
+}
+
 void Coordinator::TellWaiting(absl::Time now) {
   std::array<std::optional<Awaited>, 2> known;  // By whether a Ready waits.
   for (auto& [peer, stream] : streams_) {
@@ -55,6 +62,10 @@ void Coordinator::TellWaiting(absl::Time now) {
       waiting.set_progress(awaited->activity.busy ||
                            awaited->activity.last_transfer >= stream.told_time ||
                            (awaits_turn && ledger_->version() != stream.told_version));
+      if (ledger_->promised() && (awaits_memory || RoundAwaitsSupply())) {
+        waiting.set_awaited(DescribeSupply(now));
+        waiting.set_progress(last_piece_time_ >= stream.told_time);
+      }
     } else {
       continue;
     }
@@ -70,7 +81,7 @@ void Coordinator::Describe(absl::Time now, v1::ExchangeInfo& info) const {
   info.mutable_awaited_ranks()->Assign(awaited.ranks.begin(), awaited.ranks.end());
   info.set_waiting(policy_.pushes() + ready_streams_ > 0 ||
                    (ledger_->needs_weights() && has_peers()));
-  info.set_awaited(awaited.text);
+  info.set_awaited(RoundAwaitsSupply() ? DescribeSupply(now) : awaited.text);
 }
 
 }  // namespace gradwire::server

@@ -113,6 +113,17 @@ void ExchangeHost::Detach(std::shared_ptr<Peer> peer) {
   });
 }
 
+void ExchangeHost::Supply(v1::SupplyRequest request,
+                          absl::AnyInvocable<void(absl::StatusOr<v1::SupplyResponse>)> answer) {
+  Post([this, request = std::move(request), answer = std::move(answer)]() mutable {
+    if (const absl::Status admitted = Admit(std::nullopt); !admitted.ok()) return answer(admitted);
+    const absl::StatusOr<v1::SupplyResponse> response = coordinator_->Supply(request, SteadyNow());
+    CheckStored(absl::IsInternal(response.status()) ? response.status()
+                                                    : coordinator_->Poll(SteadyNow()));
+    answer(response);
+  });
+}
+
 void ExchangeHost::OnTick() {
   if (coordinator_) CheckStored(coordinator_->Poll(SteadyNow()));
   if (coordinator_) Publish();

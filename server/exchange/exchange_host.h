@@ -29,6 +29,8 @@ class ExchangeHost : public HostedPart {
   void Open(std::shared_ptr<Peer> peer, v1::Open open, std::optional<ExchangeSpec> spec, Task done);
   void Handle(const Peer* peer, v1::RunRequest chunk, Task done);
   void Detach(std::shared_ptr<Peer> peer);
+  void Supply(v1::SupplyRequest request,
+              absl::AnyInvocable<void(absl::StatusOr<v1::SupplyResponse>)> answer);
 
  private:
   bool WantsTicks() const override { return coordinator_ != nullptr; }

@@ -94,11 +94,41 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
   ChunkSizer sizer_ ABSL_GUARDED_BY(sizer_mutex_);
 };
 
+// Hands pieces of promised weights to the exchange that each names.
+class SupplyStream : public ServerStream<v1::SupplyRequest, v1::SupplyResponse> {
+ public:
+  using ServerStream::ServerStream;
+
+ private:
+  void OnRequest(v1::SupplyRequest request) override {
+    if (const absl::Status status = Forward(std::move(request)); !status.ok()) Refuse(status);
+  }
+
+  absl::Status Forward(v1::SupplyRequest request) {
+    ABSL_ASSIGN_OR_RETURN(const auto job, runtime().jobs.Find(request.job(), request.generation()));
+    job->metrics().CountWire(Direction::kUp, KindOf(request), request.ByteSizeLong());
+    ABSL_ASSIGN_OR_RETURN(const auto host, ExchangeHost::Find(runtime(), job, request.exchange(),
+                                                              ExchangeHost::IfMissing::kRefuse));
+    host->Supply(std::move(request), [job, self = Shared<SupplyStream>()](
+                                         const absl::StatusOr<v1::SupplyResponse>& response) {
+      if (!response.ok()) return self->Refuse(response.status());
+      job->metrics().CountWire(Direction::kDown, TrafficKind::kControl, response->ByteSizeLong());
+      self->Answer(*response);
+    });
+    return absl::OkStatus();
+  }
+};
+
 }  // namespace
 
 grpc::ServerBidiReactor<v1::RunRequest, v1::RunResponse>* ExchangeService::Run(
     grpc::CallbackServerContext* context) {
   return std::make_shared<RunStream>(runtime_)->Begin(*context);
+}
+
+grpc::ServerBidiReactor<v1::SupplyRequest, v1::SupplyResponse>* ExchangeService::Supply(
+    grpc::CallbackServerContext* context) {
+  return std::make_shared<SupplyStream>(runtime_)->Begin(*context);
 }
 
 }  // namespace gradwire::server

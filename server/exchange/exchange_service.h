@@ -12,6 +12,8 @@ class ExchangeService : public v1::ExchangeService::CallbackService {
 
   grpc::ServerBidiReactor<v1::RunRequest, v1::RunResponse>* Run(
       grpc::CallbackServerContext* context) override;
+  grpc::ServerBidiReactor<v1::SupplyRequest, v1::SupplyResponse>* Supply(
+      grpc::CallbackServerContext* context) override;
 
  private:
   Runtime& runtime_;

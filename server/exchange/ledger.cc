@@ -86,9 +86,9 @@ stored::v1::Mark Ledger::MarkOf(uint32_t rank) const {
   return mark != marks_.end() ? mark->second : stored::v1::Mark();
 }
 
-uint32_t Ledger::Checksum() {
-  if (!checksum_) checksum_ = weights_.value().Checksum();
-  return *checksum_;
+std::optional<uint32_t> Ledger::Checksum() {
+  if (!checksum_ && weights_) checksum_ = weights_->Checksum();
+  return checksum_;
 }
 
 std::optional<uint32_t> Ledger::BaseChecksum(uint64_t version) const {
@@ -107,30 +107,68 @@ void Ledger::NoteBaseChecksum(uint32_t checksum) {
 }
 
 std::optional<WeightsSnapshot> Ledger::Snapshot() {
+  if (!weights_) return std::nullopt;
   SharedBytes snapshot = snapshot_.lock();
   if (!snapshot) {
     const bool prepaid = prepaid_snapshot_.expired();
     auto memory = context_.memory.Reserve(prepaid ? 0 : MaxPayloadBytes(spec_.layout));
     if (!memory.ok()) return std::nullopt;
     const auto held = std::make_shared<std::pair<std::string, MemoryBudget::Reservation>>(
-        weights_.value().Encode(), *std::move(memory));
+        weights_->Encode(), *std::move(memory));
     snapshot_ = snapshot = SharedBytes(held, &held->first);
     snapshot_digest_ = Crc32c(*snapshot);
     if (prepaid) prepaid_snapshot_ = snapshot;
   }
-  return WeightsSnapshot{std::move(snapshot), version_, snapshot_digest_, Checksum()};
+  return WeightsSnapshot{std::move(snapshot), version_, snapshot_digest_, Checksum().value()};
 }
 
 absl::Status Ledger::SetFirstWeights(std::string_view payload) {
   ABSL_ASSIGN_OR_RETURN(weights_, Weights::Decode(spec_.layout, payload));
-  checksum_.reset();
+  promised_.reset();
   snapshot_.reset();
-  initial_checksum_ = Checksum();
+  checksum_ = initial_checksum_ = weights_->Checksum();
+  NoteBaseChecksum(weights_->BaseChecksum());
+  return context_.log.durable() ? Checkpoint() : absl::OkStatus();
+}
+
+absl::Status Ledger::Promise(uint32_t initial_checksum, uint32_t base_checksum) {
+  promised_.emplace(spec_.layout);
+  initial_checksum_ = initial_checksum;
+  first_base_checksum_ = base_checksum;
+  if (promised_->whole()) return KeepPromise();
+  return context_.log.durable() ? Checkpoint() : absl::OkStatus();
+}
+
+absl::StatusOr<v1::SupplyResponse> Ledger::Supply(const v1::SupplyRequest& request) {
+  if (!promised_) return v1::SupplyResponse();
+  if (request.has_piece()) {
+    const v1::Piece& piece = request.piece();
+    if (piece.version() > version_) return Invalid("a piece is ahead of the server");
+    // Its rank has yet to learn that the first weights were replaced.
+    if (piece.version() == 0 && piece.base_checksum() != first_base_checksum_)
+      return v1::SupplyResponse();
+    ABSL_RETURN_IF_ERROR(promised_->Add(piece, ring_));
+  }
+  if (!promised_->whole()) return promised_->AskForPiece(request.next_blocks());
+  ABSL_RETURN_IF_ERROR(KeepPromise());
+  return v1::SupplyResponse();
+}
+
+// Later versions have no checksum to compare with, but from now on each push names its base.
+absl::Status Ledger::KeepPromise() {
+  absl::StatusOr<Weights> weights = std::move(promised_.value()).Take();
+  promised_.reset();
+  if (!weights.ok() || (version_ == 0 && weights->Checksum() != initial_checksum_)) {
+    promised_.emplace(spec_.layout);
+    return Damaged("the weights that were supplied are not those that were promised");
+  }
+  weights_ = *std::move(weights);
   NoteBaseChecksum(weights_->BaseChecksum());
   return context_.log.durable() ? Checkpoint() : absl::OkStatus();
 }
 
 void Ledger::ApplyToWeights(std::span<const CompressedTensor> published) {
+  if (promised_) promised_->Apply(published);
   if (!weights_) return;
   weights_->Apply(published);
   checksum_.reset();
@@ -140,7 +178,8 @@ void Ledger::ApplyToWeights(std::span<const CompressedTensor> published) {
 void Ledger::Record(const stored::v1::Round& round, SharedBytes payload) {
   version_ = round.result().round();
   for (const stored::v1::Mark& mark : round.marks()) marks_[mark.rank()] = mark;
-  ring_.Add(ToPublished(round, std::move(payload)));
+  ring_.Add(ToPublished(round, std::move(payload)), promised_.has_value());
+  if (promised_) return;
   NoteBaseChecksum(weights_ ? weights_->BaseChecksum()
                             : ChainChecksum(base_checksums_.back(), ring_.rounds().back().digest));
 }
@@ -151,8 +190,10 @@ absl::Status Ledger::Publish(RoundInput input) {
   v1::Result result;
   result.set_round(version_ + 1);
   result.set_contributors(static_cast<uint32_t>(input.marks.size()));
+  result.set_last(input.last);
   SharedBytes payload = Share(
       spec_.layout.empty() ? EncodePayload(input.aggregate)
+      : input.automatic    ? downlink_.Encode(input.aggregate, *input.automatic, context_.threads)
                            : downlink_.Encode(input.aggregate, result.round(), context_.threads));
   // The weights move by what the workers will decode, and by nothing else.
   auto published = DecodePayload(payload, layout);
@@ -171,12 +212,17 @@ absl::Status Ledger::Publish(RoundInput input) {
         absl::StrCat("the result overflowed: ", published.status().message()));
   }
   ApplyToWeights(*published);
-  if (weights_ && result.round() % kRoundsBetweenChecksums == 0) result.set_checksum(Checksum());
+  if (weights_ && result.round() % kRoundsBetweenChecksums == 0)
+    result.set_checksum(Checksum().value());
   stored::v1::Round round = RoundRecord(
       result, CountBits(*published, layout, spec_.recipe.downlink.method, payload->size()),
       input.model_checksum);
   context_.metrics.ObserveCodec(CodecStage::kEncode, SecondsSince(start));
   round.mutable_marks()->Add(input.marks.begin(), input.marks.end());
+  if (input.automatic) {
+    round.set_outer_rate(input.automatic->factors.rate);
+    round.set_residual_decay(input.automatic->factors.residual_decay);
+  }
   return Commit(round, payload, input.aggregate);
 }
 
@@ -215,11 +261,15 @@ absl::Status Ledger::ReplayRound(uint64_t round, Log::Parts parts) {
     ABSL_ASSIGN_OR_RETURN(const auto published, DecodePayload(parts[1], spec_.layout));
     if (downlink_.has_state()) {
       ABSL_ASSIGN_OR_RETURN(const auto aggregate, DecodePayload(parts[2], spec_.layout));
-      downlink_.Replay(aggregate, published);
+      if (spec_.recipe.automatic()) {
+        downlink_.Replay(aggregate, published, {record.outer_rate(), record.residual_decay()});
+      } else {
+        downlink_.Replay(aggregate, published);
+      }
     }
     ApplyToWeights(published);
   }
-  if (record.result().has_checksum() && (!weights_ || record.result().checksum() != Checksum())) {
+  if (record.result().has_checksum() && record.result().checksum() != Checksum()) {
     return Damaged("the weights after round ", round, " have the wrong checksum");
   }
   Record(record, Share(std::string(parts[1])));
@@ -234,7 +284,8 @@ absl::Status Ledger::Checkpoint() {
   *exchange.mutable_spec() = ToProto(spec_);
   exchange.set_version(version_);
   for (const auto& [rank, mark] : marks_) *exchange.add_marks() = mark;
-  if (weights_) exchange.set_initial_checksum(initial_checksum_);
+  if (weights_ || promised_) exchange.set_initial_checksum(initial_checksum_);
+  exchange.set_promised(promised_.has_value());
   exchange.mutable_base_checksums()->Assign(base_checksums_.begin(), base_checksums_.end());
   if (first_base_checksum_) exchange.set_first_base_checksum(*first_base_checksum_);
   const std::string weights = weights_ ? weights_->Encode() : "";
@@ -262,8 +313,10 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
   ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(context, std::move(spec)));
   ledger->version_ = exchange.version();
   for (const stored::v1::Mark& mark : exchange.marks()) ledger->marks_[mark.rank()] = mark;
-  if (exchange.has_initial_checksum()) {
-    ledger->initial_checksum_ = exchange.initial_checksum();
+  ledger->initial_checksum_ = exchange.initial_checksum();
+  if (exchange.promised()) {
+    ledger->promised_.emplace(ledger->spec_.layout);
+  } else if (exchange.has_initial_checksum()) {
     ABSL_ASSIGN_OR_RETURN(ledger->weights_, Weights::Decode(ledger->spec_.layout, parts[1]));
   }
   ledger->base_checksums_.assign(exchange.base_checksums().begin(),
@@ -271,12 +324,12 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
   if (exchange.has_first_base_checksum())
     ledger->first_base_checksum_ = exchange.first_base_checksum();
   // Release 8e4869e stored none.
-  if (ledger->base_checksums_.empty() && !ledger->needs_weights()) {
+  if (ledger->base_checksums_.empty() && !ledger->needs_weights() && !exchange.promised()) {
     ledger->NoteBaseChecksum(ledger->weights_ ? ledger->weights_->BaseChecksum() : 0);
   }
   size_t next = 2;
   for (const stored::v1::Round& round : exchange.ring()) {
-    ledger->ring_.Add(ToPublished(round, Share(std::string(parts[next++]))));
+    ledger->ring_.Add(ToPublished(round, Share(std::string(parts[next++]))), exchange.promised());
   }
   ABSL_RETURN_IF_ERROR(ledger->downlink_.state().Restore(parts.subspan(next)));
   return ledger;

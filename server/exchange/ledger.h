@@ -14,6 +14,7 @@
 #include "common/round/downlink.h"
 #include "common/round/weights.h"
 #include "gradwire/stored/v1/stored.pb.h"
+#include "server/exchange/promised_weights.h"
 #include "server/exchange/result_ring.h"
 #include "server/metrics/metrics.h"
 #include "server/runtime/memory_budget.h"
@@ -36,6 +37,8 @@ struct RoundInput {
   Layout layout = {};  // Only if the exchange has none.
   std::vector<stored::v1::Mark> marks = {};
   std::optional<uint32_t> model_checksum = std::nullopt;
+  bool last = false;  // Whether every push was its worker's last.
+  std::optional<AutoRound> automatic = std::nullopt;
 };
 
 // The weights as they travel.
@@ -66,15 +69,25 @@ class Ledger {
   // are known.
   std::optional<uint32_t> BaseChecksum(uint64_t version) const;
 
-  bool needs_weights() const { return spec_.kind == ExchangeKind::kWeights && !weights_; }
-  // These three require weights.
+  bool needs_weights() const {
+    return spec_.kind == ExchangeKind::kWeights && !weights_ && !promised_;
+  }
+  // Set from a promise until all the weights have arrived. The ring keeps every round meanwhile, so
+  // that any rank that still has the first weights can supply them.
+  const std::optional<PromisedWeights>& promised() const { return promised_; }
+  // These three require weights or a promise.
   uint32_t initial_checksum() const { return initial_checksum_; }
-  uint32_t Checksum();
-  // Empty while slow workers are still receiving older snapshots and there is no memory for
-  // another.
+  // Empty while the weights are only promised.
+  std::optional<uint32_t> Checksum();
+  // The same, and also while slow workers are still receiving older snapshots and there is no
+  // memory for another.
   std::optional<WeightsSnapshot> Snapshot();
 
   absl::Status SetFirstWeights(std::string_view payload);
+  // In place of that, before the first round: lets rounds begin from weights with these checksums.
+  absl::Status Promise(uint32_t initial_checksum, uint32_t base_checksum);
+  // Takes the request's piece, if it has one, and asks for the next.
+  absl::StatusOr<v1::SupplyResponse> Supply(const v1::SupplyRequest& request);
   // Finishes the next round.
   absl::Status Publish(RoundInput input);
   // Finishes the next round without changing anything.
@@ -93,6 +106,7 @@ class Ledger {
   static absl::StatusOr<std::unique_ptr<Ledger>> Restore(const LedgerContext& context,
                                                          Log::Parts parts);
   absl::Status ReplayRound(uint64_t round, Log::Parts parts);
+  absl::Status KeepPromise();
   void ApplyToWeights(std::span<const CompressedTensor> published);
   void NoteBaseChecksum(uint32_t checksum);
   void Record(const stored::v1::Round& round, SharedBytes payload);
@@ -104,6 +118,7 @@ class Ledger {
   MemoryBudget::Reservation memory_;
   uint64_t version_ = 0;
   std::optional<Weights> weights_;
+  std::optional<PromisedWeights> promised_;
   uint32_t initial_checksum_ = 0;
   Downlink downlink_;
   std::map<uint32_t, stored::v1::Mark> marks_;

@@ -25,10 +25,11 @@ class ResultRing {
  public:
   explicit ResultRing(uint64_t max_bytes) : max_bytes_(max_bytes) {}
 
-  void Add(PublishedRound round) {
+  // With `keep_all`, it may grow beyond its bytes.
+  void Add(PublishedRound round, bool keep_all = false) {
     bytes_ += Cost(round);
     rounds_.push_back(std::move(round));
-    for (; bytes_ > max_bytes_ && rounds_.size() > 1; rounds_.pop_front()) {
+    for (; !keep_all && full() && rounds_.size() > 1; rounds_.pop_front()) {
       bytes_ -= Cost(rounds_.front());
     }
   }
@@ -42,6 +43,7 @@ class ResultRing {
 
   const std::deque<PublishedRound>& rounds() const { return rounds_; }
   uint64_t bytes() const { return bytes_; }
+  bool full() const { return bytes_ > max_bytes_; }
 
   // The memory that a round takes.
   static uint64_t Cost(const PublishedRound& round) {

@@ -1,8 +1,15 @@
 """A small model and its batches, the same on every thread and in every process."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 
 import gradwire
+
+
+def together(*calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return [future.result() for future in [pool.submit(call) for call in calls]]
 
 
 def noise(seed, *shape):
@@ -54,3 +61,61 @@ class Vector:
         self.model[0].grad = torch.zeros_like(self.model[0]) + gradient
         self.optimizer.step()
         return self
+
+
+def wide_net(seed=0, width=512):
+    """33,312 parameters at the usual width, which is enough for a high ratio."""
+    net = torch.nn.Sequential(
+        torch.nn.Linear(32, width), torch.nn.Tanh(), torch.nn.Linear(width, 32)
+    )
+    with torch.no_grad():
+        for place, parameter in enumerate(net.parameters()):
+            parameter.copy_(noise(10 * seed + place, *parameter.shape) / width**0.5)
+    return net
+
+
+class AutoRank:
+    """Learns to copy its inputs. With `own_inputs`, each rank sees only half of their features."""
+
+    def __init__(
+        self,
+        group,
+        recipe,
+        optimizer=torch.optim.AdamW,
+        seed=0,
+        width=512,
+        own_inputs=False,
+        **more,
+    ):
+        self.net, self.rank, self.own_inputs, self.done = (
+            wide_net(seed, width),
+            group.rank,
+            own_inputs,
+            0,
+        )
+        inner = optimizer(self.net.parameters(), lr=0.2 if optimizer is torch.optim.SGD else 0.002)
+        self.optimizer = gradwire.DistributedOptimizer(
+            inner, self.net, group, recipe=recipe, **more
+        )
+
+    def loss(self, step, rank=None):
+        rank = self.rank if rank is None else rank
+        inputs = noise(2 * step + rank, 16, 32)
+        if self.own_inputs:
+            inputs[:, rank::2] = 0
+        return torch.nn.functional.mse_loss(self.net(inputs), inputs)
+
+    def loss_of_rank(self, rank):
+        return self.loss(10**6, rank).item()
+
+    def train(self, until):
+        while self.done < until:
+            self.optimizer.zero_grad()
+            self.loss(self.done).backward()
+            self.done += 1
+            self.optimizer.step()
+        return self
+
+    def finish(self):
+        self.optimizer.finish()
+        return flat(self.net)

@@ -11,14 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
 from gradwire import STC
-from tests.python.models import Vector, flat, loss_on, noise, small_net
+from tests.python.models import Vector, flat, loss_on, noise, small_net, together
 from tests.support.cluster import wait_until
 from tests.support.link import Link
-
-
-def together(*calls):
-    with ThreadPoolExecutor(len(calls)) as pool:
-        return [future.result() for future in [pool.submit(call) for call in calls]]
 
 
 @pytest.fixture(scope="module")

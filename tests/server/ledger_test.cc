@@ -1,5 +1,6 @@
 #include "server/exchange/ledger.h"
 
+#include "common/base/archive.h"
 #include "server/exchange/catch_up.h"
 #include "tests/support/checks.h"
 #include "tests/support/tensors.h"
@@ -64,6 +65,80 @@ class LedgerTest : public testing::Test {
   JobMetrics metrics_{"test"};
   const LedgerContext context_ = {log_, memory_, metrics_, /*max_ring_bytes=*/0};
 };
+
+class PromiseTest : public LedgerTest {
+ protected:
+  PromiseTest() {
+    CHECK_OK(ledger_->Promise(versions_[0].Checksum(), versions_[0].BaseChecksum()));
+  }
+
+  void RunRound() {
+    const CompressedTensor update =
+        CompressOnce(View(Gaussian(kSize, versions_.size())), Stc(0.1)).value();
+    CHECK_OK(ledger_->Publish({.aggregate = {update}, .automatic = AutoRound{{}, 300}}));
+    versions_.push_back(versions_.back());
+    versions_.back().Apply(DecodePayload(ledger_->ring().rounds().back().payload, layout_).value());
+  }
+
+  v1::SupplyRequest RequestWith(uint64_t block, uint64_t version) {
+    v1::SupplyRequest request;
+    v1::Piece& piece = *request.mutable_piece();
+    piece.set_first_block(block);
+    piece.set_blocks(1);
+    piece.set_version(version);
+    piece.set_base_checksum(versions_[0].BaseChecksum());
+    piece.set_data(
+        versions_[version].tensor(0).bytes().substr(4 * kBlockSize * block, 4 * kBlockSize));
+    piece.set_digest(Crc32c(piece.data()));
+    return request;
+  }
+
+  static constexpr size_t kSize = 2 * kBlockSize + 9;
+  const Layout layout_ = LayoutOf({kSize});
+  std::vector<Weights> versions_ = {
+      Weights::Decode(layout_, PayloadOf(Gaussian(kSize, 0), Dense())).value()};
+  std::unique_ptr<Ledger> ledger_ =
+      Ledger::Create(context_, {ExchangeKind::kWeights, layout_, AutoRecipe(Rule::kAutoAdaptive)})
+          .value();
+};
+
+TEST_F(PromiseTest, PiecesOfAnyVersionMakeTheWeightsOfTheWorkersThroughARestart) {
+  RunRound();
+  CHECK_OK(ledger_->Supply(RequestWith(1, 1)));
+  CHECK_OK(ledger_->Checkpoint());
+  RunRound();
+  ledger_ = Ledger::Load(context_).value();
+  EXPECT_EQ(ledger_->Supply(RequestWith(0, 2))->first_block(), 1);
+  RunRound();
+  EXPECT_EQ(ledger_->Supply(RequestWith(2, 0))->first_block(), 1);
+  EXPECT_FALSE(ledger_->Snapshot());
+  EXPECT_EQ(ledger_->Supply(RequestWith(1, 1))->blocks(), 0);
+  EXPECT_EQ(Ledger::Load(context_).value()->Checksum(), versions_[3].Checksum());
+  EXPECT_EQ(ledger_->BaseChecksum(3), versions_[3].BaseChecksum());
+}
+
+TEST_F(PromiseTest, ABadPieceIsRefusedWithItsCause) {
+  const auto error = [&](auto change, uint64_t block = 0) {
+    v1::SupplyRequest request = RequestWith(block, 0);
+    change(*request.mutable_piece());
+    return std::string(ledger_->Supply(request).status().message());
+  };
+  const auto overwrite = [](float value) {
+    return [value](v1::Piece& piece) {
+      piece.mutable_data()->replace(0, 4, View(Values{value}).bytes());
+      piece.set_digest(Crc32c(piece.data()));
+    };
+  };
+  using testing::HasSubstr;
+  EXPECT_THAT(error([](auto& piece) { piece.set_first_block(UINT64_MAX); }), HasSubstr("beyond"));
+  EXPECT_THAT(error([](auto& piece) { piece.set_blocks(2); }), HasSubstr("shorter"));
+  EXPECT_THAT(error([](auto& piece) { piece.set_blocks(0); }), HasSubstr("longer"));
+  EXPECT_THAT(error([](auto& piece) { piece.set_version(1); }), HasSubstr("ahead"));
+  EXPECT_THAT(error([](auto& piece) { piece.set_digest(1); }), HasSubstr("digest"));
+  EXPECT_THAT(error(overwrite(NAN)), HasSubstr("not finite"));
+  EXPECT_EQ(error(overwrite(7), 0) + error(overwrite(7), 1), "");
+  EXPECT_THAT(error(overwrite(7), 2), HasSubstr("not those that were promised"));
+}
 
 TEST_F(LedgerTest, SnapshotsThatSlowWorkersHoldStayWithinTheMemoryBudget) {
   // The ledger takes three times its 4 kB of weights.

@@ -385,5 +385,25 @@ TEST_F(Simulations, RanksAgreeBitForBitOrGetAnErrorThatNamesTheRankAndTheRound) 
   EXPECT_THAT(tally_["errors"], testing::AllOf(testing::Gt(10), testing::Lt(150)));
 }
 
+TEST_F(Simulations, AutoWithARatioEndsWithTheSameBitsWhateverIsStoppedOrKilled) {
+  for (uint64_t seed = 0; seed < 30 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Scenario scenario = {.ring_bytes = 1 << 20,
+                         .fates = {Fate::kKilled, Fate::kStopped, Fate::kGoesOn}};
+    scenario.program.spec = {ExchangeKind::kWeights, LayoutOf({2600}),
+                             AutoRecipe(seed % 2 == 0 ? Rule::kAutoSgd : Rule::kAutoAdaptive)};
+    scenario.program.training = {.local_steps = static_cast<int>(1 + seed % 3), .recipe = Auto{30}};
+    scenario.policy.set_world_size(static_cast<uint32_t>(2 + seed % 5 / 3));
+    scenario.policy.set_participation(1);
+    const auto log = NewLog();
+    Simulation simulation(scenario, seed, *log, tally_);
+    ASSERT_EQ(simulation.Run(), absl::OkStatus());
+    EXPECT_TRUE(simulation.final_weights() == RunUndisturbed(scenario).first)
+        << "the faults changed the result";
+  }
+  for (const char* path : {"inquiries", "black holes", "interrupted waits", "server restarts"})
+    EXPECT_GT(tally_[path], 100) << path;
+}
+
 }  // namespace
 }  // namespace gradwire::simulation

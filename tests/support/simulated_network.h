@@ -75,6 +75,7 @@ class SimulatedTransport : public client::Transport {
 
   void Begin() override { moving_ = true; }
   absl::Status Poll() override { return absl::OkStatus(); }
+  bool done() override { return !active(); }
   absl::Status Wait() override {
     for (moving_ = waiting_ = true; blocked();) fiber_.Yield();
     moving_ = waiting_ = false;

@@ -113,7 +113,32 @@ class SimulatedWorker {
     }
   }
 
+  // Ranks take different numbers of steps, and save between any two.
+  absl::Status TrainUnderAuto(Replica& replica, Checkpoint& saved) {
+    std::array slots = {Slot{MutableView(now_.model)}};
+    if (needs_sync_) ABSL_RETURN_IF_ERROR(replica.Sync(slots));
+    needs_sync_ = false;
+    while (now_.local_step < 2 * kRounds + 3 * uint64_t{rank_}) {
+      if (now_.local_step % 5 == 0) {
+        now_.state = replica.SaveState();
+        saved = now_;
+      }
+      const Values update = UpdateFor(0);
+      for (size_t i = 0; i < update.size(); ++i) now_.model[i] += update[i];
+      ++now_.local_step;
+      needs_sync_ = true;
+      ABSL_RETURN_IF_ERROR(replica.AfterStep(slots, 1 + rank_).status());
+      needs_sync_ = false;
+      fiber_.Yield();
+      if (fate_ == Fate::kEnds) return absl::CancelledError();
+    }
+    ABSL_RETURN_IF_ERROR(replica.Finish(slots));
+    hooks_.holds(replica.exchange().round(), View(now_.model).bytes());
+    return absl::OkStatus();
+  }
+
   absl::Status Train(Replica& replica, Checkpoint& saved) {
+    if (program_.training.recipe) return TrainUnderAuto(replica, saved);
     Exchange& exchange = replica.exchange();
     const auto round = [&] { return exchange.round() + (exchange.ahead() ? 1 : 0); };
     while (needs_sync_ || round() < kRounds || exchange.ahead()) {

@@ -244,6 +244,26 @@ TEST(Torch, AccumulationClippingAndLocalStepsMakeOneExchangeARound) {
   });
 }
 
+TEST(Torch, UnderAutoRanksLearnAndFinishWithTheSameWeightsAfterUnequalSteps) {
+  for (const Auto recipe : {Auto(), Auto{.ratio = 2}}) {
+    LocalCluster().Run(2, [&](Group& group) {
+      nn::Sequential net = SmallNet();
+      torch::optim::AdamW adamw(net->parameters(), 0.02);
+      const auto before = LossOn(net, 0).item<double>();
+      auto optimizer = DistributedOptimizer::Create(adamw, *net, group, {.recipe = recipe}).value();
+      for (int step = 0; step < 100 + 7 * group.rank(); ++step) {
+        adamw.zero_grad();
+        LossOn(net, 0).backward();
+        ASSERT_OK(optimizer->Step());
+      }
+      ASSERT_OK(optimizer->Finish());
+      EXPECT_LT(optimizer->plan().value().residual_decay, 1);
+      EXPECT_LT(LossOn(net, 0).item<double>(), before / 2);
+      EXPECT_TRUE(AllReduce(group, Flat(*net)).value().equal(Flat(*net)));
+    });
+  }
+}
+
 TEST(Torch, ANonFiniteUpdateIsAnErrorThatHoldsNobodyUpAndChangesNoWeights) {
   LocalCluster().Run(2, [](Group& group) {
     nn::Sequential net = SmallNet();

@@ -42,7 +42,7 @@ absl::Status RunTrain(const TrainFlags& flags, const std::function<bool()>& inte
   absl::StatusOr<TrainSettings> settings = flags.Resolve();
   if (!settings.ok()) return settings.status();
   settings->group.interrupted = interrupted;
-  if (!settings->quiet) settings->group.on_wait = ShowWait;
+  if (!settings->quiet) settings->group.on_wait = settings->group.on_choice = ShowWait;
   return Train(*settings);
 }
 
@@ -60,7 +60,8 @@ int WorkerMain(int argc, char** argv) {
   CatchStopSignals();
   CLI::App app("A gradwire worker", "gradwire-worker");
   app.require_subcommand(1);
-  CLI::App& train = *app.add_subcommand("train", "Train a classifier with the job's other workers");
+  CLI::App& train = *app.add_subcommand(
+      "train", "Train a classifier or a language model with the job's other workers");
   train.fallthrough();
   TrainFlags flags(train);  // NOLINT(misc-const-correctness): parsing writes to it.
   TaskFlags tasks(app);

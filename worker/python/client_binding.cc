@@ -27,6 +27,20 @@ std::vector<Slot> ToSlots(const SlotTuples& tuples) {
   return slots;
 }
 
+// Gives lines to that method of the logger "gradwire".
+std::function<void(std::string_view)> LogAt(const char* level) {
+  return [level](std::string_view text) {
+    const py::gil_scoped_acquire acquire;
+    if (PyErr_Occurred() != nullptr) return;
+    try {
+      const py::object line = py::bytes(text).attr("decode")("utf-8", "replace");
+      py::module_::import("logging").attr("getLogger")("gradwire").attr(level)("%s", line);
+    } catch (py::error_already_set& error) {
+      error.restore();  // Ctrl-C, most likely, which then ends the wait.
+    }
+  };
+}
+
 std::unique_ptr<Group> Connect(GroupOptions options) {
   // Python runs signal handlers on its main thread alone, so no other needs to take the GIL.
   const auto main_thread =
@@ -36,16 +50,8 @@ std::unique_ptr<Group> Connect(GroupOptions options) {
     const py::gil_scoped_acquire acquire;
     return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
   };
-  options.on_wait = [](std::string_view text) {
-    const py::gil_scoped_acquire acquire;
-    if (PyErr_Occurred() != nullptr) return;
-    try {
-      const py::object line = py::bytes(text).attr("decode")("utf-8", "replace");
-      py::module_::import("logging").attr("getLogger")("gradwire").attr("warning")("%s", line);
-    } catch (py::error_already_set& error) {
-      error.restore();  // Ctrl-C, most likely, which then ends the wait.
-    }
-  };
+  options.on_wait = LogAt("warning");
+  options.on_choice = LogAt("info");
   return Check(Unlocked([&] { return Group::Connect(options); }));
 }
 
@@ -107,6 +113,11 @@ void BindOptions(py::module_& module) {
       .def_readwrite("security", &GroupOptions::security)
       .def_readwrite("peer_address", &GroupOptions::peer_address)
       .def_readwrite("peer_listen", &GroupOptions::peer_listen);
+  py::class_<Auto>(module, "Auto").def(py::init([](std::optional<double> ratio, int max_lag_steps) {
+    const Auto recipe = {ratio, max_lag_steps};
+    Check(Validate(recipe));
+    return recipe;
+  }));
   BindKeywords<TrainingOptions>(module, "TrainingOptions")
       .def_readwrite("compressor", &TrainingOptions::compressor)
       .def_readwrite("downlink", &TrainingOptions::downlink)
@@ -116,7 +127,8 @@ void BindOptions(py::module_& module) {
       .def_readwrite("outer_momentum", &TrainingOptions::outer_momentum)
       .def_readwrite("name", &TrainingOptions::name)
       .def_readwrite("overlap", &TrainingOptions::overlap)
-      .def_readwrite("fused", &TrainingOptions::fused);
+      .def_readwrite("fused", &TrainingOptions::fused)
+      .def_readwrite("recipe", &TrainingOptions::recipe);
 }
 
 void BindFacts(py::module_& module) {
@@ -253,6 +265,28 @@ void BindReplica(py::module_& module) {
       .def_property_readonly("replaces_momentum", &Replica::replaces_momentum)
       .def_property_readonly("fused", &Replica::fused)
       .def_property_readonly("exchange", &Replica::exchange)
+      .def_property_readonly("needs_model", &Replica::needs_model)
+      .def("plan",
+           [](const Replica& replica) -> std::optional<py::tuple> {
+             const std::optional<RoundPlan> plan = replica.plan();
+             if (!plan) return std::nullopt;
+             return py::make_tuple(plan->steps, plan->density, plan->value_bits,
+                                   plan->residual_share, plan->residual_decay);
+           })
+      .def("finish",
+           [](Replica& replica, const SlotTuples& tuples, int threads) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             Check(Unlocked([&] { return replica.Finish(slots, threads); }));
+           })
+      .def(
+          "after_local_step",
+          [](Replica& replica, const std::vector<std::optional<double>>& rates, uint64_t examples) {
+            std::vector<Slot> slots;
+            slots.reserve(rates.size());
+            for (const auto& rate : rates)
+              slots.push_back({{}, rate.has_value(), rate.value_or(0)});
+            Check(replica.AfterLocalStep(slots, examples));
+          })
       .def("steps_plainly",
            [](const Replica& replica, const std::vector<client::GroupFacts>& groups) {
              return client::StepsPlainly(groups, replica.replaces_momentum());

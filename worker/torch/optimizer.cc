@@ -171,6 +171,12 @@ absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Step(uint64_t 
   } else {
     parts_->inner.step();
   }
+  if (!parts_->replica->needs_model()) {
+    std::vector<Slot> slots(parts_->tensors.size());
+    ABSL_RETURN_IF_ERROR(parts_->Describe(slots));
+    ABSL_RETURN_IF_ERROR(parts_->replica->AfterLocalStep(slots, examples));
+    return std::nullopt;
+  }
   return parts_->WithSlots([&](std::span<Slot> slots) {
     return parts_->replica->AfterStep(slots, examples, at::get_num_threads());
   });
@@ -179,6 +185,13 @@ absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Step(uint64_t 
 absl::Status DistributedOptimizer::Sync() {
   return parts_->WithSlots([&](std::span<Slot> slots) { return parts_->replica->Sync(slots); });
 }
+
+absl::Status DistributedOptimizer::Finish() {
+  return parts_->WithSlots(
+      [&](std::span<Slot> slots) { return parts_->replica->Finish(slots, at::get_num_threads()); });
+}
+
+std::optional<RoundPlan> DistributedOptimizer::plan() const { return parts_->replica->plan(); }
 
 absl::Status DistributedOptimizer::AwaitTurn(uint64_t until_round) {
   return parts_->WithSlots([&](std::span<Slot> slots) {

@@ -1,10 +1,9 @@
 // Sparse Ternary Compression (Sattler et al., arXiv 1903.02891): the signs of the largest entries,
 // and their mean magnitude.
-#include <cmath>
-
 #include "common/codec/golomb.h"
 #include "common/compression/bit_counts.h"
 #include "common/compression/method.h"
+#include "common/compression/quantize.h"
 
 namespace gradwire {
 namespace {
@@ -12,13 +11,7 @@ namespace {
 CompressedTensor CompressStc(const Signal& signal, const Compressor& compressor,
                              const RoundSettings& round) {
   SparseForm entries = SelectForRound(signal, compressor, round);
-  entries.coding = ValueCoding::kSign;
-  if (!entries.values.empty()) {
-    double sum = 0;
-    for (float value : entries.values) sum += std::fabs(value);
-    const auto mean = static_cast<float>(sum / static_cast<double>(entries.values.size()));
-    for (float& value : entries.values) value = std::copysign(mean, value);
-  }
+  Quantize(entries, round.coding, round.max_magnitude);
   return {signal.size, std::move(entries)};
 }
 

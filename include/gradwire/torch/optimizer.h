@@ -2,10 +2,12 @@
 //
 //   auto group = gradwire::Group::Connect({.server = "host:7070", .job = "mnist"}).value();
 //   auto optimizer = gradwire::DistributedOptimizer::Create(
-//       sgd, *model, *group, {.compressor = gradwire::Stc(0.0025)}).value();
+//       sgd, *model, *group, {.recipe = gradwire::Auto()}).value();
 //   ...
 //   loss.backward();
 //   optimizer->Step().value();  // In place of sgd.step().
+//   ...
+//   CHECK_OK(optimizer->Finish());
 #pragma once
 
 #include <cstdint>
@@ -59,11 +61,15 @@ class DistributedOptimizer {
 
   // Finishes a round that was cut short or that overlap left running, and catches up with the job.
   absl::Status Sync();
+  // Every rank calls it after its last step; see Replica::Finish.
+  absl::Status Finish();
   // With partial participation, call this before each round's first batch. It waits until this
   // worker is sampled or `until_round` is finished.
   absl::Status AwaitTurn(uint64_t until_round);
 
   const Exchange& exchange() const;
+  // The latest choice of Auto, if it has made one.
+  std::optional<RoundPlan> plan() const;
 
   // What gradwire adds to the model's and the inner optimizer's own state. Call Sync after loading.
   std::string SaveState() const;

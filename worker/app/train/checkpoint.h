@@ -10,13 +10,18 @@
 namespace gradwire::app {
 
 struct Checkpoint {
-  std::string replica;    // Replica::SaveState. Its round is also the position in the data.
+  std::string replica;  // Replica::SaveState. Without Auto, its round is the position in the data.
   std::string optimizer;  // The LibTorch optimizer's archive.
   int rank = 0;
   // Of round messages so far, so that the summary covers the whole run.
   uint64_t bytes_up = 0;
   uint64_t bytes_down = 0;
   uint64_t warmup_bytes_up = 0;
+
+  // Under Auto only.
+  std::string model = "";  // The LibTorch module's archive.
+  uint64_t steps = 0;
+  bool finished = false;
 };
 
 std::string EncodeCheckpoint(const Checkpoint& checkpoint);

@@ -1,6 +1,7 @@
 #include "worker/app/train/flags.h"
 
 #include <cmath>
+#include <utility>
 
 #include "common/base/errors.h"
 #include "common/compression/method.h"
@@ -35,10 +36,11 @@ CLI::Range UpTo(int64_t least, int64_t most) { return {least, most}; }
 
 }  // namespace
 
-TrainFlags::TrainFlags(CLI::App& command) {
+TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
   command.option_defaults()->always_capture_default();
   AddJobFlags(command);
   AddLearningFlags(command);
+  AddRecipeFlags(command);
   AddCompressionFlags(command);
   command.option_defaults()->group("Output");
   command.add_option("--summary", settings_.summary, "Write the results here as JSON");
@@ -58,6 +60,9 @@ void TrainFlags::AddJobFlags(CLI::App& command) {
   command.option_defaults()->group("Job");
   AddPlaceFlags(command, group);
   command.add_option("--rounds", settings_.rounds, "The round to reach")->check(UpTo(0, INT32_MAX));
+  command.add_option("--steps", settings_.steps, "In place of --rounds: the steps of each worker")
+      ->check(UpTo(0, INT32_MAX))
+      ->excludes("--rounds");
   command.add_option("--min-workers", group.min_workers,
                      "The pushes that a round needs; 0 for all");
   command.add_option("--straggler-seconds", group.straggler_seconds,
@@ -69,12 +74,19 @@ void TrainFlags::AddJobFlags(CLI::App& command) {
 void TrainFlags::AddLearningFlags(CLI::App& command) {
   command.option_defaults()->group("Learning");
   command.add_option("--model", settings_.model)
-      ->check(CLI::IsMember({"logistic", "mlp", "cnn", "lstm"}));
+      ->check(CLI::IsMember({"logistic", "mlp", "cnn", "lstm", "transformer"}));
   command.add_option("--hidden", settings_.hidden, "The widths of mlp's hidden layers")
       ->delimiter(',')
       ->expected(1, 64)
       ->check(UpTo(1, 1 << 15));
-  command.add_option("--data", settings_.data, "A folder of IDX or .npy files; else Fashion-MNIST");
+  command.add_option("--width", settings_.width, "Of the transformer; a multiple of 32")
+      ->check(UpTo(kHeadWidth, 4096));
+  command.add_option("--layers", settings_.layers, "Of the transformer")->check(UpTo(1, 64));
+  command.add_option("--context", settings_.context, "The bytes that the transformer sees at once")
+      ->check(UpTo(1, 8192));
+  command.add_option(
+      "--data", settings_.data,
+      "A folder of IDX or .npy files, else Fashion-MNIST; for the transformer, a text file");
   command.add_option("--split", split_, "How the workers share the training set")
       ->check(CLI::IsMember({"iid", "by-class", "none"}));
   command.add_option("--classes", settings_.classes, "The number of classes; 0 counts them")
@@ -88,7 +100,8 @@ void TrainFlags::AddLearningFlags(CLI::App& command) {
   command.add_option("--weight-decay", settings_.weight_decay);
   command
       .add_option("--decay-rounds", decay_rounds_,
-                  "The rate falls to 0 along a cosine over this many rounds, by default all; 0 "
+                  "The rate falls to 0 along a cosine over this many rounds (steps, if auto counts "
+                  "those), by default all; 0 "
                   "keeps it constant")
       ->check(UpTo(0, INT32_MAX));
   command.add_option("--local-steps", settings_.training.local_steps, "Steps in a round");
@@ -99,6 +112,19 @@ void TrainFlags::AddLearningFlags(CLI::App& command) {
   command.add_option("--outer-momentum", settings_.training.outer_momentum, "Its momentum");
   command.add_option("--threads", settings_.threads, "For the model's arithmetic")
       ->check(UpTo(1, 1024));
+}
+
+void TrainFlags::AddRecipeFlags(CLI::App& command) {
+  command.option_defaults()->group("Recipe");
+  command
+      .add_option("--recipe", recipe_,
+                  "auto runs rounds behind training and chooses their settings. The transformer "
+                  "uses it unless a compression flag is given")
+      ->check(CLI::IsMember({"auto"}));
+  command.add_option("--ratio", auto_.ratio,
+                     "auto with at least this many times fewer bytes than float32 a step");
+  command.add_option("--max-lag-steps", auto_.max_lag_steps,
+                     "auto without a ratio: wait when a result is this many steps late");
 }
 
 void TrainFlags::AddCompressionFlags(CLI::App& command) {
@@ -153,15 +179,53 @@ absl::StatusOr<TrainingOptions> TrainFlags::ResolveCompression() const {
   return training;
 }
 
+absl::StatusOr<TrainingOptions> TrainFlags::ResolveRecipe() const {
+  const auto given = command_.get_options([](const CLI::Option* flag) {
+    return flag->count() > 0 &&
+           (flag->get_group() == "Compression" || flag->get_name().starts_with("--outer-"));
+  });
+  if (recipe_.empty() && !auto_.ratio && command_.count("--max-lag-steps") == 0 &&
+      !(settings_.language() && given.empty())) {
+    return ResolveCompression();
+  }
+  if (!given.empty()) {
+    return Invalid(given[0]->get_name(),
+                   " cannot be given with the recipe auto, which chooses for itself");
+  }
+  const TrainingOptions training = {.local_steps = settings_.training.local_steps, .recipe = auto_};
+  ABSL_RETURN_IF_ERROR(ChooseRecipe(training, {}).status());
+  return training;
+}
+
+// How many steps a round of Auto has is not known beforehand, so its runs usually count steps.
+absl::Status TrainFlags::ResolveLength(TrainSettings& settings) const {
+  if (settings.training.recipe && command_.count("--rounds") == 0) {
+    settings.steps = settings.steps.value_or(settings.rounds);
+  } else if (settings.steps) {
+    const auto local_steps = static_cast<uint64_t>(settings.training.local_steps);
+    if (*settings.steps % local_steps != 0)
+      return Invalid("--steps must be a multiple of --local-steps, except with the recipe auto");
+    settings.rounds = *std::exchange(settings.steps, std::nullopt) / local_steps;
+  }
+  settings.decay_rounds = decay_rounds_.value_or(settings.steps.value_or(settings.rounds));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<TrainSettings> TrainFlags::Resolve() const {
   TrainSettings settings = settings_;
-  ABSL_ASSIGN_OR_RETURN(settings.training, ResolveCompression());
-  const MethodDefaults usual = DefaultsOf(settings.training.compressor.method);
+  ABSL_ASSIGN_OR_RETURN(settings.training, ResolveRecipe());
+  ABSL_RETURN_IF_ERROR(ResolveLength(settings));
+  MethodDefaults usual = DefaultsOf(settings.training.compressor.method);
+  if (settings.language()) {
+    if (settings.data.empty()) return Invalid("the transformer needs a text file as --data");
+    if (settings.width % kHeadWidth != 0)
+      return Invalid("--width must be a multiple of ", kHeadWidth, ", not ", settings.width);
+    usual = {usual.compressor, 0.04 / std::sqrt(settings.width), 0.9};
+  }
   // A single layer has steeper gradients, which signs do not feel.
   const bool gentler = settings.model == "logistic" && usual.compressor.method != Method::kSignSgd;
   settings.learning_rate = learning_rate_.value_or(usual.learning_rate * (gentler ? 0.1 : 1));
   settings.momentum = momentum_.value_or(usual.momentum);
-  settings.decay_rounds = decay_rounds_.value_or(settings.rounds);
   settings.split = split_ == "iid"    ? Split::kIid
                    : split_ == "none" ? Split::kNone
                                       : Split::kByClass;

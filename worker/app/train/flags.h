@@ -24,8 +24,14 @@ class TrainFlags {
   void AddJobFlags(CLI::App& command);
   void AddLearningFlags(CLI::App& command);
   void AddCompressionFlags(CLI::App& command);
+  void AddRecipeFlags(CLI::App& command);
   absl::StatusOr<TrainingOptions> ResolveCompression() const;
+  absl::StatusOr<TrainingOptions> ResolveRecipe() const;
+  absl::Status ResolveLength(TrainSettings& settings) const;
 
+  const CLI::App& command_;
+  std::string recipe_;
+  Auto auto_;
   TrainSettings settings_;
   std::string token_file_;
   std::string split_ = "iid";

@@ -20,7 +20,8 @@ void ShowWait(std::string_view text) {
   std::cout << absl::StrCat(isatty(STDOUT_FILENO) != 0 ? "\r\x1b[K" : "", text, "\n") << std::flush;
 }
 
-Progress::Progress(uint64_t rounds) : rounds_(rounds), last_shown_(SteadyNow()) {
+Progress::Progress(uint64_t rounds, std::string_view unit)
+    : rounds_(rounds), unit_(unit), last_shown_(SteadyNow()) {
   if (isatty(STDOUT_FILENO) == 0) return;
   bar_ =
       std::make_unique<indicators::ProgressBar>(option::BarWidth(24), option::MaxProgress(rounds));
@@ -38,7 +39,7 @@ void Progress::Update(uint64_t round, double loss, uint64_t bytes) {
                         : quiet_for >= absl::Seconds(10) ||
                               round - last_round_shown_ >= std::max<uint64_t>(1, rounds_ / 20);
   if (!due && round < rounds_) return;
-  const std::string text = absl::StrFormat("round %d/%d  loss %.3f  %s", round, rounds_,
+  const std::string text = absl::StrFormat("%s %d/%d  loss %.3f  %s", unit_, round, rounds_,
                                            loss_sum_ / losses_, FormatBytes(bytes));
   if (bar_) {
     bar_->set_option(option::PostfixText(text));

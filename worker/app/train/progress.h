@@ -16,7 +16,8 @@ namespace gradwire::app {
 
 class Progress {
  public:
-  explicit Progress(uint64_t rounds);
+  // `unit` is what it counts, if that is not rounds.
+  explicit Progress(uint64_t rounds, std::string_view unit = "round");
   ~Progress();
 
   // `bytes` is this worker's round messages so far, both ways.
@@ -24,6 +25,7 @@ class Progress {
 
  private:
   uint64_t rounds_;
+  std::string unit_;
   std::unique_ptr<indicators::ProgressBar> bar_;  // Null unless stdout is a terminal.
   absl::Time last_shown_;
   uint64_t last_round_shown_ = 0;
@@ -31,7 +33,7 @@ class Progress {
   double losses_ = 0;
 };
 
-// Prints what a long wait is for.
+// Prints a line, such as what a long wait is for, without disturbing the bar.
 void ShowWait(std::string_view text);
 
 }  // namespace gradwire::app

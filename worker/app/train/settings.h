@@ -11,17 +11,24 @@
 
 namespace gradwire::app {
 
+inline constexpr int64_t kHeadWidth = 32;  // Of the transformer's attention.
+
 struct TrainSettings {
   GroupOptions group;
   TrainingOptions training = {.fused = true};
 
   std::string model = "mlp";
   std::vector<int64_t> hidden = {256, 128};
+  int64_t width = 64;  // This and the next two are the transformer's.
+  int64_t layers = 2;
+  int64_t context = 48;
   std::string data;
   Split split = Split::kIid;
   int64_t classes = 0;  // 0 takes the number from the data.
 
   uint64_t rounds = 2000;
+  // Under Auto, the run may have this length instead. The schedule then counts steps too.
+  std::optional<uint64_t> steps;
   uint64_t seed = 0;
   size_t batch_size = 32;
   double learning_rate = 0;
@@ -35,6 +42,8 @@ struct TrainSettings {
   std::string checkpoint;
   uint64_t checkpoint_rounds = 100;
   bool quiet = false;
+
+  bool language() const { return model == "transformer"; }
 };
 
 }  // namespace gradwire::app

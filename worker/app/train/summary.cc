@@ -22,6 +22,7 @@ std::string ToJson(const Summary& summary) {
   const Stats& stats = summary.stats;
   const nlohmann::ordered_json json = {{"rank", summary.rank},
                                        {"rounds", summary.rounds},
+                                       {"steps", summary.steps},
                                        {"parameters", summary.parameters},
                                        {"test_accuracy", summary.test_accuracy},
                                        {"test_loss", summary.test_loss},
@@ -48,10 +49,16 @@ std::string ToJson(const Summary& summary) {
 std::string ToText(const Summary& summary) {
   std::string text = absl::StrFormat("test accuracy %.4f after %d rounds\n", summary.test_accuracy,
                                      summary.rounds);
+  if (summary.automatic)
+    absl::StrAppendFormat(&text, "test loss %.4f after %d steps\n", summary.test_loss,
+                          summary.steps);
   if (summary.bytes_up > 0) {
+    const uint64_t dense_bytes = summary.automatic
+                                     ? sizeof(float) * summary.parameters * summary.steps
+                                     : summary.dense_bytes();
     absl::StrAppend(&text, "sent ", FormatBytes(summary.bytes_up), " and received ",
                     FormatBytes(summary.bytes_down), "; float32 would take ",
-                    FormatBytes(summary.dense_bytes()), " each way\n");
+                    FormatBytes(dense_bytes), " each way\n");
   }
   return text;
 }

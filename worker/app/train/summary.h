@@ -11,6 +11,8 @@ namespace gradwire::app {
 struct Summary {
   int rank = 0;
   uint64_t rounds = 0;
+  uint64_t steps = 0;
+  bool automatic = false;  // Whether it ran under Auto.
   uint64_t parameters = 0;
   double test_accuracy = 0;
   double test_loss = 0;

@@ -5,55 +5,59 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_format.h"
 #include "common/base/clock.h"
 #include "common/base/errors.h"
 #include "common/base/file.h"
 #include "gradwire/torch/optimizer.h"
-#include "torch/optim/sgd.h"
 #include "torch/serialize.h"
 #include "torch/utils.h"
 #include "worker/app/train/batches.h"
 #include "worker/app/train/checkpoint.h"
-#include "worker/app/train/models.h"
+#include "worker/app/train/learner.h"
 #include "worker/app/train/progress.h"
 #include "worker/app/train/summary.h"
 
 namespace gradwire::app {
 namespace {
 
+template <typename Saved>
+std::string ArchiveOf(const Saved& saved) {
+  std::ostringstream archive;
+  torch::save(saved, archive);
+  return std::move(archive).str();
+}
+
 class TrainingRun {
  public:
-  TrainingRun(const TrainSettings& settings, Dataset data, Shard shard,
-              std::shared_ptr<Classifier> model, Group& group)
-      : settings_(settings),
-        data_(std::move(data)),
-        shard_(std::move(shard)),
-        model_(std::move(model)),
-        group_(group),
-        sgd_(model_->parameters(), torch::optim::SGDOptions(settings.learning_rate)
-                                       .momentum(settings.momentum)
-                                       .weight_decay(settings.weight_decay)) {}
+  TrainingRun(const TrainSettings& settings, Learner& learner, Shard shard, Group& group)
+      : settings_(settings), learner_(learner), shard_(std::move(shard)), group_(group) {}
 
   // `saved` is the checkpoint to go on from, if there is one.
   absl::Status Start(std::optional<Checkpoint> saved) {
-    ABSL_ASSIGN_OR_RETURN(optimizer_, DistributedOptimizer::CreateUnsynced(sgd_, *model_, group_,
-                                                                           settings_.training));
+    ABSL_ASSIGN_OR_RETURN(
+        optimizer_, DistributedOptimizer::CreateUnsynced(learner_.optimizer(), *learner_.model(),
+                                                         group_, settings_.training));
     if (saved) {
       ABSL_RETURN_IF_ERROR(InContext("checkpoint " + Quote(settings_.checkpoint), Restore(*saved)));
-      earlier_ = {.bytes_up = saved->bytes_up, .bytes_down = saved->bytes_down};
+      earlier_ = {.bytes_up = saved->bytes_up,
+                  .bytes_down = saved->bytes_down,
+                  .finished = saved->finished};
       warmup_bytes_up_ = saved->warmup_bytes_up;
+      steps_ = saved->steps;
     }
     return optimizer_->Sync();
   }
 
   absl::Status Run() {
-    if (round() >= settings_.rounds && round() > 0) {
+    const bool finished = AlreadyFinished();
+    if (finished) {
       Say(absl::StrCat("job ", Quote(settings_.group.job), " has already finished ", round(),
                        " rounds\n"));
     }
     const absl::Time start = SteadyNow();
-    const absl::Status trained = TrainRounds();
+    const absl::Status trained = finished && automatic() ? absl::OkStatus()
+                                 : automatic()           ? TrainUnderAuto()
+                                                         : TrainRounds();
     train_seconds_ = SecondsSince(start);
     const absl::Status saved = SaveCheckpoint();
     if (absl::IsCancelled(trained) && saved.ok()) {
@@ -68,12 +72,20 @@ class TrainingRun {
   }
 
  private:
+  bool automatic() const { return settings_.training.recipe.has_value(); }
   // Includes a round that overlap has left running.
   uint64_t round() const {
     return optimizer_->exchange().round() + (optimizer_->exchange().ahead() ? 1 : 0);
   }
   uint64_t bytes_up() const { return earlier_.bytes_up + group_.stats().up.round_bytes; }
   uint64_t bytes_down() const { return earlier_.bytes_down + group_.stats().down.round_bytes; }
+
+  // Only a checkpoint says how many steps a finished job has had, and so whether more are wanted.
+  bool AlreadyFinished() const {
+    const bool finished = optimizer_->exchange().job_finished();
+    if (settings_.steps) return finished && !(earlier_.finished && steps_ < *settings_.steps);
+    return round() >= settings_.rounds && round() > 0 && (finished || !automatic());
+  }
 
   bool InWarmup(uint64_t round) const {
     const Compressor& compressor = settings_.training.compressor;
@@ -84,36 +96,63 @@ class TrainingRun {
     if (!settings_.quiet) std::cout << text << std::flush;
   }
 
+  // `position` is the place in the schedule. Returns the loss.
+  absl::StatusOr<double> TrainStep(uint64_t step, uint64_t position) {
+    const double warmth = std::min(
+        1.0, static_cast<double>(step + 1) / static_cast<double>(learner_.warmup_steps() + 1));
+    learner_.optimizer().param_groups()[0].options().set_lr(
+        warmth * CosineRate(settings_.learning_rate, position, settings_.decay_rounds));
+    learner_.optimizer().zero_grad();
+    const double loss = learner_.Backward(shard_.Batch(step, settings_.batch_size), group_);
+    const uint64_t next_round = round() + 1;
+    // As in federated averaging, a worker with explicit settings weighs as much as its data.
+    const absl::Status stepped =
+        optimizer_->Step(automatic() ? settings_.batch_size : shard_.size()).status();
+    if (IsBadUpdate(stepped)) {
+      return Refused("training diverged in round ", next_round, ": ", stepped.message(),
+                     "; try a lower --learning-rate");
+    }
+    ABSL_RETURN_IF_ERROR(stepped);
+    return loss;
+  }
+
   // Returns the mean loss of its batches.
   absl::StatusOr<double> TrainRound() {
     const auto steps = static_cast<uint64_t>(settings_.training.local_steps);
-    const uint64_t first_step = round() * steps;
-    sgd_.param_groups()[0].options().set_lr(
-        CosineRate(settings_.learning_rate, round(), settings_.decay_rounds));
+    const uint64_t position = round();
     double loss_sum = 0;
-    for (uint64_t step = first_step; step < first_step + steps; ++step) {
-      const auto [inputs, labels] =
-          LoadBatch(data_, data_.train, shard_.Batch(step, settings_.batch_size));
-      sgd_.zero_grad();
-      const torch::Tensor logits = model_->Forward(inputs);
-      const torch::Tensor loss = torch::cross_entropy_loss(logits, labels);
-      loss.backward();
-      ReportBatch(group_, loss, logits, labels);
-      loss_sum += loss.item<double>();
-      // As in federated averaging, a worker weighs as much as its data.
-      const absl::Status stepped = optimizer_->Step(shard_.size()).status();
-      if (IsBadUpdate(stepped)) {
-        return Refused("training diverged in round ", first_step / steps + 1, ": ",
-                       stepped.message(), "; try a lower --learning-rate");
-      }
-      ABSL_RETURN_IF_ERROR(stepped);
+    for (uint64_t step = position * steps; step < (position + 1) * steps; ++step) {
+      ABSL_ASSIGN_OR_RETURN(const double loss, TrainStep(step, position));
+      loss_sum += loss;
     }
     return loss_sum / static_cast<double>(steps);
   }
 
+  absl::Status SaveCheckpointIfDue() {
+    if (round() - saved_round_ < settings_.checkpoint_rounds) return absl::OkStatus();
+    saved_round_ = round();
+    return SaveCheckpoint();
+  }
+
+  absl::Status TrainUnderAuto() {
+    // Finishing takes the last round.
+    const auto position = [&] { return settings_.steps ? steps_ : round() + 1; };
+    const uint64_t end = settings_.steps.value_or(settings_.rounds);
+    Progress progress(end, settings_.steps ? "step" : "round");
+    for (saved_round_ = round(); position() < end;) {
+      if (settings_.group.interrupted()) return absl::CancelledError();
+      const uint64_t before = position();
+      // A step whose wait is interrupted has been taken all the same.
+      ABSL_ASSIGN_OR_RETURN(const double loss, TrainStep(steps_++, before));
+      if (!settings_.quiet) progress.Update(position(), loss, bytes_up() + bytes_down());
+      ABSL_RETURN_IF_ERROR(SaveCheckpointIfDue());
+    }
+    return optimizer_->Finish();
+  }
+
   absl::Status TrainRounds() {
     Progress progress(settings_.rounds);
-    uint64_t saved_round = round();
+    saved_round_ = round();
     while (round() < settings_.rounds) {
       if (settings_.group.interrupted()) return absl::CancelledError();
       ABSL_RETURN_IF_ERROR(optimizer_->AwaitTurn(settings_.rounds));
@@ -122,44 +161,49 @@ class TrainingRun {
       ABSL_ASSIGN_OR_RETURN(const double loss, TrainRound());
       if (in_warmup) warmup_bytes_up_ = bytes_up();
       if (!settings_.quiet) progress.Update(round(), loss, bytes_up() + bytes_down());
-      if (round() - saved_round >= settings_.checkpoint_rounds) {
-        ABSL_RETURN_IF_ERROR(SaveCheckpoint());
-        saved_round = round();
-      }
+      ABSL_RETURN_IF_ERROR(SaveCheckpointIfDue());
     }
     return optimizer_->exchange().ahead() ? optimizer_->Sync() : absl::OkStatus();
   }
 
   absl::Status SaveCheckpoint() const {
     if (settings_.checkpoint.empty()) return absl::OkStatus();
-    std::ostringstream archive;
-    torch::save(sgd_, archive);
-    return WriteFileAtomically(
-        settings_.checkpoint,
-        EncodeCheckpoint({optimizer_->SaveState(), std::move(archive).str(), group_.rank(),
-                          bytes_up(), bytes_down(), warmup_bytes_up_}));
+    Checkpoint checkpoint = {optimizer_->SaveState(),
+                             ArchiveOf(learner_.optimizer()),
+                             group_.rank(),
+                             bytes_up(),
+                             bytes_down(),
+                             warmup_bytes_up_};
+    if (automatic()) {
+      checkpoint.model = ArchiveOf(learner_.model());
+      checkpoint.steps = steps_;
+      checkpoint.finished = optimizer_->exchange().job_finished();
+    }
+    return WriteFileAtomically(settings_.checkpoint, EncodeCheckpoint(checkpoint));
   }
 
   absl::Status Restore(const Checkpoint& saved) {
     ABSL_RETURN_IF_ERROR(optimizer_->LoadState(saved.replica, OtherJob::kRefuse));
     // The archive also holds the optimizer's settings, but the flags decide those.
-    const auto options = static_cast<torch::optim::SGDOptions&>(sgd_.param_groups()[0].options());
-    std::istringstream archive(saved.optimizer);
-    torch::load(sgd_, archive);
-    sgd_.param_groups()[0].set_options(std::make_unique<torch::optim::SGDOptions>(options));
+    torch::optim::Optimizer& inner = learner_.optimizer();
+    auto options = inner.param_groups()[0].options().clone();
+    torch::load(inner, saved.optimizer.data(), saved.optimizer.size());
+    inner.param_groups()[0].set_options(std::move(options));
+    if (auto model = learner_.model(); automatic())
+      torch::load(model, saved.model.data(), saved.model.size());
     return absl::OkStatus();
   }
 
   absl::Status Report() const {
     if (!settings_.save.empty()) {
-      ABSL_RETURN_IF_ERROR(optimizer_->SaveSafetensors(
-          settings_.save, {{"model", settings_.model},
-                           {"rounds", absl::StrCat(round())},
-                           {"input_mean", absl::StrFormat("%.9g", data_.mean)},
-                           {"input_deviation", absl::StrFormat("%.9g", data_.deviation)}}));
+      std::map<std::string, std::string> metadata = learner_.Metadata();
+      metadata.insert({{"model", settings_.model}, {"rounds", absl::StrCat(round())}});
+      ABSL_RETURN_IF_ERROR(optimizer_->SaveSafetensors(settings_.save, metadata));
     }
     Summary summary = {.rank = group_.rank(),
                        .rounds = round(),
+                       .steps = automatic() ? steps_ : round() * settings_.training.local_steps,
+                       .automatic = automatic(),
                        .parameters = ElementCount(optimizer_->exchange().spec().layout),
                        .weights_sha256 = optimizer_->exchange().WeightsSha256(),
                        .bytes_up = bytes_up(),
@@ -170,8 +214,7 @@ class TrainingRun {
     while (summary.warmup_rounds < round() && InWarmup(summary.warmup_rounds + 1)) {
       ++summary.warmup_rounds;
     }
-    const TestScore score =
-        Test(data_, [&](const auto& inputs) { return model_->Forward(inputs); });
+    const TestScore score = learner_.Score();
     summary.test_accuracy = score.accuracy;
     summary.test_loss = score.loss;
     Say(ToText(summary));
@@ -180,13 +223,13 @@ class TrainingRun {
   }
 
   const TrainSettings& settings_;
-  Dataset data_;
+  Learner& learner_;
   Shard shard_;
-  std::shared_ptr<Classifier> model_;
   Group& group_;
-  torch::optim::SGD sgd_;
   std::unique_ptr<DistributedOptimizer> optimizer_;
-  Checkpoint earlier_;  // The byte counts of earlier processes.
+  Checkpoint earlier_;  // The byte counts of earlier processes, and whether the last finished.
+  uint64_t steps_ = 0;  // Under Auto.
+  uint64_t saved_round_ = 0;
   uint64_t warmup_bytes_up_ = 0;
   double train_seconds_ = 0;
 };
@@ -215,19 +258,14 @@ absl::Status Train(const TrainSettings& settings) {
     if (!path.empty()) ABSL_RETURN_IF_ERROR(CheckWritable(path));
   }
   ABSL_ASSIGN_OR_RETURN(auto saved, ReadCheckpoint(settings.checkpoint, group_options));
-  ABSL_ASSIGN_OR_RETURN(Dataset data, LoadDataset(settings.data));
-  if (settings.classes != 0 && settings.classes < data.classes) {
-    return Invalid("--classes is ", settings.classes, " but the data has ", data.classes);
-  }
   torch::set_num_threads(settings.threads);
   torch::manual_seed(settings.seed);
-  ABSL_ASSIGN_OR_RETURN(auto model,
-                        MakeClassifier(settings.model, data.train.example_shape(),
-                                       std::max(settings.classes, data.classes), settings.hidden));
+  ABSL_ASSIGN_OR_RETURN(const auto learner, settings.language() ? MakeLanguageLearner(settings)
+                                                                : MakeClassifierLearner(settings));
   ABSL_ASSIGN_OR_RETURN(const auto group, Group::Connect(group_options));
-  ABSL_ASSIGN_OR_RETURN(Shard shard, Shard::Create(data.train.labels, settings.split, group->rank(),
+  ABSL_ASSIGN_OR_RETURN(Shard shard, Shard::Create(learner->labels(), settings.split, group->rank(),
                                                    group->world_size(), settings.seed));
-  TrainingRun run(settings, std::move(data), std::move(shard), std::move(model), *group);
+  TrainingRun run(settings, *learner, std::move(shard), *group);
   ABSL_RETURN_IF_ERROR(run.Start(std::move(saved)));
   return run.Run();
 }

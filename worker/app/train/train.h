@@ -1,4 +1,4 @@
-// `gradwire-worker train`: one worker's part in training a classifier.
+// `gradwire-worker train`: one worker's part in training a model.
 #pragma once
 
 #include "absl/status/status.h"

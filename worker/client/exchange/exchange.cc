@@ -27,9 +27,15 @@ absl::StatusOr<std::unique_ptr<Exchange>> Exchange::Create(Group& group, const s
   }
   const std::shared_ptr<client::Session>& session = client::GroupAccess::session(group);
   const client::ParticipantContext context = {
-      session->join(), session->meter(), session->buffers(),
-      absl::Seconds(session->options().timeout_seconds), [&](client::RoundClient& client) {
+      session->join(),
+      session->meter(),
+      session->buffers(),
+      absl::Seconds(session->options().timeout_seconds),
+      [&](client::RoundClient& client) {
         return std::make_unique<client::IoThread>(session, client);
+      },
+      [session](const v1::Open& open, client::ReadPiece read) {
+        return std::make_unique<client::WeightsSupplier>(session, open, std::move(read));
       }};
   return client::ExchangeAccess::Wrap(
       session, std::make_unique<client::Participant>(context, name, std::move(spec)));
@@ -74,6 +80,8 @@ uint64_t Exchange::round() const { return participant_->version(); }
 bool Exchange::unfinished() const { return participant_->unfinished(); }
 
 bool Exchange::ahead() const { return participant_->ahead(); }
+
+bool Exchange::job_finished() const { return participant_->job_finished(); }
 
 const ExchangeSpec& Exchange::spec() const { return participant_->spec(); }
 

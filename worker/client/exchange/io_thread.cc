@@ -56,6 +56,11 @@ absl::Status IoThread::Poll() {
   return failure_;
 }
 
+bool IoThread::done() {
+  const absl::MutexLock lock(mutex_);
+  return state_ == State::kIdle;
+}
+
 void IoThread::Pause() {
   if (!thread_.joinable() || session_->forked()) return;
   const auto idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return state_ == State::kIdle; };

@@ -22,6 +22,7 @@ class IoThread : public Transport {
 
   void Begin() override;
   absl::Status Poll() override;
+  bool done() override;
   absl::Status Wait() override;
   void Pause() override;
   void Disconnect() override;

@@ -71,7 +71,7 @@ void ModelMirror::Writer::Apply(std::span<const CompressedTensor> result) {
 void ModelMirror::Writer::Replace(Weights weights) {
   SetLocalStepsAside();
   mirror_.weights_ = std::move(weights);
-  if (state_ == ModelState::kPublished) state_ = ModelState::kUnknown;
+  if (state_ != ModelState::kLocalSteps) state_ = ModelState::kUnknown;
 }
 
 ModelState ModelMirror::Writer::Finish() {
@@ -82,7 +82,7 @@ ModelState ModelMirror::Writer::Finish() {
           local_steps_[i].mutable_view());
     Convert(local_steps_[i].view(), model_[i]);
   }
-  return state_ == ModelState::kLocalSteps ? state_ : ModelState::kPublished;
+  return state_ == ModelState::kUnknown ? ModelState::kPublished : state_;
 }
 
 }  // namespace gradwire::client

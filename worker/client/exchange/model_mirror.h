@@ -16,6 +16,7 @@ enum class ModelState : uint8_t {
   kUnknown,     // It is to be overwritten.
   kPublished,   // It equals them, so only the entries that change need writing.
   kLocalSteps,  // It has changes that are still to be pushed, and keeps them.
+  kAnchored,    // A ModelAnchor is about to write it.
 };
 
 // Not thread-safe. Slots must fit the layout.

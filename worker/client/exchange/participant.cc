@@ -5,16 +5,27 @@
 
 #include "absl/status/status_macros.h"
 #include "common/tensor/kernels.h"
+#include "proto/policy.h"
 
 namespace gradwire::client {
+namespace {
+
+absl::Status OnlyForReplica() {
+  return Invalid("under an automatic rule, only the Replica runs the exchange's rounds");
+}
+
+}  // namespace
 
 Participant::Participant(const ParticipantContext& context, const std::string& exchange,
                          ExchangeSpec spec)
     : spec_(std::move(spec)),
       samples_ranks_(context.join.policy().participation() != 1),
+      awaits_all_(Quorum(context.join.policy()) == context.join.policy().world_size()),
+      make_supplier_(spec_.recipe.automatic() ? context.make_supplier : nullptr),
       meter_(context.meter),
       buffers_(context.buffers),
       encoder_(spec_, context.join),
+      anchor_(spec_.layout, mirror_, encoder_),
       client_(context.join, exchange, spec_, meter_),
       transport_(context.make_transport(client_)),
       missed_rounds_(context.timeout) {}
@@ -31,6 +42,7 @@ absl::Status Participant::Accept(std::span<const Slot> slots) const {
 }
 
 absl::Status Participant::CheckReady() const {
+  if (spec_.recipe.automatic()) return OnlyForReplica();
   if (ahead_ || unfinished())
     return Refused("round ", version_ + 1, " is unfinished; call Sync first");
   if (provenance_ != Provenance::kServer)
@@ -68,6 +80,7 @@ absl::StatusOr<OutgoingPush> Participant::Compress(std::span<const Slot> slots,
 OutgoingPush Participant::EmptyPush(std::optional<std::string> skip_reason) {
   v1::Push head;
   if (skip_reason) head.set_skip_reason(PlainLine(*skip_reason));
+  if (spec_.recipe.automatic()) head.mutable_pace();
   NameBase(head);
   return client_
       .MakePush(std::move(head), skip_reason ? Share("") : encoder_.EncodeNothing(), spec_.layout)
@@ -77,6 +90,7 @@ OutgoingPush Participant::EmptyPush(std::optional<std::string> skip_reason) {
 void Participant::Submit(OutgoingPush push, bool keep_payload) {
   push.head.set_round(pushed_round_ = version_ + 1);
   push.head.set_sequence(++sequence_);
+  finishing_ = push.head.last() ? Finishing::kPushed : Finishing::kTraining;
   client_.Push(std::move(push), MaxPayloadBytes(spec_.layout), keep_payload);
 }
 
@@ -90,6 +104,8 @@ void Participant::Fetch(uint64_t await_turn_until) {
   fetch.set_await_turn_until(await_turn_until);
   fetch.set_replace_weights(provenance_ == Provenance::kOtherJob);
   if (version_ == 0) fetch.set_initial_checksum(mirror_.weights()->Checksum());
+  if (version_ == 0 && make_supplier_ && !fetch.replace_weights())
+    fetch.set_promised_base_checksum(mirror_.weights()->BaseChecksum());
   client_.Fetch(std::move(fetch));
 }
 
@@ -113,10 +129,14 @@ absl::Status Participant::Absorb(const Whole<v1::RunResponse>& arrival,
     if (!head.result().has_skip_reason()) {
       ABSL_ASSIGN_OR_RETURN(const auto result, client_.DecodeResult(arrival.payload, spec_.layout));
       writer.Apply(result);
+      for (size_t i = 0; spec_.recipe.automatic() && i < result.size(); ++i) {
+        if (!result[i].absent()) anchor_.NoteTrained(i);
+      }
     }
     version_ = head.result().round();
+    if (head.result().last()) last_round_ = version_;
     if (head.result().has_checksum()) checksum = head.result().checksum();
-  } else {
+  } else if (head.current().has_checksum()) {
     checksum = head.current().checksum();
   }
   if (!checksum || *checksum == mirror_.weights()->Checksum()) return absl::OkStatus();
@@ -140,6 +160,9 @@ absl::Status Participant::AbsorbAggregate(const Whole<v1::RunResponse>& arrival,
 absl::Status Participant::Settle(const AnsweredPush& answer) {
   const v1::Result& result = *answer.result;
   const bool repeated = result.round() <= repeats_until_ && !result.has_skip_reason();
+  finishing_ = !answer.push.head.last() || !result.counted() ? Finishing::kTraining
+               : result.last()                               ? Finishing::kAllShared
+                                                             : Finishing::kShared;
   if (!result.counted() && !repeated)
     ABSL_RETURN_IF_ERROR(encoder_.TakeBack(answer.push.payload, result.has_skip_reason()));
   if (holds_weights() || !result.expired()) return absl::OkStatus();
@@ -186,6 +209,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Finish(Call& call, std:
   std::vector<Whole<v1::RunResponse>> arrivals = client_.TakeArrivals();
   ModelMirror::Writer writer(mirror_, slots, state);
   for (Whole<v1::RunResponse>& arrival : arrivals) {
+    const absl::MutexLock lock(weights_mutex_);
     diverged_ = holds_weights() ? Absorb(std::exchange(arrival, {}), writer)
                                 : AbsorbAggregate(arrival, slots);
     ABSL_RETURN_IF_ERROR(diverged_);
@@ -199,6 +223,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Finish(Call& call, std:
     const v1::Push& lost = answer->push.head;
     encoder_.SetState(encoder_.EmptyState());
     if (queued_) queued_ = EmptyPush();
+    finishing_ = Finishing::kTraining;
     if (version_ >= lost.round()) return RoundOutcome{lost.round()};
     Submit(lost.has_skip_reason() ? EmptyPush(lost.skip_reason()) : EmptyPush());
     return Finish(call, slots, state);
@@ -211,14 +236,27 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Finish(Call& call, std:
 }
 
 // Learns how far the job and this rank have come, before anything is sent.
-absl::Status Participant::MeetServer(Call& call) {
+absl::Status Participant::MeetServer(Call& call, bool repeatable) {
   if (provenance_ == Provenance::kServer || restored_.checked) return absl::OkStatus();
   client_.Open();
   ABSL_RETURN_IF_ERROR(Wait(call));
   const v1::Opened& opened = client_.opened();
   restored_.checked = true;
+  if (opened.finished()) last_round_ = opened.version();
   if (provenance_ == Provenance::kCheckpoint) {
     restored_.overtaken = opened.counted_round() > std::max(version_, pushed_round_);
+    // Also if it is not overtaken: its push may be a repeat, which has a new sequence number.
+    if (repeatable && awaits_all_ && !restored_.foreign) {
+      if (!restored_.overtaken || opened.oldest_result() <= version_ + 1) {
+        restored_.overtaken = false;
+        client_.RepeatUntil(opened.counted_round());
+      } else {
+        transport_->Tell(absl::StrCat(
+            "rank ", client_.open().rank(),
+            " goes on from the job's weights and cannot repeat its ",
+            "run exactly, because the server no longer has the result of round ", version_ + 1));
+      }
+    }
   } else if (!holds_weights()) {
     client_.SkipTo(version_ = opened.version());
   } else if (provenance_ == Provenance::kOtherJob && opened.has_initial_checksum() &&
@@ -226,6 +264,7 @@ absl::Status Participant::MeetServer(Call& call) {
     transport_->Tell(absl::StrCat(
         "rank ", client_.open().rank(), " does not use its saved weights, because the job has ",
         "already finished round ", opened.version(), " from other first weights"));
+    restored_.foreign = true;
     encoder_.SetState(encoder_.EmptyState());
   }
   if (!holds_weights() && !chain_checksum_ && version_ == opened.version())
@@ -239,13 +278,14 @@ absl::Status Participant::MeetServer(Call& call) {
   }
   // Training goes on without a result only where it would have, had it not stopped.
   restored_.ahead &= !restored_.overtaken && opened.version() <= pushed_round_;
-  if (restored_.push)
+  if (restored_.push && !restored_.unsent)
     client_.Push(*std::exchange(restored_.push, std::nullopt), MaxPayloadBytes(spec_.layout));
   return absl::OkStatus();
 }
 
 absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, ModelState state) {
   ABSL_RETURN_IF_ERROR(Accept(slots));
+  if (spec_.recipe.automatic()) return OnlyForReplica();
   Call call(*this);
   transport_->Pause();
   ahead_ = false;
@@ -285,28 +325,32 @@ absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, Mod
   return synced;
 }
 
-absl::StatusOr<RoundOutcome> Participant::Step(std::span<Slot> slots, const StepOptions& options) {
+absl::StatusOr<RoundOutcome> Participant::Step(std::span<Slot> slots, const StepOptions& options,
+                                               bool last) {
   ABSL_RETURN_IF_ERROR(Accept(slots));
   ABSL_RETURN_IF_ERROR(CheckReady());
   Call call(*this);
   ModelState state = ModelState::kUnknown;
   ABSL_ASSIGN_OR_RETURN(OutgoingPush push, Compress(slots, options, state));
+  push.head.set_last(last);
   Submit(std::move(push), /*keep_payload=*/false);
   ABSL_ASSIGN_OR_RETURN(const std::optional<RoundOutcome> outcome, Finish(call, slots, state));
   return outcome.value();
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> Participant::StepAhead(std::span<Slot> slots,
-                                                                   const StepOptions& options) {
+                                                                   const StepOptions& options,
+                                                                   bool last) {
   ABSL_RETURN_IF_ERROR(Accept(slots));
   if (!holds_weights() || options.undo_if_skipped || samples_ranks_) {
     return Invalid("overlap needs a weights exchange in which every rank takes part in each round");
   }
-  if (!ahead_) ABSL_RETURN_IF_ERROR(CheckReady());
+  if (!ahead_ || spec_.recipe.automatic()) ABSL_RETURN_IF_ERROR(CheckReady());
   Call call(*this);
   // First, because the update is the change from the weights that the last round is about to move.
   ModelState state = ModelState::kUnknown;
   ABSL_ASSIGN_OR_RETURN(queued_, Compress(slots, options, state));
+  queued_->head.set_last(last);
   ABSL_ASSIGN_OR_RETURN(std::optional<RoundOutcome> before, Finish(call, slots, state));
   Submit(*std::exchange(queued_, std::nullopt));
   RunAhead();
@@ -315,13 +359,25 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::StepAhead(std::span<Slo
 
 absl::StatusOr<RoundOutcome> Participant::Skip(std::span<Slot> slots, const std::string& reason) {
   ABSL_RETURN_IF_ERROR(Accept(slots));
-  if (!ahead_) ABSL_RETURN_IF_ERROR(CheckReady());
+  if (!ahead_ || spec_.recipe.automatic()) ABSL_RETURN_IF_ERROR(CheckReady());
   Call call(*this);
   ModelState state = ModelState::kUnknown;
   if (ahead_) ABSL_RETURN_IF_ERROR(Finish(call, slots, state).status());
   Submit(EmptyPush(reason));
   ABSL_ASSIGN_OR_RETURN(const std::optional<RoundOutcome> outcome, Finish(call, slots, state));
   return outcome.value();
+}
+
+absl::Status Participant::Idle(std::span<Slot> slots) {
+  ABSL_RETURN_IF_ERROR(Accept(slots));
+  ABSL_RETURN_IF_ERROR(CheckReady());
+  Call call(*this);
+  OutgoingPush push = EmptyPush();
+  push.head.set_last(true);
+  push.head.set_idle(true);
+  Submit(std::move(push));
+  ModelState state = ModelState::kUnknown;
+  return Finish(call, slots, state).status();
 }
 
 absl::Status Participant::AwaitTurn(std::span<Slot> slots, uint64_t until_round) {

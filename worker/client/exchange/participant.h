@@ -11,9 +11,11 @@
 
 #include "absl/status/statusor.h"
 #include "worker/client/exchange/missed_rounds.h"
+#include "worker/client/exchange/model_anchor.h"
 #include "worker/client/exchange/model_mirror.h"
 #include "worker/client/exchange/transport.h"
 #include "worker/client/exchange/update_encoder.h"
+#include "worker/client/exchange/weights_supplier.h"
 #include "worker/client/session/call_scope.h"
 
 namespace gradwire::client {
@@ -25,6 +27,27 @@ struct ParticipantContext {
   const BufferPool& buffers;
   absl::Duration timeout;
   MakeTransport make_transport;
+  // Without this, the first weights go whole, before the first round.
+  std::function<std::unique_ptr<WeightsSupplier>(const v1::Open&, ReadPiece)> make_supplier =
+      nullptr;
+};
+
+// How far a rank has come with finishing.
+enum class Finishing : uint8_t {
+  kTraining,
+  kPushed,     // Its last push is in flight,
+  kShared,     // or has been counted,
+  kAllShared,  // as has that of every other rank.
+};
+
+// A round under an automatic rule.
+struct TurnPlan {
+  v1::Push head;  // With its examples and pace, and whether it is last or idle.
+  Sparsity sparsity = {};
+  bool with_buffers = false;
+  float residual_decay = 1;
+  AnchorShares shares = {};
+  int threads = 1;
 };
 
 // The calls are Exchange's, which has their contracts. Not thread-safe.
@@ -41,10 +64,15 @@ class Participant {
   // With kLocalSteps, the model keeps what it has beyond the published weights, unless that has
   // been pushed by a later process of this rank.
   absl::StatusOr<Synced> Sync(std::span<Slot> slots, ModelState state = ModelState::kUnknown);
-  absl::StatusOr<RoundOutcome> Step(std::span<Slot> slots, const StepOptions& options);
+  // `last` says that no step follows.
+  absl::StatusOr<RoundOutcome> Step(std::span<Slot> slots, const StepOptions& options,
+                                    bool last = false);
   absl::StatusOr<std::optional<RoundOutcome>> StepAhead(std::span<Slot> slots,
-                                                        const StepOptions& options);
+                                                        const StepOptions& options,
+                                                        bool last = false);
   absl::StatusOr<RoundOutcome> Skip(std::span<Slot> slots, const std::string& reason);
+  // Takes part in a round as a rank that has shared its last step.
+  absl::Status Idle(std::span<Slot> slots);
   absl::Status AwaitTurn(std::span<Slot> slots, uint64_t until_round);
   // Waits until every rank has an update for the next round, and says whether one has asked to skip
   // it. A rank that has pushed counts as having one, so a rank that is restarted can always ask
@@ -58,11 +86,38 @@ class Participant {
   uint64_t version() const { return version_; }
   bool ahead() const { return ahead_; }
   bool unfinished() const;
+  bool job_finished() const { return !ahead_ && last_round_ == version_; }
+  bool samples_ranks() const { return samples_ranks_; }
+  Finishing finishing() const { return finishing_; }
+  void ResumeTraining() { finishing_ = Finishing::kTraining; }
   const ExchangeSpec& spec() const { return spec_; }
   const std::optional<Weights>& weights() const { return mirror_.weights(); }
   std::span<const float> residual(size_t tensor) const {
     return encoder_.state().feedback.at(tensor).residual();
   }
+
+  // Under an automatic rule, these take the place of Sync and Step. They are in
+  // participant_auto.cc.
+  //
+  // Whether AwaitRound would return at once.
+  bool landed() const { return !ahead_ || transport_->done(); }
+  // Waits for the round in flight, and applies nothing.
+  absl::StatusOr<std::optional<RoundCost>> AwaitRound();
+  // Follows AwaitRound. Moves the model's steps to the residual, applies the round, starts the next
+  // and leaves the model at its anchor. An error that IsBadUpdate has done all that, with the steps
+  // discarded.
+  absl::StatusOr<std::optional<RoundOutcome>> Turn(std::span<Slot> slots, const TurnPlan& plan);
+  // The same without a next round. It catches up, unless `answer_only`.
+  absl::Status Land(std::span<Slot> slots, bool answer_only);
+  // Overwrites the model with the published weights, when no round is in flight.
+  void DropAnchor(std::span<Slot> slots);
+  // The first Sync, and that after LoadState. It says whether the model's steps are still to be
+  // shared. With `repeatable`, a rank that was further on before a restart takes the same way
+  // again.
+  absl::StatusOr<bool> Rejoin(std::span<Slot> slots, bool has_steps, bool repeatable);
+  bool joined() const { return provenance_ == Provenance::kServer; }
+  absl::Status Accept(std::span<const Slot> slots) const;
+  ModelAnchor& anchor() { return anchor_; }
 
   // In participant_state.cc.
   std::string SaveState();
@@ -83,6 +138,10 @@ class Participant {
     bool ahead = false;
     bool checked = false;    // Whether the server has said how far this rank has come,
     bool overtaken = false;  // and whether a later process of it has pushed since.
+    // Under an automatic rule: `push` was made for another job, and goes back to the residual;
+    bool unsent = false;
+    // and the model's steps are not this rank's to share, or start from other weights.
+    bool foreign = false;
   };
 
   // Spans one of the public calls.
@@ -94,9 +153,8 @@ class Participant {
   };
 
   bool holds_weights() const { return spec_.kind == ExchangeKind::kWeights; }
-  absl::Status Accept(std::span<const Slot> slots) const;
   absl::Status CheckReady() const;
-  absl::Status MeetServer(Call& call);
+  absl::Status MeetServer(Call& call, bool repeatable = false);
   // Compresses once. `state` becomes the model's.
   absl::StatusOr<OutgoingPush> Compress(std::span<const Slot> slots, const StepOptions& options,
                                         ModelState& state);
@@ -116,12 +174,20 @@ class Participant {
   absl::Status WatchForMisses(const RoundOutcome& outcome, absl::Duration waited);
   void MeasureResidual();
 
+  // In participant_auto.cc.
+  absl::Status PushResidual(std::span<const Slot> slots, const TurnPlan& plan);
+  absl::Status LandInto(Call& call, std::span<Slot> slots, ModelState state);
+  void StartSupplier();
+
   const ExchangeSpec spec_;
   const bool samples_ranks_;
+  const bool awaits_all_;
+  const decltype(ParticipantContext::make_supplier) make_supplier_;
   Meter& meter_;
   const BufferPool& buffers_;
   UpdateEncoder encoder_;
   ModelMirror mirror_;
+  ModelAnchor anchor_;
   RoundClient client_;
   const std::unique_ptr<Transport> transport_;
 
@@ -138,9 +204,15 @@ class Participant {
   bool ahead_ = false;
   std::optional<OutgoingPush> queued_;  // By StepAhead, while the round before is unfinished.
   absl::Status diverged_;
+  std::optional<uint64_t> last_round_;  // The latest that is known to have been every rank's last.
+  Finishing finishing_ = Finishing::kTraining;
 
   MissedRounds missed_rounds_;
   absl::Time next_measure_ = absl::InfinitePast();
+
+  // The supplier's thread reads the published weights and version_, which change under this lock.
+  absl::Mutex weights_mutex_;
+  std::unique_ptr<WeightsSupplier> supplier_;
 };
 
 }  // namespace gradwire::client

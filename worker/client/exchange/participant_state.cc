@@ -36,6 +36,8 @@ std::string Participant::SaveState() {
   if (pending) *worker.mutable_pending() = pending->head;
   worker.set_pending_counted(pending && !pending->payload);
   if (queued_) *worker.mutable_queued() = queued_->head;
+  worker.set_residual_share(anchor_.shares().residual);
+  worker.set_push_share(anchor_.shares().push);
   const std::string record = worker.SerializeAsString();
   const std::string weights = mirror_.weights() ? mirror_.weights()->Encode() : "";
   std::vector<std::string_view> parts = {record, weights, ""};
@@ -91,6 +93,10 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   }
 
   transport_->Disconnect();
+  supplier_.reset();
+  ABSL_RETURN_IF_ERROR(
+      anchor_.Move(spec_.recipe.automatic() && pending ? pending->payload : nullptr,
+                   {worker.residual_share(), worker.push_share()}));
   encoder_.SetState(std::move(state));
   mirror_.weights() = std::move(weights);
   version_ = same_job ? worker.version() : 0;
@@ -108,8 +114,14 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   client_.Reset(version_);
   restored_ = {};
   queued_.reset();
-  if (same_job) {
-    restored_ = {std::move(pending), own && worker.ahead()};
+  finishing_ =
+      same_job && pending && pending->head.last() ? Finishing::kPushed : Finishing::kTraining;
+  // The anchor stays as it is until Rejoin has read the model's steps from it.
+  if (same_job || spec_.recipe.automatic()) {
+    restored_ = {.push = std::move(pending),
+                 .ahead = own && worker.ahead(),
+                 .unsent = !same_job,
+                 .foreign = !own};
     queued_ = std::move(queued);
     return absl::OkStatus();
   }

@@ -56,7 +56,9 @@ absl::StatusOr<std::vector<CompressedTensor>> RoundClient::DecodeResult(
 
 void RoundClient::Reset(uint64_t version) {
   version_ = server_version_ = version;
+  repeats_until_ = 0;
   arrivals_.clear();
+  cost_.reset();
   push_.reset();
   result_.reset();
   fetch_.reset();
@@ -74,6 +76,7 @@ absl::Status RoundClient::SkipExpired(const v1::Result& result) {
 
 void RoundClient::Push(OutgoingPush push, uint64_t max_result_bytes, bool keep_payload) {
   push_ = std::move(push);
+  sent_before_ = false;
   max_payload_bytes_ = max_result_bytes;
   keep_payload_ = keep_payload || !holds_weights_;
 }
@@ -121,6 +124,8 @@ std::optional<Whole<v1::RunRequest>> RoundClient::NextRequest() {
       request.payload = push_->payload;
       meter_.CountPayload(Direction::kUp, std::exchange(push_->counts, {}));
     }
+    send_time_.reset();
+    if (!std::exchange(sent_before_, true) && !head.inquiry()) send_time_ = SteadyNow();
     awaiting_ = Awaiting::kResult;
   } else if (fetch_) {
     fetch_->set_version(version_);
@@ -167,9 +172,17 @@ absl::Status RoundClient::OnOpened(const v1::Opened& opened) {
   return absl::OkStatus();
 }
 
+void RoundClient::NoteCost(const Whole<v1::RunResponse>& answer) {
+  const SharedBytes& sent = push_.value().payload;
+  cost_ = {sent ? sent->size() : 0, answer.bytes().size()};
+  const v1::Result& result = answer.head.result();
+  if (send_time_ && result.has_held_seconds())
+    cost_->on_link = SteadyNow() - *send_time_ - absl::Seconds(result.held_seconds());
+}
+
 absl::Status RoundClient::OnAnswer(Whole<v1::RunResponse> response) {
   const bool rebase = response.head.has_rebase() && holds_weights_ && version_ == 0;
-  const v1::Result result = response.head.result();
+  v1::Result result = response.head.result();
   if (!rebase && result.round() != version_ + 1) return OutOfTurn();
   answered_ = true;
   awaiting_ = Awaiting::kNothing;
@@ -178,7 +191,9 @@ absl::Status RoundClient::OnAnswer(Whole<v1::RunResponse> response) {
     fetch_->set_needs_snapshot(true);
     return absl::OkStatus();
   }
+  if (repeating()) result.set_counted(true);
   result_ = result;
+  NoteCost(response);
   server_version_ = result.round() + result.newer_rounds();
   meter_.Update([&](Stats& stats) {
     ++stats.rounds;
@@ -189,7 +204,8 @@ absl::Status RoundClient::OnAnswer(Whole<v1::RunResponse> response) {
     version_ = result.round();
     arrivals_.push_back(std::move(response));
   }
-  if (holds_weights_ && version_ < server_version_ && !fetch_) Fetch({});
+  if (result.expired()) repeats_until_ = 0;
+  if (holds_weights_ && version_ < server_version_ && !fetch_ && !repeating()) Fetch({});
   return absl::OkStatus();
 }
 

@@ -28,6 +28,14 @@ struct AnsweredPush {
   std::optional<v1::Result> result;
 };
 
+// The payloads of a push and its result.
+struct RoundCost {
+  uint64_t bytes_up = 0;
+  uint64_t bytes_down = 0;
+  // The time that both spent between worker and server, if the push was timed and nothing broke.
+  std::optional<absl::Duration> on_link = std::nullopt;
+};
+
 // Not thread-safe.
 class RoundClient : public Conversation {
  public:
@@ -49,6 +57,11 @@ class RoundClient : public Conversation {
   // Goes on from the server's version after a result that has expired, and gives the error for
   // that.
   absl::Status SkipExpired(const v1::Result& result);
+
+  // An earlier process of this rank has made the pushes up to that round, and this one makes them
+  // again. They count as counted, and no catching up follows them.
+  void RepeatUntil(uint64_t round) { repeats_until_ = round; }
+  bool repeating() const { return version_ < repeats_until_; }
 
   // Tasks, which are carried out in this order.
   void Open() { wants_open_ = !is_open_; }
@@ -81,6 +94,8 @@ class RoundClient : public Conversation {
   bool has_arrivals() const { return !arrivals_.empty(); }
   // Requires done(). Empty if there was no push.
   std::optional<AnsweredPush> TakeAnswer();
+  // Of the last push that got its result, once.
+  std::optional<RoundCost> TakeCost() { return std::exchange(cost_, std::nullopt); }
   const v1::Open& open() const { return open_; }
 
   bool done() const override;
@@ -106,6 +121,7 @@ class RoundClient : public Conversation {
   bool pushing() const { return push_ && !answered_; }
   absl::Status OnOpened(const v1::Opened& opened);
   absl::Status OnAnswer(Whole<v1::RunResponse> response);
+  void NoteCost(const Whole<v1::RunResponse>& answer);
   absl::Status OnFetched(Whole<v1::RunResponse> response, absl::Time now);
   absl::Status OnCurrent(absl::Time now);
   absl::Status CannotCatchUp();
@@ -118,13 +134,17 @@ class RoundClient : public Conversation {
 
   uint64_t version_ = 0;
   uint64_t server_version_ = 0;  // The highest that has been heard of.
+  uint64_t repeats_until_ = 0;
   v1::Opened opened_;
+  std::optional<RoundCost> cost_;
   std::vector<Whole<v1::RunResponse>> arrivals_;
 
   // The tasks.
   bool wants_open_ = false;
   std::optional<OutgoingPush> push_;
   bool keep_payload_ = true;
+  bool sent_before_ = false;
+  std::optional<absl::Time> send_time_;  // If the push is on its first try, payload and all.
   bool answered_ = false;
   std::optional<v1::Result> result_;
   std::optional<v1::Fetch> fetch_;

@@ -12,9 +12,12 @@ OptimizerMomentum MomentumOf(std::span<const GroupFacts> groups) {
     return group.kind != GroupFacts::Kind::kOther && group.dampening == 0 && !group.nesterov &&
            group.momentum == groups[0].momentum;
   };
-  if (std::ranges::none_of(groups, has_momentum)) return {};
+  const bool sgd = std::ranges::all_of(
+      groups, [](const GroupFacts& group) { return group.kind != GroupFacts::Kind::kOther; });
+  if (std::ranges::none_of(groups, has_momentum)) return {.of_sgd = sgd};
   return {true,
-          std::ranges::all_of(groups, plain) ? std::optional(groups[0].momentum) : std::nullopt};
+          std::ranges::all_of(groups, plain) ? std::optional(groups[0].momentum) : std::nullopt,
+          sgd};
 }
 
 bool StepsPlainly(std::span<const GroupFacts> groups, bool momentum_is_replaced) {

@@ -21,6 +21,8 @@ class Transport {
   virtual void Begin() = 0;
   // The error with which that has ended, if it has. Does not block.
   virtual absl::Status Poll() = 0;
+  // Whether it has ended, one way or the other. Does not block.
+  virtual bool done() = 0;
   // Blocks until the client is done, with or without a Begin. An error disconnects; the tasks
   // remain, and a later Wait goes on with them.
   virtual absl::Status Wait() = 0;

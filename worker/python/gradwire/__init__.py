@@ -9,6 +9,7 @@ from gradwire.decentralized import NeighborMixer, diffusion, exact_diffusion, gr
 from gradwire.errors import ArgumentError, ConvergenceWarning, DataError, Error, OutOfRange, Timeout
 from gradwire.group import Group, connect
 from gradwire.optimizer import DistributedOptimizer
+from gradwire.recipes import Auto, RoundPlan
 from gradwire.replay import ReplayBuffer
 from gradwire.routing import SinkhornState, log_sinkhorn, route, sinkhorn_balance_loss
 from gradwire.timesteps import TimestepSampler
@@ -17,6 +18,7 @@ __all__ = [
     "DGC",
     "STC",
     "ArgumentError",
+    "Auto",
     "Compressor",
     "ConvergenceWarning",
     "DataError",
@@ -29,6 +31,7 @@ __all__ = [
     "NeighborMixer",
     "OutOfRange",
     "ReplayBuffer",
+    "RoundPlan",
     "SignSGD",
     "SinkhornState",
     "Timeout",

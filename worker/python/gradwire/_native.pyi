@@ -120,6 +120,9 @@ class Group:
     def report(self, measure: Measure, value: float, /) -> None: ...
     def close(self) -> None: ...
 
+class Auto:
+    def __init__(self, ratio: float | None, max_lag_steps: int, /) -> None: ...
+
 class TrainingOptions:
     def __init__(
         self,
@@ -133,6 +136,7 @@ class TrainingOptions:
         name: str,
         overlap: bool,
         fused: bool,
+        recipe: Auto | None,
     ) -> None: ...
 
 class Stateful:
@@ -159,6 +163,7 @@ class Exchange(Stateful):
 class Replica(Stateful):
     replaces_momentum: bool
     fused: bool
+    needs_model: bool
     exchange: Exchange
     def __init__(
         self,
@@ -172,6 +177,9 @@ class Replica(Stateful):
     def step_fused(
         self, slots: list[Slot], gradients: list[View | None], examples: int, threads: int, /
     ) -> bool: ...
+    def plan(self) -> tuple[int, float, int, float, float] | None: ...
+    def finish(self, slots: list[Slot], threads: int, /) -> None: ...
+    def after_local_step(self, rates: list[float | None], examples: int, /) -> None: ...
     def after_step(self, slots: list[Slot], examples: int, threads: int, /) -> None: ...
 
 class Memory:

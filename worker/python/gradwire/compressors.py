@@ -6,6 +6,7 @@ from typing import ClassVar
 from gradwire import _native
 from gradwire._arguments import instance, real, whole
 from gradwire.errors import ArgumentError
+from gradwire.recipes import Auto
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def training_options(
     outer_momentum: float = 0.0,
     overlap: bool = False,
     fused: bool = False,
+    recipe: Auto | None = None,
 ) -> _native.TrainingOptions:
     known = list(_native.Aggregation.__members__)
     if aggregation is not None and aggregation not in known:
@@ -95,4 +97,5 @@ def training_options(
         name=instance("name", name, str),
         overlap=bool(overlap),
         fused=bool(fused),
+        recipe=None if recipe is None else instance("recipe", recipe, Auto)._native(),
     )

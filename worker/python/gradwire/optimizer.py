@@ -12,9 +12,10 @@ from gradwire._arguments import instance, whole
 from gradwire.compressors import STC, Compressor, training_options
 from gradwire.errors import ArgumentError, Error
 from gradwire.group import Group
+from gradwire.recipes import Auto, RoundPlan
 
 _USUAL_COMPRESSOR = STC(0.0025)
-
+_OWN_KEYS = ("gradwire", "gradwire_model")
 
 Places = dict[str, tuple[torch.nn.Module, str]]
 
@@ -37,15 +38,17 @@ def _shared_tensors(model: torch.nn.Module) -> tuple[Places, list[_native.Tensor
 class DistributedOptimizer(torch.optim.Optimizer):
     """Steps `inner`, then exchanges the change that it made with the job's other workers.
 
-    All workers hold the same weights after every round. Creating it overwrites the model with the
-    job's weights, which a new job takes from rank 0. It shares `param_groups` and `state` with
-    `inner`.
+    Creating it overwrites the model with the job's weights, which a new job takes from rank 0. It
+    shares `param_groups` and `state` with `inner`. Call `finish` after the last step.
+
+    With `recipe=Auto()`, rounds run behind training and gradwire chooses their settings. Otherwise
+    the arguments set them, and all workers hold the same weights after every round.
 
     Buffers are averaged without loss, integer ones rounded. A buffer stays local if it is not
     persistent, or if it holds a non-finite value at the start, as some masks do.
 
     With `overlap`, each round runs while the next steps are computed, from weights that are then
-    one round old. Call `sync` after the last step.
+    one round old.
 
     With `fused`, gradwire takes the steps of plain SGD itself, which is faster. Neither
     `inner.step` nor its hooks then run. It is for models that only the optimizer changes.
@@ -69,11 +72,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         name: str = "model",
         overlap: bool = False,
         fused: bool = False,
+        recipe: Auto | None = None,
     ) -> None:
         self.inner = instance("inner", inner, torch.optim.Optimizer)
         self._group = instance("group", group, Group)
         self._places, layout = _shared_tensors(instance("model", model, torch.nn.Module))
-        self._local_steps = local_steps
+        if recipe is not None and compressor is not _USUAL_COMPRESSOR:
+            raise ArgumentError(
+                "compressor cannot be set together with Auto, which chooses for itself"
+            )
+        self._automatic = recipe is not None
+        self._in_lockstep = local_steps == 1 and not self._automatic
         self._lock = threading.Lock()
         options = training_options(
             compressor,
@@ -85,6 +94,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             outer_momentum=outer_momentum,
             overlap=overlap,
             fused=fused,
+            recipe=recipe,
         )
         self._rates(self._tensors())
         self._replica = _native.Replica(group._native, layout, options, _sgd.facts(inner))
@@ -106,15 +116,21 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """The number of finished rounds that this worker knows of."""
         return self._replica.exchange.round
 
+    @property
+    def plan(self) -> RoundPlan | None:
+        """The latest choice of Auto, if it has made one."""
+        plan = self._replica.plan()
+        return None if plan is None else RoundPlan(*plan)
+
     def step(self, closure: Callable[[], Any] | None = None, *, examples: int = 1) -> Any:
-        """Steps `inner`, and runs a round every `local_steps` calls. Returns the closure's loss.
+        """Steps `inner`, and runs a round if one is due. Returns the closure's loss.
 
         `examples` is this step's share of the worker's weight in a weighted mean.
         """
         examples = whole("examples", examples, 0, 2**48)
         self._group._native.check()
         overflowed = self._unscale()
-        if overflowed and self._local_steps == 1 and not self._replica.exchange.unfinished:
+        if overflowed and self._in_lockstep and not self._replica.exchange.unfinished:
             with self._slots() as slots:
                 self._replica.exchange.skip(slots, "a gradient overflowed")
             return None
@@ -126,6 +142,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 if self._replica.replaces_momentum:
                     stack.enter_context(_sgd.without_momentum(self.inner))
                 loss = self.inner.step() if closure is None else self.inner.step(closure)
+        with self._group._holding(self._lock):
+            if not self._replica.needs_model:
+                self._replica.after_local_step(
+                    self._rates(self._tensors(), not overflowed), examples
+                )
+                return loss
         with self._slots(stepped=not overflowed) as slots:
             self._replica.after_step(slots, examples, torch.get_num_threads())
         return loss
@@ -142,10 +164,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self.inner.param_groups.pop()
             raise
 
-    def sync(self) -> None:
-        """Finishes a round that overlap, a timeout or Ctrl-C left open, and catches up.
+    def finish(self) -> None:
+        """Shares the last steps, waits, and leaves the published weights in the model.
 
-        Local steps since the last round stay in the model, and go with the next round.
+        Every rank calls it, whatever its number of steps. Training may go on afterwards.
+        """
+        with self._slots() as slots:
+            self._replica.finish(slots, torch.get_num_threads())
+
+    def sync(self) -> None:
+        """Finishes a round that is still open, as after a timeout or Ctrl-C, and catches up.
+
+        Local steps since the last round go with the next round.
         """
         with self._slots() as slots:
             self._replica.sync(slots)
@@ -166,14 +196,25 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """That of `inner`, with this rank's round, weights, residual and momentum as "gradwire"."""
         with self._lock:
-            return {**self.inner.state_dict(), "gradwire": _tensors.saved_state(self._replica)}
+            state = {**self.inner.state_dict(), "gradwire": _tensors.saved_state(self._replica)}
+            # Under Auto a rank's model is its own, and wrapping has overwritten one that was loaded.
+            if self._automatic:
+                state["gradwire_model"] = {
+                    name: tensor.detach().to("cpu", copy=True)
+                    for name, tensor in self._tensors().items()
+                    if tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter)
+                }
+            return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Goes on from the saved state, or from the job's weights if the job is further on."""
-        inner_state = {key: value for key, value in state_dict.items() if key != "gradwire"}
+        inner_state = {key: value for key, value in state_dict.items() if key not in _OWN_KEYS}
         if "gradwire" in state_dict:
             with self._group._holding(self._lock):
                 _tensors.load_state(self._replica, state_dict["gradwire"])
+                tensors = self._tensors()
+                for name, saved in state_dict.get("gradwire_model", {}).items():
+                    tensors[name].detach().copy_(saved)
             self.sync()
         self.inner.load_state_dict(inner_state)
 
@@ -223,7 +264,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             return False
         overflowed = bool(found_inf)
         # This rank must hear of another's overflow before its own optimizer has moved.
-        if not overflowed and self._local_steps == 1 and self._group._native.awaits_all:
+        if not overflowed and self._in_lockstep and self._group._native.awaits_all:
             with self._group._holding(self._lock):
                 overflowed = self._replica.exchange.others_skip()
         scale = getattr(self, "grad_scale", None)

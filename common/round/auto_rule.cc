@@ -1,0 +1,60 @@
+#include "common/round/auto_rule.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace gradwire {
+namespace {
+
+// From 0 for rounds that carry nearly all that matters, to 1 for those that leave most of it out.
+double Starvation(Tempo tempo) {
+  constexpr double kFedCycle = 40;
+  constexpr double kStarvedCycle = 300;
+  const auto cycle = static_cast<double>(tempo.cycle_steps);
+  return std::clamp(std::log(cycle / kFedCycle) / std::log(kStarvedCycle / kFedCycle), 0.0, 1.0);
+}
+
+// The steps in which a worker's residual falls to 1 / e.
+double MemorySteps(Tempo tempo) {
+  return std::max(80.0, static_cast<double>(tempo.cycle_steps) / 4);
+}
+
+}  // namespace
+
+Recipe AutoRecipe(Rule rule) { return {Stc(1), Stc(1), Aggregation::kWeightedMean, 1, 0, rule}; }
+
+double LeastDensity(Rule rule) { return rule == Rule::kAutoSgd ? 0.002 : 0.005; }
+
+double MostOverhead(Rule rule) { return rule == Rule::kAutoSgd ? 0.25 : 0.125; }
+
+double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool last) {
+  // Denser messages of a large model would take as much memory as its weights.
+  constexpr double kOfLargeModel = 0.125;
+  constexpr double kAffordableEntries = 1 << 20;
+  if (rule == Rule::kAutoAdaptive && !last) {
+    // The workers drift apart in a longer round, and the residual then damps their noise.
+    return steps <= 2 ? kOfLargeModel
+                      : std::clamp(static_cast<double>(steps) / 256, 0.03, kOfLargeModel);
+  }
+  return std::clamp(kAffordableEntries / static_cast<double>(elements), kOfLargeModel, 1.0);
+}
+
+AnchorShares AnchorSharesFor(Rule rule, Tempo tempo) {
+  if (rule == Rule::kAutoSgd) return {0, 1};
+  return {static_cast<float>(0.7 - 0.2 * Starvation(tempo)), 1};
+}
+
+float ResidualDecay(Rule rule, Tempo tempo) {
+  if (rule == Rule::kAutoSgd) return 1;
+  return static_cast<float>(std::exp(-static_cast<double>(tempo.steps) / MemorySteps(tempo)));
+}
+
+OuterFactors OuterFactorsFor(Rule rule, Tempo tempo, size_t contributors) {
+  if (rule == Rule::kAutoSgd) return {};
+  const double starvation = Starvation(tempo);
+  const double forgetting = 0.6 * starvation / MemorySteps(tempo);
+  return {static_cast<float>(1 + (std::sqrt(contributors) - 1) * starvation),
+          static_cast<float>(std::exp(-forgetting * static_cast<double>(tempo.steps)))};
+}
+
+}  // namespace gradwire

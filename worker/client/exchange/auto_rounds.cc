@@ -1,0 +1,192 @@
+#include "worker/client/exchange/auto_rounds.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "worker/client/exchange/link_pacer.h"
+#include "worker/client/exchange/ratio_pacer.h"
+
+namespace gradwire::client {
+namespace {
+
+std::unique_ptr<Pacer> PacerFor(Rule rule, const TrainingOptions& options) {
+  const Auto& recipe = options.recipe.value();
+  if (recipe.ratio) return std::make_unique<RatioPacer>(rule, *recipe.ratio, options.local_steps);
+  return std::make_unique<LinkPacer>(rule, options.local_steps, recipe.max_lag_steps);
+}
+
+template <typename Whole>
+Whole Saturated(double value) {
+  constexpr double kMost = std::min<uint64_t>(std::numeric_limits<Whole>::max(), uint64_t{1} << 48);
+  return static_cast<Whole>(std::clamp(value, 0.0, kMost));
+}
+
+bool DiffersMarkedly(double a, double b) { return std::max(a, b) > 2 * std::min(a, b); }
+
+}  // namespace
+
+AutoRounds::AutoRounds(Participant& participant, const TrainingOptions& options,
+                       std::function<void(std::string_view)> on_choice)
+    : participant_(participant),
+      rule_(participant.spec().recipe.rule),
+      repeatable_(options.recipe.value().ratio.has_value()),
+      pacer_(PacerFor(rule_, options)),
+      on_choice_(std::move(on_choice)) {}
+
+void AutoRounds::NoteStep(std::span<const Slot> model) {
+  for (size_t i = 0; i < model.size(); ++i) {
+    if (model[i].present) participant_.anchor().NoteTrained(i);
+  }
+  const absl::Time now = SteadyNow();
+  if (step_began_) pacer_->NoteStepTime(now - *step_began_);
+  step_began_ = now;
+}
+
+Demand AutoRounds::DemandOf(uint64_t steps) const {
+  const Layout& layout = participant_.spec().layout;
+  Demand demand = {.round = participant_.version() + (participant_.ahead() ? 2 : 1),
+                   .steps = steps};
+  for (size_t i = 0; i < layout.size(); ++i) {
+    if (participant_.anchor().trains(i))
+      demand.elements += demand.sizes.emplace_back(layout[i].size());
+  }
+  demand.other_tensors = layout.size() - demand.sizes.size();
+  return demand;
+}
+
+bool AutoRounds::Due(uint64_t steps) const {
+  return pacer_->Due(DemandOf(steps), participant_.landed());
+}
+
+absl::StatusOr<bool> AutoRounds::Sync(std::span<Slot> model, bool has_steps) {
+  step_began_.reset();
+  if (!participant_.joined()) {
+    ABSL_ASSIGN_OR_RETURN(const bool own, participant_.Rejoin(model, has_steps, repeatable_));
+    if (!own) state_.clear_overdue();
+    return own;
+  }
+  if (overdue()) return true;
+  ABSL_RETURN_IF_ERROR(Await(model));
+  ABSL_RETURN_IF_ERROR(participant_.Land(model, /*answer_only=*/false));
+  return true;
+}
+
+absl::Status AutoRounds::AwaitTurn(std::span<const Slot> model, bool last) {
+  absl::Status status = Await(model);
+  state_.set_overdue(!status.ok() && !last);
+  return status;
+}
+
+absl::Status AutoRounds::Await(std::span<const Slot> model) {
+  ABSL_RETURN_IF_ERROR(participant_.Accept(model));
+  ABSL_ASSIGN_OR_RETURN(const std::optional<RoundCost> cost, participant_.AwaitRound());
+  if (cost) pacer_->NoteRound(*cost);
+  return absl::OkStatus();
+}
+
+TurnPlan AutoRounds::Plan(std::span<const Slot> model, Steps steps, bool last) {
+  const DefaultFloatMode float_mode;
+  Demand demand = DemandOf(steps.count);
+  demand.last = last;
+  demand.idle = last && steps.count == 0 && participant_.finishing() == Finishing::kShared;
+  const auto buffer_bytes = static_cast<double>(participant_.anchor().BufferBytes(model));
+  demand.buffer_bytes = last ? buffer_bytes : state_.buffer_savings();
+  Allowance allowance = pacer_->Allow(demand);
+
+  // An eighth of the bytes is put by for buffers. They go when enough would remain for finishing.
+  const bool with_buffers = last || state_.buffer_savings() >= 2 * buffer_bytes;
+  if (with_buffers) {
+    state_.set_buffer_savings(last ? 0 : std::min(state_.buffer_savings(), buffer_bytes));
+  } else {
+    const double saved = std::max(0.0, allowance.up) / 8;
+    state_.set_buffer_savings(state_.buffer_savings() + saved);
+    allowance = {allowance.up - saved, allowance.down - saved, allowance.usual};
+  }
+
+  const Sparsity sparsity = SparsityWithin(demand.sizes, Saturated<uint64_t>(allowance.up),
+                                           MostDensity(rule_, demand.elements, steps.count, last));
+  if (allowance.usual) {
+    // Every tensor sends an entry, however low the density.
+    const double sent = std::max(sparsity.density, static_cast<double>(demand.sizes.size() + 1) /
+                                                       static_cast<double>(demand.elements + 1));
+    state_.set_cycle_steps(Saturated<uint32_t>(static_cast<double>(steps.count) / sent));
+  }
+  // A change is the sum of its steps already, so the mean weighs it by the examples of one.
+  if (steps.count > 0) state_.set_examples((steps.examples + steps.count - 1) / steps.count);
+  const Tempo tempo = {steps.count, state_.cycle_steps()};
+  TurnPlan plan = {.head = {},
+                   .sparsity = sparsity,
+                   .with_buffers = with_buffers,
+                   .residual_decay = ResidualDecay(rule_, tempo),
+                   .shares = AnchorSharesFor(rule_, tempo)};
+  plan.head.set_examples(state_.examples());
+  plan.head.set_last(last);
+  plan.head.set_idle(demand.idle);
+  v1::Pace& pace = *plan.head.mutable_pace();
+  pace.set_result_bytes(Saturated<uint64_t>(allowance.down));
+  pace.set_steps(Saturated<uint32_t>(static_cast<double>(steps.count)));
+  pace.set_cycle_steps(state_.cycle_steps());
+  pace.set_timed(!repeatable_);
+  if (allowance.usual || (last && !plan_)) {
+    Announce({steps.count, sparsity.density, static_cast<int>(BitsPerValue(sparsity.coding)),
+              plan.shares.residual, plan.residual_decay});
+  }
+  return plan;
+}
+
+void AutoRounds::Announce(const RoundPlan& plan) {
+  plan_ = plan;
+  constexpr absl::Duration kLeastInterval = absl::Seconds(2);
+  const bool news =
+      !announced_ || DiffersMarkedly(plan.density, announced_->density) ||
+      DiffersMarkedly(static_cast<double>(plan.steps), static_cast<double>(announced_->steps)) ||
+      DiffersMarkedly(plan.value_bits, announced_->value_bits);
+  if (!on_choice_ || !news || SteadyNow() - announced_at_ < kLeastInterval) return;
+  announced_ = plan;
+  announced_at_ = SteadyNow();
+  on_choice_(
+      absl::StrFormat("Auto chose %d step%s a round, a density of %.3g, %d-bit values, a residual "
+                      "share of %.2f and "
+                      "a residual decay of %.3f, %s",
+                      plan.steps, plan.steps == 1 ? "" : "s", plan.density, plan.value_bits,
+                      plan.residual_share, plan.residual_decay, pacer_->Describe()));
+}
+
+absl::StatusOr<std::optional<RoundOutcome>> AutoRounds::Turn(std::span<Slot> model, Steps steps,
+                                                             int threads, bool last) {
+  TurnPlan plan = Plan(model, steps, last);
+  plan.threads = threads;
+  const absl::Time start = SteadyNow();
+  auto outcome = participant_.Turn(model, plan);
+  step_began_ = SteadyNow();
+  pacer_->NoteCodecTime(*step_began_ - start);
+  return outcome;
+}
+
+absl::Status AutoRounds::Finish(std::span<Slot> model, int threads) {
+  while (participant_.finishing() != Finishing::kAllShared) {
+    ABSL_RETURN_IF_ERROR(Await(model));
+    ABSL_RETURN_IF_ERROR(participant_.finishing() == Finishing::kPushed
+                             ? participant_.Land(model, /*answer_only=*/true)
+                             : Turn(model, {}, threads, /*last=*/true).status());
+  }
+  participant_.DropAnchor(model);
+  step_began_.reset();
+  return absl::OkStatus();
+}
+
+stored::v1::Pacing AutoRounds::Save() const {
+  stored::v1::Pacing state = state_;
+  pacer_->Save(state);
+  return state;
+}
+
+void AutoRounds::Load(const stored::v1::Pacing& state) {
+  state_ = state;
+  pacer_->Load(state);
+}
+
+}  // namespace gradwire::client
