@@ -1,7 +1,7 @@
 """Fine-tunes distilgpt2 with AdamW on several workers, and prints held-out loss and bytes as JSON.
 
     pip install transformers
-    GRADWIRE_SERVER=127.0.0.1:7070 torchrun --nproc-per-node 2 examples/finetune.py --method stc
+    GRADWIRE_SERVER=127.0.0.1:7070 torchrun --nproc-per-node 2 examples/finetune.py --method auto
 
 The default text is the Python language reference that ships with Python (PSF licence).
 """
@@ -23,6 +23,7 @@ TOKENS = 64
 HELD_OUT = 24
 TWO_BIT = gradwire.DGC(0.12, value_bits=2, warmup_rounds=0)
 METHODS: dict[str, dict[str, Any]] = {
+    "auto": {"recipe": gradwire.Auto(ratio=1000)},
     "dense": {"compressor": gradwire.Dense()},
     "stc": {"compressor": gradwire.STC(0.01)},
     "local": {"compressor": TWO_BIT, "downlink": TWO_BIT, "local_steps": 8},
@@ -53,7 +54,7 @@ def peak_memory_bytes() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--method", choices=[*METHODS, "alone"], default="stc")
+    parser.add_argument("--method", choices=[*METHODS, "alone"], default="auto")
     parser.add_argument("--steps", type=int, default=48)
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--lr", type=float, default=2e-4)
@@ -81,6 +82,8 @@ def main() -> None:
             optimizer.zero_grad()
             model(batch, labels=batch).loss.backward()
             optimizer.step()
+        if isinstance(optimizer, gradwire.DistributedOptimizer):
+            optimizer.finish()
 
         stats = group.stats()
         report = {
