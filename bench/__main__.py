@@ -8,8 +8,8 @@ from bench.report import BUILD, describe_machine
 from tests.support.cluster import Cluster
 
 BENCHMARKS = (
-    *("link", "codec", "tensors", "train", "chaos", "scale", "sizes", "large", "finetune"),
-    *("replay", "sinkhorn", "neighbors", "paper", "start", "release"),
+    *("link", "link_sgd", "recipe", "codec", "tensors", "train", "chaos", "scale", "sizes"),
+    *("large", "finetune", "replay", "sinkhorn", "neighbors", "paper", "start", "release"),
 )
 
 

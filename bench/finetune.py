@@ -23,7 +23,7 @@ def run(cluster):
     titles = "Share of dense's gain", "MB up", "MB down", "× fewer bytes", "Extra memory, × model"
     header("Method", "Held-out loss", *titles)
     dense = finetune("dense")
-    for method in ("dense", "stc", "local"):
+    for method in ("dense", "auto", "stc", "local"):
         report = dense if method == "dense" else finetune(method)
         gain, dense_gain = (r["loss_before"] - r["loss_after"] for r in (report, dense))
         fewer = min(dense[key] / report[key] for key in ("bytes_up", "bytes_down"))
@@ -38,6 +38,7 @@ def run(cluster):
             f"{fewer:.0f}",
             f"{memory:.2f}",
         )
-        yield f"{method} within 2.5× the model in extra memory", memory <= 2.5
+        most_memory, ratio = (3, 1000) if method == "auto" else (2.5, 300)
+        yield f"{method} within {most_memory}× the model in extra memory", memory <= most_memory
         if method != "dense":
-            yield f"{method} gains 90% at 300× fewer bytes", share >= 0.9 and fewer >= 300
+            yield f"{method} gains 90% at {ratio}× fewer bytes", share >= 0.9 and fewer >= ratio

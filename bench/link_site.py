@@ -1,26 +1,36 @@
-"""The processes of link.py on one network: a server, two Python workers, and others on demand."""
+"""The processes of link.py on one network: a server, and Python workers that take runs."""
 
+import itertools
 import json
-import statistics
 import subprocess
 import sys
+from typing import NamedTuple
 
-from bench.network import DEVICE, SERVER, Network, interface_bytes
-from tests.support.cluster import clean_environment, wait_until
+from bench.network import DEVICE, SERVER, Network
+from tests.support.cluster import clean_environment
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+QUIET = {"RUST_LOG": "error", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+
+
+class Outcome(NamedTuple):
+    seconds: float  # From connecting until the last rank has finished.
+    step_seconds: float  # Without connecting and finishing.
+    bytes: float  # That a rank sent, with all headers.
+    score: float
 
 
 class Site:
-    def __init__(self, cluster, round_trip_seconds=0, env=None):
+    def __init__(self, cluster, round_trip_seconds=0, env=None, workers=4, python=sys.executable):
         """`env` can choose another release of gradwire."""
-        self.env = ONE_THREAD | (env or {})
-        self.cluster, self.network = cluster, Network(cluster, round_trip_seconds)
+        self.env = ONE_THREAD | QUIET | (env or {})
+        self.cluster, self.network = cluster, Network(cluster, round_trip_seconds, workers)
+        self.numbers = itertools.count()
         options = {"listen": f"{SERVER}:7070", "insecure": True, "idle_seconds": 1}
         cluster.server(wrapper=self.network.server.enter, env=env, **options)
         self.workers = [
             subprocess.Popen(
-                [*namespace.enter, sys.executable, "-m", "bench.link_worker", str(rank)],
+                [*namespace.enter, python, "-m", "bench.link_worker", str(rank)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
@@ -37,73 +47,24 @@ class Site:
             worker.kill()
             worker.communicate()
 
-    def call(self, name, **arguments):
-        for worker in self.workers:
-            print(json.dumps([name, arguments]), file=worker.stdin, flush=True)
-        return [json.loads(worker.stdout.readline()) for worker in self.workers]
-
-    def train(self, method, rate, steps, megabits=None):
-        """The seconds that a whole run takes, and its accuracy. Setting up is not shaped."""
-        self.network.shape(None)
-        self.call("start", rate=rate, steps=steps, **method)
+    def train(self, megabits, **run):
+        """One whole run; link_worker.run has the arguments. Models and data are made beforehand."""
         self.network.shape(megabits)
-        results = self.call("finish", steps=steps)
-        if None in results:
-            return None, 0
-        return results[0][0], statistics.mean(accuracy for _, accuracy in results)
+        workers = self.workers[:1] if run["kind"] == "alone" else self.workers
 
-    def time_steps(self, method, rate, speeds):
-        """For each speed: seconds, bytes sent and bytes received, for each step."""
-        period = method.get("period", 1)
-        self.network.shape(None)
-        self.call("start", rate=rate, steps=10**6, **method)
-        self.call("advance", steps=max(period, 32))
-        results = []
-        for megabits in speeds:
-            self.network.shape(megabits)
-            first = self.call("advance", steps=max(period, 2))[0]
-            if first[0] * max(period, 2) > 3:
-                results.append(first)
-                continue
-            steps = period * max(1, round(min(60, 0.7 / first[0]) / period))
-            # With overlap, the wait for each run's last round must not weigh much.
-            steps = max(steps, 25 * period) if method.get("overlap") else steps
-            results.append(sorted(self.call("advance", steps=steps)[0] for _ in range(3))[1])
-        return results
+        def tell(line):
+            for worker in workers:
+                print(line, file=worker.stdin, flush=True)
 
-    def time_cpp(self, megabits, rounds):
-        """As time_steps, for the second of two gradwire-workers, which downloads no weights."""
-        job = f"cpp-{len(self.cluster.processes)}"
-        summary = self.cluster.folder / f"{job}.json"
-        command = ["gradwire-worker", "train", "--server", f"{SERVER}:7070", "--job", job]
-        command += ["--hidden=1024,1024", "--batch-size=64", "--lr=0.2", f"--rounds={rounds}"]
-        command += ["--world-size=2"]
-        self.network.shape(megabits)
-        pid = self.network.workers[1].pid
-        before = interface_bytes(pid)
-        workers = [
-            self.cluster.spawn([*namespace.enter, *command, f"--rank={rank}", *own], self.env)
-            for rank, (namespace, own) in enumerate(
-                zip(self.network.workers, [[], ["--summary", summary]], strict=True)
-            )
-        ]
+        tell(json.dumps(run | {"number": next(self.numbers), "workers": len(self.workers)}))
         for worker in workers:
-            worker.succeeds()
-        moved = [
-            (now - was) / rounds for was, now in zip(before, interface_bytes(pid), strict=True)
-        ]
-        return [json.loads(summary.read_text())["train_seconds"] / rounds, *moved]
-
-    def time_flower(self, python, period, megabits):
-        self.network.shape(megabits)
-        command = [python, "-m", "bench.link_flower"]
-        quiet = ONE_THREAD | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
-        server = self.cluster.spawn([*self.network.server.enter, *command, "server", 2], quiet)
-        wait_until(lambda: "INIT" in server.stderr or not server.running)
-        clients = [
-            self.cluster.spawn([*namespace.enter, *command, rank, period], quiet)
-            for rank, namespace in enumerate(self.network.workers)
-        ]
-        printed = [client.succeeds(600).stdout for client in clients]
-        server.succeeds()
-        return json.loads(printed[0].splitlines()[-1])
+            assert worker.stdout.readline() == "ready\n"
+        tell("start")
+        ranks = [Outcome(**json.loads(worker.stdout.readline())) for worker in workers]
+        tell("end")
+        return Outcome(
+            max(rank.seconds for rank in ranks),
+            max(rank.step_seconds for rank in ranks),
+            min(rank.bytes for rank in ranks),
+            ranks[0].score,
+        )

@@ -1,95 +1,198 @@
-"""A worker of link.py. It takes a call on each line of stdin, and prints its result."""
+"""A worker of link.py. It takes a run on each line of stdin, and prints what that came to."""
 
-import itertools
+import contextlib
+import dataclasses
+import datetime
+import importlib
 import json
+import math
 import sys
 import time
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.model_averaging import averagers, utils
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
-from bench.link_model import Trainer, load
 from bench.network import SERVER, WORKERS, interface_bytes
+from bench.tasks import CLOTHES, SMALL, Clothes, Trainer
 
-JOB_NUMBERS = itertools.count()
+TASKS = {
+    "transformer": dataclasses.replace(SMALL, batch=8),
+    "mlp": CLOTHES,
+    "wide": Clothes((1024, 1024), batch=64),
+    "2M": Clothes((1088, 1088), batch=16, adamw=True),
+}
 
 
-class Worker:
-    def __init__(self, rank):
-        self.rank, (self.train, self.test) = rank, load(rank)
-        self.group = None
-        dist.init_process_group("gloo", f"tcp://{WORKERS[0]}:29500", rank=rank, world_size=2)
+class Run:
+    """Each method is a context in which to train. Entering it connects, and leaving it finishes."""
 
-    def start(self, kind, rate, steps, momentum=0.9, period=1, rank=1, density=1, **options):
-        if self.group:
-            self.group.close()
-        trainer = self.trainer = Trainer(self.rank, self.train, rate, momentum, steps)
-        self.kind, self.period = kind, period
-        if kind in ("ddp", "fp16", "powersgd"):
-            # One bucket, because the PowerSGD hook hangs on Gloo with several.
-            ddp = trainer.forward = DistributedDataParallel(
-                trainer.model, init_sync=False, bucket_cap_mb=100, gradient_as_bucket_view=True
-            )
-            if kind == "fp16":
-                ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
-            if kind == "powersgd":
-                state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
-                ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-        if kind == "gradwire":
-            self.group = gradwire.connect(
-                f"{SERVER}:7070", f"job{next(JOB_NUMBERS)}", self.rank, 2, 10
-            )
+    def __init__(self, trainer, rank, number, step_seconds, afterwards):
+        self.trainer, self.rank, self.number = trainer, rank, number
+        self.step_seconds, self.step_end = step_seconds, 0
+        self.after_step = lambda: None
+        self.afterwards = afterwards
+
+    def await_accelerator(self):
+        """A sleep fills the forward and backward pass up to the step's time."""
+        time.sleep(max(0, self.step_end - time.perf_counter()))
+
+    def train(self):
+        for _ in range(self.trainer.task.steps):
+            self.step_end = time.perf_counter() + self.step_seconds
+            self.trainer.backward()
+            self.await_accelerator()
+            self.trainer.optimizer.step()
+            self.after_step()
+
+    def alone(self):
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def gradwire(self, density=None, **options):
+        trainer = self.trainer
+        options |= {"compressor": gradwire.STC(density)} if density else {"recipe": gradwire.Auto()}
+        with gradwire.connect(
+            f"{SERVER}:7070", f"{self.number}", self.rank, trainer.workers
+        ) as group:
             trainer.optimizer = gradwire.DistributedOptimizer(
-                trainer.optimizer,
-                trainer.model,
-                self.group,
-                gradwire.STC(density),
-                period,
-                **options,
+                trainer.optimizer, trainer.model, group, **options
             )
+            yield
+            # `release` runs this with a release that has no finish.
+            getattr(trainer.optimizer, "finish", trainer.optimizer.sync)()
 
-    @torch.no_grad()
-    def average_weights(self):
+    @contextlib.contextmanager
+    def gloo(self):
+        address = f"tcp://{WORKERS[0]}:{20000 + self.number}"
+        dist.init_process_group("gloo", address, rank=self.rank, world_size=self.trainer.workers)
+        self.afterwards.callback(dist.destroy_process_group)
+        yield
+
+    @contextlib.contextmanager
+    def ddp(self, fp16=False, power_rank=None):
+        state, hook = (
+            None,
+            default_hooks.fp16_compress_hook if fp16 else default_hooks.allreduce_hook,
+        )
+        if power_rank:
+            state = powerSGD_hook.PowerSGDState(None, power_rank, start_powerSGD_iter=2)
+            hook = powerSGD_hook.powerSGD_hook
+
+        def after_backward(state, bucket):
+            self.await_accelerator()
+            return hook(state, bucket)
+
+        with self.gloo():
+            # One bucket, because the PowerSGD hook hangs on Gloo with several.
+            self.trainer.forward = DistributedDataParallel(
+                self.trainer.model, init_sync=False, bucket_cap_mb=100, gradient_as_bucket_view=True
+            )
+            self.trainer.forward.register_comm_hook(state, after_backward)
+            yield
+
+    @contextlib.contextmanager
+    def local(self, period):
         parameters = list(self.trainer.model.parameters())
-        flat = torch.nn.utils.parameters_to_vector(parameters)
-        dist.all_reduce(flat)
-        torch.nn.utils.vector_to_parameters(flat.div_(2), parameters)
+        with self.gloo():
+            averager = averagers.PeriodicModelAverager(period, warmup_steps=period - 1)
+            self.after_step = lambda: averager.average_parameters(parameters)
+            yield
+            if self.trainer.done % period:
+                utils.average_parameters(iter(parameters), dist.group.WORLD)
 
-    def advance(self, steps):
-        """Seconds, and bytes sent and received, for each step."""
-        dist.barrier()
-        start = time.perf_counter(), *interface_bytes()
-        for _ in range(steps):
-            self.trainer.step()
-            if self.kind == "local" and self.trainer.done % self.period == 0:
-                self.average_weights()
-        if self.kind == "gradwire":
-            self.trainer.optimizer.sync()
-        end = time.perf_counter(), *interface_bytes()
-        return [(after - before) / steps for before, after in zip(start, end, strict=True)]
+    @contextlib.contextmanager
+    def diloco(self, period, outer, delay):
+        """Two fragments. A fragment's result is applied after `delay`, a share of the period."""
+        from torchft import Manager, ProcessGroupGloo
+        from torchft.coordination import LighthouseServer
+        from torchft.local_sgd import DiLoCo
 
-    def finish(self, steps):
-        """Trains to the end. Gives the seconds taken and this rank's part of the accuracy."""
-        try:
-            seconds = steps * self.advance(steps)[0]
-        except gradwire.Error:  # It diverged.
-            self.group.close()
-            return None
-        with torch.no_grad():
-            right = self.trainer.model(self.test[0]).argmax(1) == self.test[1]
-        return seconds, right.float().mean().item()
+        trainer, port = self.trainer, 20000 + self.number
+        parameters = list(trainer.model.parameters())
+        ends = torch.tensor([parameter.numel() for parameter in parameters]).cumsum(0)
+        half = int((ends - ends[-1] / 2).abs().argmin()) + 1
+        fragments = [
+            torch.nn.ParameterList(part) for part in (parameters[:half], parameters[half:])
+        ]
+        if self.rank == 0:
+            lighthouse = LighthouseServer(f"0.0.0.0:{port}", trainer.workers, quorum_tick_ms=10)
+            self.afterwards.callback(lighthouse.shutdown)
+        self.store = dist.TCPStore(WORKERS[self.rank], 0, is_master=True, wait_for_workers=False)
+        manager = Manager(
+            ProcessGroupGloo(datetime.timedelta(minutes=5)),
+            load_state_dict=None,
+            state_dict=None,
+            min_replica_size=trainer.workers,
+            use_async_quorum=False,
+            rank=0,
+            world_size=1,
+            store_addr=WORKERS[self.rank],
+            store_port=self.store.port,
+            lighthouse_addr=f"http://{WORKERS[0]}:{port}",
+            replica_id=f"rank{self.rank}",
+            hostname=WORKERS[self.rank],
+            init_sync=False,
+        )
+        self.afterwards.callback(manager.shutdown, wait=False)
+        optimizers = [
+            torch.optim.SGD(fragment.parameters(), *outer, nesterov=outer[1] > 0)
+            for fragment in fragments
+        ]
+        with DiLoCo(
+            manager,
+            fragments,
+            trainer.optimizer,
+            optimizers,
+            period,
+            pin_memory=False,
+            use_bucketization=True,
+            fragment_sync_delay=int(delay * period),
+            fragment_update_alpha=0.5 if delay else 0,
+        ):
+            yield
+
+
+def run(rank, afterwards, number, workers, task, steps, seed, rate, step_seconds, kind, **options):
+    task = dataclasses.replace(TASKS[task], steps=steps)
+    training = Run(
+        Trainer(task, seed, rate, range(rank, rank + 1), workers),
+        rank,
+        number,
+        step_seconds,
+        afterwards,
+    )
+    if kind == "diloco":
+        importlib.import_module("torchft")
+    print("ready", flush=True)
+    sys.stdin.readline()
+    start, (sent_before, _) = time.perf_counter(), interface_bytes()
+    try:
+        with getattr(training, kind)(**options):
+            first_step = time.perf_counter()
+            training.train()
+            last_step = time.perf_counter()
+    except gradwire.ArgumentError:  # It diverged.
+        return dict.fromkeys(("seconds", "step_seconds", "bytes", "score"), math.inf)
+    return {
+        "seconds": time.perf_counter() - start,
+        "step_seconds": (last_step - first_step) / steps,
+        "bytes": interface_bytes()[0] - sent_before,
+        "score": task.score(training.trainer.model) if rank == 0 else None,
+    }
 
 
 def main(rank):
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    worker = Worker(rank)
     for line in sys.stdin:
-        name, arguments = json.loads(line)
-        print(json.dumps(getattr(worker, name)(**arguments)), flush=True)
+        # What other ranks may still need is taken down once all have ended.
+        with contextlib.ExitStack() as afterwards:
+            print(json.dumps(run(rank, afterwards, **json.loads(line))), flush=True)
+            sys.stdin.readline()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A server and two workers in network namespaces, joined by links of a chosen speed. Needs root.
+"""A server and its workers in network namespaces, joined by links of a chosen speed. Needs root.
 
 The namespaces live as long as the processes that hold them, and touch no other network.
 """
@@ -17,8 +17,9 @@ from pathlib import Path
 from tests.support.cluster import wait_until
 
 SERVER = "10.77.0.1"
-WORKERS = ["10.77.1.1", "10.77.2.1"]
+WORKERS = [f"10.77.{number}.1" for number in range(1, 5)]
 DEVICE = "wire"
+PACKET_BYTES = 1514
 
 
 def interface_bytes(process="self"):
@@ -44,11 +45,11 @@ class Namespace:
 class Network:
     """Each worker has a link of its own to the server's namespace, which routes between them.
 
-    With a round trip, a relay carries every packet between any two of the three for half of it.
+    With a round trip, a relay carries every packet between any two of them for half of it.
     """
 
-    def __init__(self, cluster, round_trip_seconds=0):
-        self.server, *self.workers = (Namespace(cluster) for _ in range(3))
+    def __init__(self, cluster, round_trip_seconds=0, workers=4):
+        self.server, *self.workers = (Namespace(cluster) for _ in range(1 + workers))
         self.shaped = [(worker, DEVICE, 1) for worker in self.workers]
         if round_trip_seconds:
             self._join_by_relay(cluster, round_trip_seconds / 2)
@@ -56,7 +57,7 @@ class Network:
             return
         self.server.run("sysctl -qw net.ipv4.ip_forward=1")
         self.server.run(f"ip address add {SERVER}/32 dev lo")
-        for number, (worker, address) in enumerate(zip(self.workers, WORKERS, strict=True)):
+        for number, (worker, address) in enumerate(zip(self.workers, WORKERS, strict=False)):
             port, gateway = f"port{number}", address[:-1] + "2"
             self.server.run(f"ip link add {port} type veth peer name {DEVICE} netns {worker.pid}")
             for end, device, own in ((self.server, port, gateway), (worker, DEVICE, address)):
@@ -68,7 +69,7 @@ class Network:
     def _join_by_relay(self, cluster, delay):
         relay = cluster.spawn([*self.server.enter, sys.executable, "-m", __name__, delay])
         wait_until(lambda: relay.stdout or not relay.running)
-        ends = zip([self.server, *self.workers], [SERVER, *WORKERS], strict=True)
+        ends = zip([self.server, *self.workers], [SERVER, *WORKERS], strict=False)
         for number, (end, address) in enumerate(ends):
             self.server.run(
                 f"ip link set tun{number} netns {end.pid} name {DEVICE} txqueuelen 5000"
@@ -77,10 +78,9 @@ class Network:
             end.run(f"ip link set {DEVICE} up")
 
     def shape(self, megabits):
-        """None lifts the limit."""
+        """None lifts the limit. A link saves up no more than two packets while it is idle."""
         for end, device, links in self.shaped:
-            # At a gigabit, a bucket of 16 kB would need a timer every 0.13 ms.
-            limit = f"rate {links * (megabits or 0)}mbit burst {max(16, (megabits or 0) // 8)}kb"
+            limit = f"rate {links * (megabits or 0)}mbit burst {links * 2 * PACKET_BYTES}"
             kind = f"tbf {limit} latency 200ms" if megabits else "pfifo limit 10000"
             end.run(f"tc qdisc replace dev {device} root {kind}")
 

@@ -1,15 +1,23 @@
-"""What `link`, `codec` and `scale` time of gradwire, in turns with the last release."""
+"""A step on a shaped link, and what `codec` and `scale` time, in turns with the last release."""
 
 import collections
+import json
 import statistics
 import subprocess
 
-from bench import codec, link, scale
+from bench import codec, scale
 from bench.link_site import Site
+from bench.network import SERVER
 from bench.report import PROGRAMS, header, row
 from tests.support import released
 
 NOISE = 1.03
+METHODS = {
+    "STC": {"density": 0.0025, "fused": True},
+    "STC, not fused": {"density": 0.0025},
+    "STC, overlap": {"density": 0.0025, "fused": True, "overlap": True},
+    "STC 0.03, 32 local steps": {"density": 0.03, "local_steps": 32},
+}
 # Variables and benchmark programs, of the release and then of this tree.
 TREES = [(released.RELEASED, released.BUILD / "tests"), ({}, PROGRAMS)]
 
@@ -29,18 +37,41 @@ def in_turns(measure, turns):
         yield f"{name} is no slower", ratio <= NOISE
 
 
+def cpp_step_seconds(site, rounds=200):
+    """Of the second of two gradwire-workers."""
+    cluster, job = site.cluster, f"cpp-{next(site.numbers)}"
+    summary = cluster.folder / f"{job}-{len(cluster.processes)}.json"
+    command = ["gradwire-worker", "train", "--server", f"{SERVER}:7070", "--job", job]
+    command += ["--hidden=1024,1024", "--batch-size=64", "--lr=0.2", f"--rounds={rounds}"]
+    command += ["--world-size=2"]
+    workers = [
+        cluster.spawn([*namespace.enter, *command, f"--rank={rank}", *own], site.env)
+        for rank, (namespace, own) in enumerate(
+            zip(site.network.workers, [[], ["--summary", summary]], strict=True)
+        )
+    ]
+    for worker in workers:
+        worker.succeeds()
+    return json.loads(summary.read_text())["train_seconds"] / rounds
+
+
 def steps_on(cluster, round_trip, names):
     label = f"100 Mbit/s, {1000 * round_trip:.0f} ms"
-    with Site(cluster, round_trip, TREES[0][0]) as old, Site(cluster, round_trip) as new:
+    run = {"kind": "gradwire", "task": "wide", "steps": 128, "seed": 0, "rate": 0.05}
+    with (
+        Site(cluster, round_trip, TREES[0][0], workers=2) as old,
+        Site(cluster, round_trip, workers=2) as new,
+    ):
 
         def measure(tree):
             site = (old, new)[tree]
             seconds = {
-                name: site.time_steps(link.METHODS[name], 0.05, [100])[0][0] for name in names
+                name: site.train(100, step_seconds=0, **run, **METHODS[name]).step_seconds
+                for name in names
             }
             if not round_trip:
-                seconds[link.CPP] = site.time_cpp(100, 200)[0]
-            return {f"`link`, {label}: {name}": 1000 * time for name, time in seconds.items()}
+                seconds["STC, from C++"] = cpp_step_seconds(site)
+            return {f"a step at {label}: {name}": 1000 * time for name, time in seconds.items()}
 
         yield from in_turns(measure, 7)
 
@@ -48,9 +79,8 @@ def steps_on(cluster, round_trip, names):
 def run(cluster):
     subprocess.run(["bash", released.ROOT / "scripts" / "build_released.sh"], check=True)
     header("Milliseconds", f"Release {released.RELEASE}", "Now", "Now / release", "Its range")
-    ours = [name for name in link.METHODS if name.startswith("gradwire")]
-    yield from steps_on(cluster, 0, ours)
-    yield from steps_on(cluster, 0.04, ["gradwire STC, overlap"])
+    yield from steps_on(cluster, 0, METHODS)
+    yield from steps_on(cluster, 0.04, ["STC, overlap"])
 
     def encode(tree):
         times = codec.measure(cluster, "filter=Gradwire", "repetitions=2", programs=TREES[tree][1])

@@ -47,12 +47,20 @@ def gradwire_calls(address, case):
 
 
 def reverb_calls(address, case):
-    """One long-lived writer and one long-lived sampler, which prefetches."""
+    """One long-lived writer and a TrajectoryDataset, which is its fast way to sample."""
     import reverb
+    import tensorflow as tf
 
     client, batch, count = reverb.Client(address), make_batch(case), CASES[case][0]
     writer = client.trajectory_writer(num_keep_alive_refs=1)
-    samples = client.sample(case, 10**9, emit_timesteps=False)
+    dataset = reverb.TrajectoryDataset(
+        address,
+        case,
+        {name: tf.TensorShape(array.shape[1:]) for name, array in batch.items()},
+        {name: tf.as_dtype(array.dtype) for name, array in batch.items()},
+        max_in_flight_samples_per_worker=3 * count,
+    )
+    batches = dataset.batch(count).as_numpy_iterator()
 
     def append():
         for item in range(count):
@@ -60,11 +68,7 @@ def reverb_calls(address, case):
             writer.create_item(case, 1, {name: writer.history[name][-1] for name in batch})
         writer.end_episode()
 
-    def sample():
-        items = [item.data for item in itertools.islice(samples, count)]
-        return [np.stack(column) for column in zip(*items, strict=True)]
-
-    return {"append": append, "sample": sample}
+    return {"append": append, "sample": lambda: next(batches).data}
 
 
 def client_main(system, address, case, together, results):

@@ -26,6 +26,17 @@ def median_milliseconds(contestants, repeats):
     return [statistics.median(own) for own in times]
 
 
+def climb(score, choices, start):
+    """Walks from `start` through neighbouring choices for as long as their score falls."""
+    place = choices.index(start)
+    for direction in (1, -1):
+        while 0 <= place + direction < len(choices) and (
+            score(choices[place + direction]) < score(choices[place])
+        ):
+            place += direction
+    return choices[place]
+
+
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
