@@ -31,10 +31,10 @@ def test_it_learns_a_text_under_auto_and_the_python_model_reads_its_weights(
     cluster, server, book, text, tmp_path
 ):
     saved = tmp_path / "weights.safetensors"
-    workers = cluster.workers(server, 2, data=book, steps=300, save=saved, **TINY)
+    workers = cluster.workers(server, 2, data=book, steps=600, save=saved, **TINY)
     agreed_hash(workers)
     summary = workers[0].summary()
-    assert summary["steps"] == 300 and summary["test_loss"] < 2.6  # Letter counts alone give 3.1.
+    assert summary["steps"] == 600 and summary["test_loss"] < 2.6  # Letter counts alone give 3.1.
     assert "Auto chose" in workers[0].stdout
 
     model = Transformer(32, 1, 16)

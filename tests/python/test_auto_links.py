@@ -48,15 +48,23 @@ def test_a_slow_rank_holds_nobody_up_and_each_example_counts_the_same(connect):
         sgd = torch.optim.SGD(model.parameters(), lr=1)
         return model, gradwire.DistributedOptimizer(sgd, model, group, recipe=Auto())
 
-    (model, fast), (_, slow) = rank(connect(0, 2), [1.0, 0]), rank(connect(1, 2), [0, 1.0])
+    (model, fast), (other, slow) = rank(connect(0, 2), [1.0, 0]), rank(connect(1, 2), [0, 1.0])
     # One thread takes the steps of both, so a step that waited for the other rank would never end.
     for _ in range(20):
         for _ in range(5):
             fast.step(examples=8)
         slow.step(examples=8)
         time.sleep(0.005)
+    # A rank that has finished leaves the mean, so these steps are shared while both still train.
+    model[0].grad.zero_()
+    other[0].grad.zero_()
+    shared_by = fast.round + 4
+    while fast.round < shared_by:
+        fast.step(examples=8)
+        slow.step(examples=8)
+        time.sleep(0.005)
     together(fast.finish, slow.finish)
-    assert model[0].tolist() == pytest.approx([50, 10], abs=3)
+    assert model[0].tolist() == pytest.approx([50, 10], abs=1)
 
 
 def plans_while_training(rank, seconds):
