@@ -44,7 +44,7 @@ class Contest:
 
 
 class Entry(NamedTuple):
-    """A variant with its tuned settings, and the shortest run in which seed 0 reached the target."""
+    """A variant with its tuned settings, and the shortest run in which seed 0 reached the goal."""
 
     variant: dict
     options: dict
@@ -114,7 +114,7 @@ class Race:
                 yield Entry(variant, options, steps, self.train(None, options, steps).bytes)
 
     def least_seconds(self, entry, link):
-        """No run can be faster: its steps, its bytes on the link, and a round trip for each round."""
+        """No run can be faster: its steps, its bytes on the link, and a round trip a round."""
         compute = entry.steps * self.contest.step_seconds
         if entry.options["kind"] == "alone":
             return compute

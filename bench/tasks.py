@@ -43,7 +43,6 @@ class Language:
     context: int
     steps: int
     batch: int = 16
-    bfloat16: bool = False
 
     def model(self):
         return Transformer(self.width, self.layers, self.context, vocabulary=128)
@@ -55,9 +54,7 @@ class Language:
         return len(passages(self.text, self.context)[0])
 
     def backward(self, model, rows):
-        with torch.autocast("cpu", enabled=self.bfloat16):
-            loss = model(passages(self.text, self.context)[0][rows])
-        loss.backward()
+        model(passages(self.text, self.context)[0][rows]).backward()
         clip_grad_norm_(model.parameters(), 1)
 
     def score(self, model):
@@ -123,6 +120,6 @@ class Trainer:
 
 
 SMALL = Language(texts.bible, width=64, layers=2, context=48, steps=1024)
-LARGE = Language(texts.bible, width=256, layers=4, context=48, steps=512, bfloat16=True)
+LARGE = Language(texts.bible, width=256, layers=4, context=48, steps=512)
 HELD_ASIDE = Language(texts.dictionary, width=96, layers=3, context=64, steps=512, batch=8)
 CLOTHES = Clothes()

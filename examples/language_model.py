@@ -37,7 +37,7 @@ class Layer(nn.Module):
         query, key, value = heads.transpose(1, 2).chunk(3, dim=1)
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         stream = stream + self.attention_out(mixed.transpose(1, 2).flatten(2))
-        return stream + self.feed_forward(stream)
+        return stream.add(self.feed_forward(stream))
 
 
 class Transformer(nn.Module):
@@ -83,7 +83,8 @@ def rate_share(step: int, steps: int) -> float:
 
 @torch.no_grad()
 def mean_loss(model: nn.Module, passages: torch.Tensor) -> float:
-    return sum(model(part).item() * len(part) for part in passages.split(64)) / len(passages)
+    parts = torch.split(passages, 64)
+    return sum(float(model(part)) * len(part) for part in parts) / len(passages)
 
 
 def main() -> None:

@@ -34,7 +34,8 @@ def test_it_learns_a_text_under_auto_and_the_python_model_reads_its_weights(
     workers = cluster.workers(server, 2, data=book, steps=600, save=saved, **TINY)
     agreed_hash(workers)
     summary = workers[0].summary()
-    assert summary["steps"] == 600 and summary["test_loss"] < 2.6  # Letter counts alone give 3.1.
+    assert summary["steps"] == 600
+    assert summary["test_loss"] < 2.6
     assert "Auto chose" in workers[0].stdout
 
     model = Transformer(32, 1, 16)
@@ -47,7 +48,8 @@ def test_the_python_example_learns_at_its_ratio(server, book):
     ranks = torchrun(server, 2, EXAMPLE, book, "--steps=96", "--ratio=100").succeeds()
     report = json.loads(ranks.stdout.splitlines()[-1])
     dense_bytes = 4 * 96 * sum(p.numel() for p in Transformer(64, 2, 48).parameters())
-    assert report["held_out_loss"] < 3 and "Auto chose" in ranks.stderr
+    assert report["held_out_loss"] < 3
+    assert "Auto chose" in ranks.stderr
     assert dense_bytes / max(report["bytes_up"], report["bytes_down"]) >= 100
 
 
@@ -78,7 +80,8 @@ def test_a_ratio_gives_the_same_hash_when_a_worker_and_the_server_are_stopped(
 def test_auto_reaches_the_round_that_is_asked_for_and_says_so_when_started_again(cluster, server):
     workers = cluster.workers(server, 2, recipe="auto", rounds=40)
     agreed_hash(workers)
-    assert workers[0].summary()["rounds"] == 40 and workers[0].summary()["test_accuracy"] > 0.6
+    assert workers[0].summary()["rounds"] == 40
+    assert workers[0].summary()["test_accuracy"] > 0.6
     again = cluster.worker(server, 0, 2, recipe="auto", rounds=40)
     assert "already finished 40 rounds" in again.succeeds().stdout
 
@@ -91,7 +94,8 @@ def test_line_ends_and_a_byte_order_mark_change_nothing(cluster, server, text, t
         assert read_text(path) == text
         options = TINY | {"data": path, "steps": 4, "compressor": "none"}
         workers.append(cluster.worker(server, job=f"form-{number}", **options))
-    assert agreed_hash(workers) and workers[0].summary()["rounds"] == 4
+    assert agreed_hash(workers)
+    assert workers[0].summary()["rounds"] == 4
 
 
 @pytest.mark.parametrize(

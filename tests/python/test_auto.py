@@ -71,7 +71,8 @@ def test_the_choice_follows_the_optimizer_and_is_logged(on_ranks, caplog):
 
     with caplog.at_level(logging.INFO, "gradwire"):
         sgd, adamw = plan(torch.optim.SGD), plan(torch.optim.AdamW)
-    assert sgd.steps < adamw.steps and sgd.density < adamw.density
+    assert sgd.steps < adamw.steps
+    assert sgd.density < adamw.density
     assert adamw.residual_decay < sgd.residual_decay == 1
     assert f"Auto chose {adamw.steps} steps a round" in caplog.text
     assert plan(torch.optim.AdamW, local_steps=7).steps == 7
@@ -98,7 +99,8 @@ def test_a_rank_that_resumes_from_an_older_checkpoint_reaches_the_same_bits(
             lambda: AutoRank(steady, RATIO).train(40).finish(), crash_and_resume
         )
     assert missed == 0
-    assert torch.equal(resumed, other) and torch.equal(resumed, calm_weights(on_ranks))
+    assert torch.equal(resumed, other)
+    assert torch.equal(resumed, calm_weights(on_ranks))
 
 
 def test_a_server_that_is_killed_changes_no_bit(on_ranks, cluster, tmp_path):
@@ -171,7 +173,8 @@ def test_buffers_are_averaged_and_frozen_weights_cost_nothing(on_ranks):
         return net[0].running_mean, net[0].num_batches_tracked
 
     (mean, batches), (other_mean, _) = on_ranks(2, work)
-    assert torch.equal(mean, other_mean) and batches == 200
+    assert torch.equal(mean, other_mean)
+    assert batches == 200
     torch.testing.assert_close(mean, torch.full((32,), 2.0), atol=0.3, rtol=0)
 
 
@@ -199,7 +202,8 @@ def test_a_step_that_is_not_finite_is_named_and_harms_no_other_rank(on_ranks):
         return rank.train(20).finish()
 
     first, second = on_ranks(2, work)
-    assert first.isfinite().all() and torch.equal(first, second)
+    assert first.isfinite().all()
+    assert torch.equal(first, second)
 
 
 def test_a_grad_scaler_skips_only_the_step_of_the_rank_that_overflowed(on_ranks):
@@ -214,7 +218,9 @@ def test_a_grad_scaler_skips_only_the_step_of_the_rank_that_overflowed(on_ranks)
         return rank.finish(), int(rank.optimizer.state[rank.net[0].bias]["step"])
 
     (first, steps), (second, fewer) = on_ranks(2, work)
-    assert (steps, fewer) == (12, 11) and torch.equal(first, second) and first.isfinite().all()
+    assert (steps, fewer) == (12, 11)
+    assert torch.equal(first, second)
+    assert first.isfinite().all()
 
 
 def test_a_timeout_loses_no_step(server):
@@ -231,9 +237,10 @@ def test_a_timeout_loses_no_step(server):
         gradwire.connect(server.address, "test", 1, 2) as b,
     ):
         (model, hasty), (_, slow) = rank(a), rank(b)
+        for _ in range(7):
+            hasty.step()
         with pytest.raises(gradwire.Timeout, match="rank 1"):
-            for _ in range(8):
-                hasty.step()
+            hasty.step()
         for _ in range(4):
             slow.step()
         together(hasty.finish, slow.finish)

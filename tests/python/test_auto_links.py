@@ -105,7 +105,8 @@ def test_a_rank_on_a_narrow_link_sends_less_and_still_counts(connect, server):
         weights = together(*(lambda r=r: plans_while_training(r, 4) and r.finish() for r in ranks))
     wide, narrow = (group.stats() for group in groups)
     assert torch.equal(*weights)
-    assert narrow["rounds"] == wide["rounds"] and narrow["missed_rounds"] == 0
+    assert narrow["rounds"] == wide["rounds"]
+    assert narrow["missed_rounds"] == 0
     assert narrow["round_bits_up"] < wide["round_bits_up"] / 2
 
 
@@ -121,7 +122,8 @@ def test_rounds_run_before_the_server_has_the_weights_and_nobody_downloads_them(
         assert sum(group.stats()["snapshot_bits_up"] for group in groups) < weights_bits
         link.mbit = 1000
         weights = together(*(lambda rank=rank: rank.train(40).finish() for rank in ranks))
-    assert torch.equal(*weights) and torch.equal(weights[0], exported(server, tmp_path / "out"))
+    assert torch.equal(*weights)
+    assert torch.equal(weights[0], exported(server, tmp_path / "out"))
     assert [group.stats()["snapshot_bits_down"] for group in groups] == [0, 0]
     uploaded = sum(group.stats()["snapshot_bits_up"] for group in groups)
     assert uploaded >= weights_bits

@@ -34,7 +34,8 @@ def test_a_rank_that_finishes_early_waits_and_does_not_dilute_the_others(on_rank
 @pytest.mark.parametrize("compressor", [gradwire.STC(0.5), gradwire.DGC(0.5), gradwire.SignSGD()])
 def test_every_compressor_finishes_with_the_same_weights_on_all_ranks(on_ranks, compressor):
     first, second = on_ranks(2, lambda g: finish_after(g, 3, compressor=compressor, local_steps=8))
-    assert torch.equal(first.values, second.values) and first.values.sum() > 0
+    assert torch.equal(first.values, second.values)
+    assert first.values.sum() > 0
 
 
 def test_training_goes_on_after_it_and_it_can_be_called_again(on_ranks):

@@ -197,7 +197,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """That of `inner`, with this rank's round, weights, residual and momentum as "gradwire"."""
         with self._lock:
             state = {**self.inner.state_dict(), "gradwire": _tensors.saved_state(self._replica)}
-            # Under Auto a rank's model is its own, and wrapping has overwritten one that was loaded.
+            # Under Auto a rank's model is its own, and wrapping overwrites one that was loaded.
             if self._automatic:
                 state["gradwire_model"] = {
                     name: tensor.detach().to("cpu", copy=True)
