@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "common/base/errors.h"
 #include "common/base/file.h"
+#include "openssl/crypto.h"
 #include "openssl/err.h"
 #include "openssl/pem.h"
 
@@ -18,6 +19,12 @@ namespace {
 
 constexpr uint64_t kMaxCredentialBytes = 16 << 20;
 constexpr size_t kMaxTokenBytes = 4096;
+
+// gRPC's threads may still be closing a connection when the process exits, and would crash if
+// OpenSSL had freed its locks by then. Only OpenSSL's first user can turn that clean-up off.
+[[gnu::constructor]] void KeepOpenSslAtExit() {
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+}
 
 template <typename T, typename Read>
 std::unique_ptr<T, void (*)(T*)> ParsePem(const std::string& text, Read read, void (*free)(T*)) {
