@@ -12,7 +12,7 @@ namespace gradwire {
 namespace {
 
 TEST(Sparsity, NoTensorTakesMoreThanTheBytesThatItWasChosenFor) {
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat.
   std::set<ValueCoding> codings;
   for (int trial = 0; trial < 2000; ++trial) {
     const std::array<size_t, 1> size = {1 + random() % (trial % 2 == 0 ? 40 : 5000)};

@@ -21,6 +21,7 @@ std::string Resealed(std::string_view bytes) {
 class Offline : public client::Transport {
   void Begin() override {}
   absl::Status Poll() override { return absl::OkStatus(); }
+  bool done() override { return true; }
   absl::Status Wait() override { return absl::UnavailableError("there is no server"); }
   void Pause() override {}
   void Disconnect() override {}

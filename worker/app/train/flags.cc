@@ -192,7 +192,7 @@ absl::StatusOr<TrainingOptions> TrainFlags::ResolveRecipe() const {
     return Invalid(given[0]->get_name(),
                    " cannot be given with the recipe auto, which chooses for itself");
   }
-  const TrainingOptions training = {.local_steps = settings_.training.local_steps, .recipe = auto_};
+  TrainingOptions training = {.local_steps = settings_.training.local_steps, .recipe = auto_};
   ABSL_RETURN_IF_ERROR(ChooseRecipe(training, {}).status());
   return training;
 }

@@ -36,7 +36,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Turn(std::span<Slot> sl
   const absl::Status usable = anchor_.TakeSteps(slots, plan.residual_decay, plan.threads);
   ABSL_RETURN_IF_ERROR(anchor_.Move(nullptr, plan.shares));
   ModelState state = usable.ok() ? ModelState::kAnchored : ModelState::kUnknown;
-  const auto outcome = Finish(call, slots, state);
+  auto outcome = Finish(call, slots, state);
   absl::Status status = outcome.ok() ? PushResidual(slots, plan) : outcome.status();
   // Even after an error, because the steps are in the residual now.
   anchor_.CopyTo(slots, plan.threads);
@@ -58,7 +58,7 @@ absl::Status Participant::Land(std::span<Slot> slots, bool answer_only) {
     Fetch();
     ABSL_RETURN_IF_ERROR(Wait(call));
   }
-  const absl::Status usable = anchor_.TakeSteps(slots, 1, 1);
+  absl::Status usable = anchor_.TakeSteps(slots, 1, 1);
   ABSL_RETURN_IF_ERROR(
       LandInto(call, slots, usable.ok() ? ModelState::kAnchored : ModelState::kUnknown));
   return usable;
