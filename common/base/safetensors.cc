@@ -17,6 +17,8 @@ absl::Status WriteSafetensors(const std::string& path, const Layout& layout,
                               const std::map<std::string, std::string>& metadata) {
   constexpr std::array kTypeNames = {"F32", "F64", "F16", "BF16", "I64"};
   nlohmann::json header = {{"__metadata__", metadata}};
+  // transformers 4 refuses a file without it.
+  header["__metadata__"].emplace("format", "pt");
   std::deque<Tensor> converted;
   std::vector<std::string_view> parts(2);
   size_t offset = 0;

@@ -60,4 +60,22 @@ void Anchor::CopyTo(MutableTensorView model, int threads) const {
   });
 }
 
+bool Anchor::Matches(TensorView model, size_t parts, uint64_t part) const {
+  const auto compare = [&](auto storage) {
+    std::array<double, kBlockSize> scratch;
+    parts = std::clamp<size_t>(model.size / kBlockSize, 1, parts);
+    for (size_t begin = part % parts * kBlockSize; begin < model.size;
+         begin += parts * kBlockSize) {
+      const std::span block(storage.data(), std::min(kBlockSize, model.size - begin));
+      ComputeAnchor(*this, begin, block);
+      const MutableTensorView rounded = {scratch.data(), block.size(), model.dtype};
+      Convert(View(block), rounded);
+      if (TensorView(rounded).bytes() != model.Slice(begin, block.size()).bytes()) return false;
+    }
+    return true;
+  };
+  return published.dtype == DType::kFloat64 ? compare(std::array<double, kBlockSize>())
+                                            : compare(std::array<float, kBlockSize>());
+}
+
 }  // namespace gradwire

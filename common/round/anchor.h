@@ -23,6 +23,8 @@ struct Anchor {
   void TakeSteps(TensorView model, float decay, int threads) const;
   // model = anchor, rounded to the model's type.
   void CopyTo(MutableTensorView model, int threads) const;
+  // Whether the model has the bits that CopyTo would give it, in one of `parts` interleaved parts.
+  bool Matches(TensorView model, size_t parts, uint64_t part) const;
 };
 
 }  // namespace gradwire

@@ -1,7 +1,9 @@
 #include "gradwire/compression.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -40,6 +42,16 @@ std::vector<std::pair<std::string, std::string>> Fields(const ExchangeSpec& spec
   fields.emplace_back("outer_rate", ExactText(recipe.outer_rate));
   fields.emplace_back("outer_momentum", ExactText(recipe.outer_momentum));
   return fields;
+}
+
+absl::Status CheckSameFrozen(std::span<const FrozenTensor> expected,
+                             std::span<const FrozenTensor> actual) {
+  const auto [want, got] =
+      std::ranges::mismatch(expected, actual, {}, &FrozenTensor::checksum, &FrozenTensor::checksum);
+  if (want == expected.end() && got == actual.end()) return absl::OkStatus();
+  return Invalid("the frozen tensor ", Quote((got == actual.end() ? want : got)->name),
+                 " differs from the job's, or only one of them has it; load the same weights on ",
+                 "every rank, or give it the role \"local\" if it may differ");
 }
 
 }  // namespace
@@ -107,7 +119,8 @@ absl::Status CheckSameSpec(const ExchangeSpec& expected, const ExchangeSpec& act
       return Invalid(got[i].first, " is ", got[i].second, ", expected ", want[i].second);
     }
   }
-  return CheckSameLayout(expected.layout, actual.layout);
+  ABSL_RETURN_IF_ERROR(CheckSameLayout(expected.layout, actual.layout));
+  return CheckSameFrozen(expected.frozen, actual.frozen);
 }
 
 }  // namespace gradwire

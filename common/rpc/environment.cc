@@ -55,8 +55,9 @@ absl::StatusOr<GroupOptions> WithEnvironment(GroupOptions options) {
   options.security = WithEnvironment(std::move(options.security));
   FillText(options.peer_address, "GRADWIRE_PEER_ADDRESS");
   FillText(options.peer_listen, "GRADWIRE_PEER_LISTEN");
-  ABSL_RETURN_IF_ERROR(FillNumber(options.rank, {"RANK", "SLURM_PROCID"}));
-  ABSL_RETURN_IF_ERROR(FillNumber(options.world_size, {"WORLD_SIZE", "SLURM_NTASKS"}));
+  ABSL_RETURN_IF_ERROR(FillNumber(options.rank, {"GRADWIRE_RANK", "RANK", "SLURM_PROCID"}));
+  ABSL_RETURN_IF_ERROR(
+      FillNumber(options.world_size, {"GRADWIRE_WORLD_SIZE", "WORLD_SIZE", "SLURM_NTASKS"}));
   return options;
 }
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
+#include <vector>
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "gradwire/tensor.h"
@@ -90,11 +92,18 @@ Recipe RecipeFor(const Compressor& uplink);
 
 absl::Status Validate(const Recipe& recipe);
 
+// A tensor that is never sent, and that all ranks must hold alike.
+struct FrozenTensor {
+  std::string name;
+  uint32_t checksum = 0;  // The CRC32C of its elements, in row-major order.
+};
+
 struct ExchangeSpec {
   ExchangeKind kind = ExchangeKind::kWeights;
   // A lossless reduce exchange may leave this empty, and give a layout with each round.
   Layout layout = {};
   Recipe recipe = {};
+  std::vector<FrozenTensor> frozen = {};
 
   // Whether nothing is carried from one round to the next, so that any finite value is safe.
   bool stateless() const;

@@ -23,9 +23,10 @@ struct Security {
 struct GroupOptions {
   std::string server = "";  // HOST:PORT. GRADWIRE_SERVER, else 127.0.0.1:7070.
   std::string job = "";
-  // RANK or SLURM_PROCID. Without any, the server gives a free rank.
+  // GRADWIRE_RANK, RANK or SLURM_PROCID. Without any, the server gives a free rank.
   std::optional<int> rank = std::nullopt;
-  std::optional<int> world_size = std::nullopt;  // WORLD_SIZE or SLURM_NTASKS.
+  // GRADWIRE_WORLD_SIZE, WORLD_SIZE or SLURM_NTASKS.
+  std::optional<int> world_size = std::nullopt;
 
   // All workers of a job must agree on these three.
   int min_workers = 0;  // The pushes that a round needs; 0 for all the workers that it samples.

@@ -7,7 +7,7 @@ namespace gradwire {
 
 struct BitCounts {
   uint64_t payload_bits = 0;
-  uint64_t dense_bits = 0;  // Every tensor of the layout as float32.
+  uint64_t dense_bits = 0;  // The tensors that took part in the rounds, as float32.
   uint64_t nominal_bits = 0;
   double entropy_bits = 0;
 };

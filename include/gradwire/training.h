@@ -37,6 +37,12 @@ struct RoundPlan {
   double residual_decay = 0;  // What it is multiplied by in the round.
 };
 
+// What becomes of the model's tensors that the optimizer does not hold.
+enum class Frozen : uint8_t {
+  kShared,  // They go to the server once, and later whenever they change.
+  kLocal,   // They are never sent, stored or written. Ranks compare their checksums when they join.
+};
+
 struct TrainingOptions {
   Compressor compressor = Stc(0.0025);
   // Without these, the usual ones for the compressor; see RecipeFor.
@@ -52,8 +58,10 @@ struct TrainingOptions {
   // Lets gradwire take the steps of plain SGD itself, straight from the gradients, which is faster.
   // For models that only the optimizer changes; see docs/compression.md.
   bool fused = false;
-  // With a recipe, only `name` and `local_steps` may be set, and 1 leaves the steps to the recipe.
+  // With a recipe, only `name`, `frozen` and `local_steps` may be set; 1 step leaves the steps to
+  // it.
   std::optional<Auto> recipe = std::nullopt;
+  Frozen frozen = Frozen::kShared;
 };
 
 // The momentum of the user's optimizer.
@@ -78,7 +86,8 @@ class Replica {
   // Makes no request; Sync does.
   static absl::StatusOr<std::unique_ptr<Replica>> Create(Group& group, Layout layout,
                                                          const TrainingOptions& options,
-                                                         OptimizerMomentum momentum);
+                                                         OptimizerMomentum momentum,
+                                                         std::vector<FrozenTensor> frozen = {});
   ~Replica();
 
   // Whether the optimizer is to step without its momentum.
@@ -92,13 +101,18 @@ class Replica {
   // Call after each step of the optimizer. Every `local_steps` calls it runs a round and gives its
   // outcome, or with overlap that of the round before. A non-finite update is discarded, all ranks
   // skip the round, and this one gets an error. Under Auto a round runs whenever one is due, and
-  // goes ahead without such an update.
+  // goes ahead without such an update. A parameter that has changed without a gradient is shared
+  // too.
   absl::StatusOr<std::optional<RoundOutcome>> AfterStep(std::span<Slot> model, uint64_t examples,
                                                         int threads = 1);
+  // Call before the optimizer's first step. If the model has changed since the first Sync, as by
+  // loading pretrained weights, and the job has finished no round, it starts from this model.
+  absl::Status BeforeFirstStep(std::span<Slot> model);
   // Whether a plain SGD step can be left to AfterStep, which is then given these slots with their
   // gradients.
   bool CanFuse(std::span<const Slot> model) const { return fused_ && exchange_->CanFuse(model); }
   bool fused() const { return fused_; }
+  uint64_t steps_since_round() const { return steps_; }
   // Whether the next AfterStep runs a round.
   bool round_is_due() const;
   // Whether it may touch the model. If not, the slots' values can be left empty for AfterLocalStep,
@@ -126,6 +140,8 @@ class Replica {
   absl::Status CountStep(std::span<const Slot> model, uint64_t examples);
   // Gives the slots the gradients and rates of all the steps since the last round.
   void DescribeSteps(std::span<Slot> model) const;
+  // Adds the parameters that have changed without a gradient to those, and says if there are any.
+  absl::StatusOr<bool> NoteEdits(std::span<const Slot> model);
   void ForgetSteps();
   absl::StatusOr<std::optional<RoundOutcome>> RunRound(std::span<Slot> model, int threads,
                                                        bool last);

@@ -2,13 +2,31 @@
 
 #include <optional>
 #include <utility>
+#include <vector>
 
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "common/base/random.h"
 #include "common/rpc/exchange_connection.h"
 #include "proto/convert.h"
 
 namespace gradwire {
 namespace {
+
+// The names under which transformers and peft load tensors: without torch.compile's wrapper, and
+// in a file that has only an adapter, without the name that peft gives an unnamed one.
+Layout WithLibraryNames(Layout layout, bool adapter) {
+  for (TensorSpec& tensor : layout) {
+    std::vector<std::string_view> parts = absl::StrSplit(tensor.name, '.');
+    std::erase(parts, "_orig_mod");
+    if (adapter && parts.size() > 2 && parts[0] == "base_model") {
+      std::erase(parts, "default");
+      std::erase(parts, "modules_to_save");
+    }
+    tensor.name = absl::StrJoin(parts, ".");
+  }
+  return layout;
+}
 
 // Opens the exchange, fetches a snapshot, and tells the server that it has it.
 class Observer : public Conversation {
@@ -45,12 +63,14 @@ class Observer : public Conversation {
       ABSL_ASSIGN_OR_RETURN(Weights weights, Weights::Decode(layout_, response.bytes()));
       if (head.snapshot().checksum() != weights.Checksum())
         return Damaged("the weights were damaged on the way");
-      exported_ = {layout_, head.snapshot().version(), std::move(weights)};
+      exported_ = {WithLibraryNames(layout_, has_frozen_base_), head.snapshot().version(),
+                   std::move(weights)};
       return absl::OkStatus();
     }
     if (head.has_opened()) {
       ABSL_ASSIGN_OR_RETURN(ExchangeSpec spec, FromProto(head.opened().spec()));
       layout_ = std::move(spec.layout);
+      has_frozen_base_ = !spec.frozen.empty();
       opened_ = true;
     }
     released_ = releasing_;
@@ -64,6 +84,7 @@ class Observer : public Conversation {
   v1::Open open_;
   Layout layout_;
   std::optional<ExportedWeights> exported_;
+  bool has_frozen_base_ = false;
   bool opened_ = false;
   bool awaiting_reply_ = false;
   bool releasing_ = false;

@@ -61,7 +61,8 @@ void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open
       if (given_up)
         return peer->Fail(absl::UnavailableError("a later stream has replaced this one"));
       absl::Status cause = context_.membership.CheckHolder(rank, old->incarnation);
-      cause.Update(absl::AbortedError("this rank has opened the exchange again"));
+      cause.Update(absl::AbortedError(
+          "this rank has opened the exchange again; two optimizers need different names"));
       Dismiss(*old, cause, now);
     }
     stream.rank = rank;

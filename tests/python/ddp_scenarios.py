@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import gradwire
 from gradwire import DGC, STC, Dense, SignSGD
 from tests.python.models import flat, loss_on, noise, small_net, train
+from tests.python.programs import OPTIMIZERS
 
 SCENARIOS = []
 RANKS = 3
@@ -155,14 +156,83 @@ def saved_state_goes_on_where_it_stopped(group):
 @scenario
 def two_sites_of_unequal_size_match_plain_ddp_and_share_a_failure(group):
     rank = group.rank
-    site = [dist.new_group([0, 1]), dist.new_group([2])][rank // 2]
-    speaker = None if rank == 1 else gradwire.connect(job="sites", rank=rank // 2, world_size=2)
+    site, speaker = join_sites(rank, "sites")
     model, _ = hooked(small_net(), speaker, Dense(), {"process_group": site}, site=site)
     assert_close(trained(model, rank), trained(DistributedDataParallel(small_net()), rank))
     if speaker:
         speaker.close()
     with pytest.raises(gradwire.Error, match="is closed" if speaker else "speaks to the server"):
         loss_on(model, 0).backward()
+
+
+@scenario
+def steps_in_which_no_bucket_is_marked_as_the_last_match_plain_ddp(group):
+    def make():
+        net = small_net()
+        net.spare = torch.nn.Parameter(noise(1, 50))
+        return net
+
+    skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    expected = trained(DistributedDataParallel(make(), find_unused_parameters=True), group.rank)
+    for name, ddp in {
+        "skipping": skipping,
+        "static": {"static_graph": True, "find_unused_parameters": True},
+    }.items():
+        model, _ = hooked(make(), group, Dense(), ddp, name=name)
+        assert_close(trained(model, group.rank), expected)
+
+
+def join_sites(rank, job):
+    """Two sites, of two processes and of one."""
+    site = [dist.new_group([0, 1]), dist.new_group([2])][rank // 2]
+    return site, None if rank == 1 else gradwire.connect(job=job, rank=rank // 2, world_size=2)
+
+
+@scenario
+def an_optimizer_on_two_sites_matches_plain_ddp_and_shares_a_failure(group):
+    site, speaker = join_sites(group.rank, "optimizer-sites")
+    for name in ("SGD", "master weights", "schedule-free"):
+        model, plain = (
+            DistributedDataParallel(small_net(), process_group=site),
+            DistributedDataParallel(small_net()),
+        )
+        inner, alone = (OPTIMIZERS[name](net.parameters()) for net in (model, plain))
+        optimizer = gradwire.DistributedOptimizer(
+            inner, model, speaker, Dense(), name=name.split()[0], site=site
+        )
+        assert_close(
+            *(
+                train(*pair, range(8), group.rank, RANKS)
+                for pair in ((model, optimizer), (plain, alone))
+            )
+        )
+        assert optimizer.round == 8
+    if speaker:
+        speaker.close()
+    with pytest.raises(gradwire.Error, match="is closed"):
+        optimizer.step()
+
+
+@scenario
+def a_site_resumes_exactly_under_auto(group):
+    def run(name, steps, saved=None):
+        model = DistributedDataParallel(small_net(), process_group=site)
+        options = {"recipe": gradwire.Auto(ratio=1), "local_steps": 4, "name": name, "site": site}
+        optimizer = gradwire.DistributedOptimizer(
+            SGD(model.parameters(), 0.1), model, speaker, **options
+        )
+        if saved:
+            optimizer.load_state_dict(saved)
+        train(model, optimizer, steps, group.rank, RANKS)
+        if steps.stop < 20:
+            return optimizer.state_dict()
+        optimizer.finish()
+        return flat(model)
+
+    site, speaker = join_sites(group.rank, "auto-sites")
+    whole = run("whole", range(20))
+    assert torch.equal(run("resumed", range(10, 20), run("resumed", range(10))), whole)
+    assert_close(mean_over_ranks(whole), whole)
 
 
 if __name__ == "__main__":

@@ -116,18 +116,18 @@ def test_parameters_that_share_their_memory_each_see_the_whole_step(group, fused
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-def test_after_each_sparse_round_the_model_holds_the_published_weights(group, dtype):
+def test_after_each_sparse_round_the_model_holds_the_published_weights_and_its_edits(group, dtype):
     net = torch.nn.ParameterList([torch.ones(size, dtype=dtype) for size in (5000, 7, 3)])
     optimizer = DistributedOptimizer(SGD(net.parameters(), 0.1), net, group, STC(0.01))
     for step in range(3):
         for parameter in net[:2]:
             parameter.grad = (torch.arange(len(parameter)) + step).sin().to(dtype)
-        net[2].data += 1  # Without a gradient, this is not an update.
+        net[2].data += 1  # An edit, which stays although no round has room for it.
         optimizer.step()
         stepped = flat(net)
         optimizer.sync()
         assert torch.equal(stepped, flat(net))
-    assert net[2].tolist() == [1, 1, 1]
+    assert net[2].tolist() == [4, 4, 4]
     assert 50 <= (net[0] != 1).sum() <= 150
 
 

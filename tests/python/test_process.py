@@ -122,6 +122,7 @@ def test_a_cpp_worker_and_a_python_worker_end_with_the_same_weights(
 
 def test_the_python_examples_in_the_docs_run(server, tmp_path):
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    # The blocks marked "py" need another library, and are taken from what check-frameworks runs.
     examples = [
         textwrap.dedent(code)
         for page in pages

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <vector>
 
+#include "common/compression/method.h"
 #include "common/tensor/bit_kernels.h"
 #include "gradwire/training.h"
 #include "pybind11/native_enum.h"
@@ -118,6 +119,10 @@ void BindOptions(py::module_& module) {
     Check(Validate(recipe));
     return recipe;
   }));
+  py::native_enum<Frozen>(module, "Frozen", "enum.Enum")
+      .value("shared", Frozen::kShared)
+      .value("local", Frozen::kLocal)
+      .finalize();
   BindKeywords<TrainingOptions>(module, "TrainingOptions")
       .def_readwrite("compressor", &TrainingOptions::compressor)
       .def_readwrite("downlink", &TrainingOptions::downlink)
@@ -146,6 +151,12 @@ void BindFacts(py::module_& module) {
       .def_readwrite("nesterov", &GroupFacts::nesterov)
       .def_readwrite("weight_decay", &GroupFacts::weight_decay)
       .def_readwrite("maximize", &GroupFacts::maximize);
+  py::native_enum<client::Sharing>(module, "Sharing", "enum.Enum")
+      .value("compressed", client::Sharing::kCompressed)
+      .value("lossless", client::Sharing::kLossless)
+      .value("frozen", client::Sharing::kFrozen)
+      .value("local", client::Sharing::kLocal)
+      .finalize();
   BindKeywords<TensorFacts>(module, "TensorFacts")
       .def_readwrite("name", &TensorFacts::name)
       .def_readwrite("shape", &TensorFacts::shape)
@@ -153,9 +164,18 @@ void BindFacts(py::module_& module) {
       .def_readwrite("dense", &TensorFacts::dense)
       .def_readwrite("buffer", &TensorFacts::buffer)
       .def_readwrite("persistent", &TensorFacts::persistent)
-      .def_readwrite("finite", &TensorFacts::finite);
-  py::class_<TensorSpec>(module, "TensorSpec").def_readonly("dtype", &TensorSpec::dtype);
-  module.def("spec_of", [](const TensorFacts& tensor) { return Check(client::SpecOf(tensor)); });
+      .def_readwrite("finite", &TensorFacts::finite)
+      .def_readwrite("held", &TensorFacts::held)
+      .def_readwrite("held_by_another", &TensorFacts::held_by_another)
+      .def_readwrite("choice", &TensorFacts::choice);
+  py::class_<TensorSpec>(module, "TensorSpec")
+      .def_readonly("dtype", &TensorSpec::dtype)
+      .def_property_readonly("compressed",
+                             [](const TensorSpec& spec) { return spec.role == Role::kParameter; });
+  module.def("sharing_of", client::SharingOf);
+  module.def("spec_of", [](const TensorFacts& tensor, client::Sharing sharing) {
+    return Check(client::SpecOf(tensor, sharing));
+  });
   module.def("exchanged_type", client::ExchangedType);
   module.def("has_momentum", [](const std::vector<GroupFacts>& groups) {
     return client::MomentumOf(groups).present;
@@ -164,6 +184,9 @@ void BindFacts(py::module_& module) {
     uint32_t crc = 0;
     for (const TensorView tensor : tensors) crc = kernels::ExtendCrc32c(crc, tensor.bytes());
     return crc;
+  });
+  module.def("checksum_of_bytes", [](uintptr_t address, size_t length, uint32_t before) {
+    return kernels::ExtendCrc32c(before, {std::bit_cast<const char*>(address), length});
   });
 }
 
@@ -256,12 +279,55 @@ void BindExchange(py::module_& module) {
       });
 }
 
+// Checks that the anchor can be used with these values.
+client::ModelAnchor& AnchorFor(Replica& replica, size_t tensor, MutableTensorView values) {
+  client::Participant& participant = ExchangeAccess::participant(replica.exchange());
+  const TensorSpec& spec = participant.spec().layout.at(tensor);
+  if (!participant.weights()) Check(Refused("the exchange has no weights yet; call sync first"));
+  if (values.size != spec.size()) Check(CheckFits(spec, values));
+  return participant.anchor();
+}
+
 void BindReplica(py::module_& module) {
   BindStateful<Replica>(module, "Replica")
       .def(py::init([](Group& group, const Layout& layout, const TrainingOptions& options,
-                       const std::vector<client::GroupFacts>& groups) {
-        return Check(Replica::Create(group, layout, options, client::MomentumOf(groups)));
+                       const std::vector<client::GroupFacts>& groups,
+                       const std::vector<std::pair<std::string, uint32_t>>& checksums) {
+        std::vector<FrozenTensor> frozen;
+        frozen.reserve(checksums.size());
+        for (const auto& [name, checksum] : checksums) frozen.push_back({name, checksum});
+        return Check(
+            Replica::Create(group, layout, options, client::MomentumOf(groups), std::move(frozen)));
       }))
+      .def_property_readonly("steps_since_round", &Replica::steps_since_round)
+      .def_property_readonly(
+          "automatic",
+          [](Replica& replica) { return replica.exchange().spec().recipe.automatic(); })
+      // Whether a round takes what it does not send out of the model.
+      .def_property_readonly("hides_residual",
+                             [](Replica& replica) {
+                               const Recipe& recipe = replica.exchange().spec().recipe;
+                               return MethodOf(recipe.uplink).sparse() &&
+                                      recipe.rule != Rule::kAutoAdaptive;
+                             })
+      .def("matches_anchor",
+           [](Replica& replica, size_t tensor, MutableTensorView values, size_t parts) {
+             return AnchorFor(replica, tensor, values)
+                 .Matches(tensor, values, std::max<size_t>(parts, 1), replica.exchange().round());
+           })
+      .def("copy_anchor",
+           [](Replica& replica, size_t tensor, MutableTensorView out) {
+             AnchorFor(replica, tensor, out).CopyTensor(tensor, out);
+           })
+      .def("add_to_residual",
+           [](Replica& replica, size_t tensor, MutableTensorView change) {
+             AnchorFor(replica, tensor, change).AddToResidual(tensor, change);
+           })
+      .def("before_first_step",
+           [](Replica& replica, const SlotTuples& tuples) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             Check(Unlocked([&] { return replica.BeforeFirstStep(slots); }));
+           })
       .def_property_readonly("replaces_momentum", &Replica::replaces_momentum)
       .def_property_readonly("fused", &Replica::fused)
       .def_property_readonly("exchange", &Replica::exchange)

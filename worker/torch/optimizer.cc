@@ -2,12 +2,14 @@
 
 #include <typeinfo>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
 #include "ATen/Parallel.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
+#include "common/base/archive.h"
 #include "common/base/errors.h"
 #include "common/base/safetensors.h"
 #include "torch/nn/module.h"
@@ -52,6 +54,11 @@ void StepWithoutMomentum(optim::Optimizer& inner) {
   inner.step();
 }
 
+uint32_t ChecksumOf(const at::Tensor& tensor) {
+  const at::Tensor host = tensor.detach().to_dense().cpu().contiguous();
+  return Crc32c({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
+}
+
 }  // namespace
 
 struct DistributedOptimizer::Parts {
@@ -59,23 +66,29 @@ struct DistributedOptimizer::Parts {
   std::vector<at::Tensor> tensors = {};
   std::unordered_map<const void*, size_t> places = {};  // By a tensor's identity.
   Layout layout = {};
+  std::unordered_set<const void*> held = {};  // By the optimizer, at the start.
+  std::vector<FrozenTensor> frozen = {};
   std::unique_ptr<Replica> replica = nullptr;
+  bool has_stepped = false;
 
-  absl::Status Add(const std::string& name, const at::Tensor& tensor, Role role) {
+  absl::Status Add(const std::string& name, const at::Tensor& tensor, bool buffer, Frozen policy) {
     if (!tensor.defined() || places.contains(tensor.unsafeGetTensorImpl())) return absl::OkStatus();
-    const bool buffer = role == Role::kBuffer;
-    ABSL_ASSIGN_OR_RETURN(const std::optional<TensorSpec> spec,
-                          client::SpecOf({.name = name,
-                                          .shape = tensor.sizes().vec(),
-                                          .type = std::string(TypeNameOf(tensor)),
-                                          .dense = tensor.layout() == at::kStrided,
-                                          .buffer = buffer,
-                                          .finite = !buffer || !DTypeOf(tensor) ||
-                                                    tensor.isfinite().all().item<bool>()}));
-    if (!spec) return absl::OkStatus();
+    const client::TensorFacts facts = {
+        .name = name,
+        .shape = tensor.sizes().vec(),
+        .type = std::string(TypeNameOf(tensor)),
+        .dense = tensor.layout() == at::kStrided,
+        .buffer = buffer,
+        .finite = !buffer || !DTypeOf(tensor) || tensor.isfinite().all().item<bool>(),
+        .held = held.contains(tensor.unsafeGetTensorImpl())};
+    const client::Sharing sharing = client::SharingOf(facts, policy);
+    if (sharing == client::Sharing::kFrozen) frozen.push_back({name, ChecksumOf(tensor)});
+    if (sharing == client::Sharing::kFrozen || sharing == client::Sharing::kLocal)
+      return absl::OkStatus();
+    ABSL_ASSIGN_OR_RETURN(TensorSpec spec, client::SpecOf(facts, sharing));
     places[tensor.unsafeGetTensorImpl()] = tensors.size();
     tensors.push_back(tensor);
-    layout.push_back(*spec);
+    layout.push_back(std::move(spec));
     return absl::OkStatus();
   }
 
@@ -86,7 +99,8 @@ struct DistributedOptimizer::Parts {
       for (const at::Tensor& parameter : group.params()) {
         const auto place = places.find(parameter.unsafeGetTensorImpl());
         if (place == places.end()) {
-          return Invalid("the optimizer has a parameter that the model does not have");
+          return Invalid("the optimizer has a parameter that the model does not have, or that was ",
+                         "frozen and local when the optimizer was wrapped");
         }
         slots[place->second].present = parameter.grad().defined();
         slots[place->second].rate = group.options().get_lr();
@@ -137,14 +151,19 @@ absl::StatusOr<std::unique_ptr<DistributedOptimizer>> DistributedOptimizer::Crea
     optim::Optimizer& inner, torch::nn::Module& model, Group& group,
     const TrainingOptions& options) {
   auto parts = std::make_unique<Parts>(inner);
+  for (const optim::OptimizerParamGroup& held : inner.param_groups()) {
+    for (const at::Tensor& parameter : held.params())
+      parts->held.insert(parameter.unsafeGetTensorImpl());
+  }
   for (const auto& item : model.named_parameters()) {
-    ABSL_RETURN_IF_ERROR(parts->Add(item.key(), item.value(), Role::kParameter));
+    ABSL_RETURN_IF_ERROR(parts->Add(item.key(), item.value(), /*buffer=*/false, options.frozen));
   }
   for (const auto& item : model.named_buffers()) {
-    ABSL_RETURN_IF_ERROR(parts->Add(item.key(), item.value(), Role::kBuffer));
+    ABSL_RETURN_IF_ERROR(parts->Add(item.key(), item.value(), /*buffer=*/true, options.frozen));
   }
   ABSL_ASSIGN_OR_RETURN(parts->replica, Replica::Create(group, parts->layout, options,
-                                                        client::MomentumOf(FactsOf(inner))));
+                                                        client::MomentumOf(FactsOf(inner)),
+                                                        std::move(parts->frozen)));
   return std::unique_ptr<DistributedOptimizer>(new DistributedOptimizer(std::move(parts)));
 }
 
@@ -157,6 +176,10 @@ absl::StatusOr<std::unique_ptr<DistributedOptimizer>> DistributedOptimizer::Crea
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Step(uint64_t examples) {
+  if (!std::exchange(parts_->has_stepped, true)) {
+    ABSL_RETURN_IF_ERROR(parts_->WithSlots(
+        [&](std::span<Slot> slots) { return parts_->replica->BeforeFirstStep(slots); }));
+  }
   if (parts_->replica->fused()) {
     bool fuses = false;
     auto outcome = parts_->WithSlots([&](std::span<Slot> slots) {

@@ -37,10 +37,10 @@ namespace gradwire {
 // Steps any LibTorch optimizer, then exchanges the change that it made, so that all workers hold
 // the same weights after every round.
 //
-// All the model's parameters and buffers are shared, a tied one once. Buffers are averaged without
-// loss, integer ones rounded; a buffer that starts with a non-finite value, as some masks do, stays
-// local. Tensors that are not contiguous or not in host memory are copied there and back.
-// Not thread-safe.
+// Unless `options.frozen` keeps some local, all the model's parameters and buffers are shared, a
+// tied one once. Buffers are averaged without loss, integer ones rounded; a buffer that starts with
+// a non-finite value, as some masks do, stays local. Tensors that are not contiguous or not in host
+// memory are copied there and back. Not thread-safe.
 class DistributedOptimizer {
  public:
   // Joins the exchange, and overwrites the model with the job's weights; a new job takes rank 0's.

@@ -2,6 +2,7 @@
 
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
+#include "common/base/float_mode.h"
 
 namespace gradwire::client {
 
@@ -11,6 +12,7 @@ void ModelAnchor::NoteTrained(size_t tensor) {
 }
 
 Anchor ModelAnchor::AnchorOf(size_t tensor) {
+  if (!trains(tensor)) return {weights().tensor(tensor), {}};
   return {weights().tensor(tensor), encoder_.state().feedback[tensor].mutable_residual(),
           push_.empty() ? nullptr : &push_[tensor], shares_};
 }
@@ -71,6 +73,20 @@ void ModelAnchor::CopyTo(std::span<const Slot> model, int threads) {
   for (size_t i = 0; i < model.size(); ++i) {
     if (trains(i)) AnchorOf(i).CopyTo(model[i].values, threads);
   }
+}
+
+bool ModelAnchor::Matches(size_t tensor, TensorView values, size_t parts, uint64_t part) {
+  const DefaultFloatMode float_mode;
+  return AnchorOf(tensor).Matches(values, parts, part);
+}
+
+void ModelAnchor::CopyTensor(size_t tensor, MutableTensorView out) {
+  const DefaultFloatMode float_mode;
+  AnchorOf(tensor).CopyTo(out, 1);
+}
+
+void ModelAnchor::AddToResidual(size_t tensor, TensorView change) {
+  encoder_.state().feedback[tensor].Add({change.size, DenseForm{change, nullptr}}, 1);
 }
 
 }  // namespace gradwire::client

@@ -41,6 +41,14 @@ class ModelAnchor {
   // Writes the tensors that train.
   void CopyTo(std::span<const Slot> model, int threads);
 
+  // These serve explicit settings too, under which the anchor is the published weights. They need
+  // those, and values that fit the tensor.
+  //
+  // See Anchor::Matches.
+  bool Matches(size_t tensor, TensorView values, size_t parts = 1, uint64_t part = 0);
+  void CopyTensor(size_t tensor, MutableTensorView out);
+  void AddToResidual(size_t tensor, TensorView change);
+
  private:
   Anchor AnchorOf(size_t tensor);
   const Weights& weights() const { return mirror_.weights().value(); }

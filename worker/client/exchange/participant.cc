@@ -368,6 +368,28 @@ absl::StatusOr<RoundOutcome> Participant::Skip(std::span<Slot> slots, const std:
   return outcome.value();
 }
 
+absl::StatusOr<bool> Participant::OfferFirstWeights(std::span<const Slot> slots) {
+  ABSL_RETURN_IF_ERROR(Accept(slots));
+  if (!joined() || version_ > 0 || pushed_round_ > 0 || earlier_rounds_ > 0) return false;
+  // Loading weights changes a tensor throughout. A smaller edit is shared as part of the step.
+  constexpr size_t kParts = 16;
+  bool loaded = false;
+  for (size_t i = 0; i < slots.size() && !loaded; ++i) {
+    loaded = spec_.layout[i].role == Role::kParameter;
+    for (size_t part = 0; part < kParts && loaded; ++part)
+      loaded = !anchor_.Matches(i, slots[i].values, kParts, part);
+  }
+  if (!loaded) return false;
+  ABSL_ASSIGN_OR_RETURN(Weights weights, Weights::FromModel(spec_.layout, ViewsOf(slots)));
+  transport_->Disconnect();
+  supplier_.reset();
+  encoder_.SetState(encoder_.EmptyState());
+  mirror_.weights() = std::move(weights);
+  provenance_ = Provenance::kOtherJob;
+  client_.Reset(0);
+  return true;
+}
+
 absl::Status Participant::Idle(std::span<Slot> slots) {
   ABSL_RETURN_IF_ERROR(Accept(slots));
   ABSL_RETURN_IF_ERROR(CheckReady());

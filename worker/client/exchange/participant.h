@@ -71,6 +71,9 @@ class Participant {
                                                         const StepOptions& options,
                                                         bool last = false);
   absl::StatusOr<RoundOutcome> Skip(std::span<Slot> slots, const std::string& reason);
+  // If no round has begun and other weights have been loaded, makes the next Sync offer the model
+  // as the job's first weights. Says whether it did.
+  absl::StatusOr<bool> OfferFirstWeights(std::span<const Slot> slots);
   // Takes part in a round as a rank that has shared its last step.
   absl::Status Idle(std::span<Slot> slots);
   absl::Status AwaitTurn(std::span<Slot> slots, uint64_t until_round);

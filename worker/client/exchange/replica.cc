@@ -1,6 +1,7 @@
 #include "gradwire/training.h"
 
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -83,15 +84,16 @@ absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMom
 
 absl::StatusOr<std::unique_ptr<Replica>> Replica::Create(Group& group, Layout layout,
                                                          const TrainingOptions& options,
-                                                         OptimizerMomentum momentum) {
+                                                         OptimizerMomentum momentum,
+                                                         std::vector<FrozenTensor> frozen) {
   ABSL_ASSIGN_OR_RETURN(const Recipe recipe, ChooseRecipe(options, momentum));
   const GroupOptions& joined = client::GroupAccess::session(group)->options();
   if ((options.overlap || options.recipe) && joined.participation != 1) {
     return Invalid(options.recipe ? "Auto" : "overlap", " needs a participation of 1");
   }
-  ABSL_ASSIGN_OR_RETURN(
-      auto exchange,
-      Exchange::Create(group, options.name, {ExchangeKind::kWeights, std::move(layout), recipe}));
+  ABSL_ASSIGN_OR_RETURN(auto exchange, Exchange::Create(group, options.name,
+                                                        {ExchangeKind::kWeights, std::move(layout),
+                                                         recipe, std::move(frozen)}));
   return std::unique_ptr<Replica>(new Replica(std::move(exchange), options,
                                               momentum.present && recipe.uplink.momentum != 0,
                                               joined.on_choice));
@@ -130,6 +132,32 @@ void Replica::DescribeSteps(std::span<Slot> model) const {
     model[i].present = rates_[i].has_value();
     model[i].rate = rates_[i].value_or(0);
   }
+}
+
+absl::StatusOr<bool> Replica::NoteEdits(std::span<const Slot> model) {
+  client::Participant& participant = ParticipantOf(*exchange_);
+  ABSL_RETURN_IF_ERROR(participant.Accept(model));
+  if (!participant.joined()) return false;
+  client::ModelAnchor& anchor = participant.anchor();
+  bool edited = false;
+  for (size_t i = 0; i < model.size(); ++i) {
+    const bool shared_anyway = auto_rounds_ ? anchor.trains(i) : rates_[i].has_value();
+    if (shared_anyway || exchange_->spec().layout[i].role != Role::kParameter ||
+        anchor.Matches(i, model[i].values))
+      continue;
+    edited = true;
+    if (auto_rounds_) anchor.NoteTrained(i);
+    // Signs are sent with the rate as their magnitude.
+    const Update change = participant.weights().value().ChangeOf(i, model[i].values);
+    rates_[i] = std::sqrt(change.SquaredNorm() / static_cast<double>(change.size()));
+  }
+  return edited;
+}
+
+absl::Status Replica::BeforeFirstStep(std::span<Slot> model) {
+  if (steps_ > 0) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const bool offered, ParticipantOf(*exchange_).OfferFirstWeights(model));
+  return offered ? Sync(model) : absl::OkStatus();
 }
 
 void Replica::ForgetSteps() {
@@ -183,6 +211,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Replica::AfterStep(std::span<Slot> m
 
 absl::StatusOr<std::optional<RoundOutcome>> Replica::RunRound(std::span<Slot> model, int threads,
                                                               bool last) {
+  if (steps_ > 0) ABSL_RETURN_IF_ERROR(NoteEdits(model).status());
   if (auto_rounds_) {
     if (!last) ABSL_RETURN_IF_ERROR(auto_rounds_->Check(steps_));
     ABSL_RETURN_IF_ERROR(auto_rounds_->AwaitTurn(model, last));
@@ -208,6 +237,10 @@ absl::StatusOr<std::optional<RoundOutcome>> Replica::RunRound(std::span<Slot> mo
 absl::Status Replica::Finish(std::span<Slot> model, int threads) {
   using client::Finishing;
   client::Participant& participant = ParticipantOf(*exchange_);
+  if (steps_ == 0 && !exchange_->unfinished()) {
+    ABSL_ASSIGN_OR_RETURN(const bool edited, NoteEdits(model));
+    if (edited) steps_ = examples_ = 1;
+  }
   if (auto_rounds_) {
     if (steps_ > 0) ABSL_RETURN_IF_ERROR(RunRound(model, threads, /*last=*/true).status());
     ABSL_RETURN_IF_ERROR(auto_rounds_->Finish(model, threads));

@@ -5,6 +5,16 @@
 #include "common/base/errors.h"
 
 namespace gradwire::client {
+namespace {
+
+// Whether it is a buffer that a normalisation layer updates as it trains.
+bool IsRunningStatistic(const TensorFacts& tensor) {
+  const std::string_view name = tensor.name;
+  return tensor.buffer && (name.ends_with("running_mean") || name.ends_with("running_var") ||
+                           name.ends_with("num_batches_tracked"));
+}
+
+}  // namespace
 
 OptimizerMomentum MomentumOf(std::span<const GroupFacts> groups) {
   const auto has_momentum = [](const GroupFacts& group) { return group.momentum != 0; };
@@ -35,17 +45,26 @@ std::optional<DType> ExchangedType(std::string_view type) {
   return std::nullopt;
 }
 
-absl::StatusOr<std::optional<TensorSpec>> SpecOf(const TensorFacts& tensor) {
+Sharing SharingOf(const TensorFacts& tensor, Frozen frozen) {
+  if (tensor.choice) return *tensor.choice;
+  const std::optional<DType> dtype = tensor.dense ? ExchangedType(tensor.type) : std::nullopt;
   // A mask may hold infinities, which have no mean.
-  if (tensor.buffer && !(tensor.persistent && tensor.finite)) return std::nullopt;
+  if (tensor.buffer && !(tensor.persistent && tensor.finite)) return Sharing::kLocal;
+  if (!tensor.held && (frozen == Frozen::kLocal || !dtype))
+    return tensor.held_by_another || IsRunningStatistic(tensor) ? Sharing::kLocal
+                                                                : Sharing::kFrozen;
+  return tensor.buffer || dtype == DType::kInt64 ? Sharing::kLossless : Sharing::kCompressed;
+}
+
+absl::StatusOr<TensorSpec> SpecOf(const TensorFacts& tensor, Sharing sharing) {
   const std::optional<DType> dtype = ExchangedType(tensor.type);
   if (!dtype || !tensor.dense) {
     return Invalid(tensor.name, " is a ", tensor.dense ? "" : "sparse or nested ", "tensor of ",
                    tensor.type,
                    "; gradwire takes dense tensors of float32, float64, float16 or bfloat16");
   }
-  const bool averaged = tensor.buffer || *dtype == DType::kInt64;
-  return TensorSpec{tensor.name, tensor.shape, *dtype, averaged ? Role::kBuffer : Role::kParameter};
+  return TensorSpec{tensor.name, tensor.shape, *dtype,
+                    sharing == Sharing::kLossless ? Role::kBuffer : Role::kParameter};
 }
 
 }  // namespace gradwire::client

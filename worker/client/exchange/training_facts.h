@@ -33,6 +33,14 @@ OptimizerMomentum MomentumOf(std::span<const GroupFacts> groups);
 // Whether a step only subtracts a multiple of the gradient, so that gradwire can take it.
 bool StepsPlainly(std::span<const GroupFacts> groups, bool momentum_is_replaced);
 
+// How a tensor of the model is shared.
+enum class Sharing : uint8_t {
+  kCompressed,  // Its changes go through the compressor.
+  kLossless,    // Its changes are averaged whole.
+  kFrozen,      // It is never sent or written, and all ranks must hold it alike.
+  kLocal,       // It is never sent or written.
+};
+
 struct TensorFacts {
   std::string name;
   std::vector<int64_t> shape;
@@ -41,12 +49,16 @@ struct TensorFacts {
   bool dense = true;
   bool buffer = false;
   bool persistent = true;
-  bool finite = true;  // Only needed for a buffer.
+  bool finite = true;                            // Only needed for a buffer.
+  bool held = true;                              // By the optimizer.
+  bool held_by_another = false;                  // By another of gradwire's optimizers.
+  std::optional<Sharing> choice = std::nullopt;  // The user's.
 };
 
 // The type in which such elements are exchanged. Every integer type and bool is widened to int64.
 std::optional<DType> ExchangedType(std::string_view type);
-// Empty for a tensor that stays local. Refuses one that cannot be exchanged.
-absl::StatusOr<std::optional<TensorSpec>> SpecOf(const TensorFacts& tensor);
+Sharing SharingOf(const TensorFacts& tensor, Frozen frozen);
+// For a tensor that is compressed or lossless. Refuses one that cannot be exchanged.
+absl::StatusOr<TensorSpec> SpecOf(const TensorFacts& tensor, Sharing sharing);
 
 }  // namespace gradwire::client

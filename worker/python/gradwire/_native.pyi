@@ -47,6 +47,16 @@ class GroupFacts:
         maximize: bool = ...,
     ) -> None: ...
 
+class Frozen(enum.Enum):
+    shared = 0
+    local = 1
+
+class Sharing(enum.Enum):
+    compressed = 0
+    lossless = 1
+    frozen = 2
+    local = 3
+
 class TensorFacts:
     def __init__(
         self,
@@ -55,15 +65,21 @@ class TensorFacts:
         shape: Sequence[int],
         type: str,
         dense: bool,
-        buffer: bool,
-        persistent: bool,
         finite: bool,
+        buffer: bool = ...,
+        persistent: bool = ...,
+        held: bool = ...,
+        held_by_another: bool = ...,
+        choice: Sharing | None = ...,
     ) -> None: ...
 
 class TensorSpec:
     dtype: DType
+    compressed: bool
 
-def spec_of(tensor: TensorFacts, /) -> TensorSpec | None: ...
+def sharing_of(tensor: TensorFacts, frozen: Frozen, /) -> Sharing: ...
+def spec_of(tensor: TensorFacts, sharing: Sharing, /) -> TensorSpec: ...
+def checksum_of_bytes(address: int, length: int, before: int, /) -> int: ...
 def exchanged_type(type: str, /) -> DType | None: ...
 def has_momentum(groups: list[GroupFacts], /) -> bool: ...
 def checksum(tensors: list[View], /) -> int: ...
@@ -124,6 +140,7 @@ class Auto:
     def __init__(self, ratio: float | None, max_lag_steps: int, /) -> None: ...
 
 class TrainingOptions:
+    local_steps: int
     def __init__(
         self,
         *,
@@ -164,6 +181,9 @@ class Replica(Stateful):
     replaces_momentum: bool
     fused: bool
     needs_model: bool
+    automatic: bool
+    hides_residual: bool
+    steps_since_round: int
     exchange: Exchange
     def __init__(
         self,
@@ -171,8 +191,13 @@ class Replica(Stateful):
         layout: list[TensorSpec],
         options: TrainingOptions,
         groups: list[GroupFacts],
+        frozen: list[tuple[str, int]],
         /,
     ) -> None: ...
+    def before_first_step(self, slots: list[Slot], /) -> None: ...
+    def matches_anchor(self, tensor: int, values: View, parts: int, /) -> bool: ...
+    def copy_anchor(self, tensor: int, out: View, /) -> None: ...
+    def add_to_residual(self, tensor: int, change: View, /) -> None: ...
     def steps_plainly(self, groups: list[GroupFacts], /) -> bool: ...
     def step_fused(
         self, slots: list[Slot], gradients: list[View | None], examples: int, threads: int, /

@@ -13,6 +13,7 @@ from gradwire.errors import ArgumentError
 
 NATIVE_DTYPES = {getattr(torch, dtype.name): dtype for dtype in _native.DType}
 TORCH_DTYPES = {native: dtype for dtype, native in NATIVE_DTYPES.items()}
+_CHECKSUM_ELEMENTS = 1 << 24
 
 
 def _type_name(dtype: torch.dtype) -> str:
@@ -29,22 +30,40 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def spec(
-    name: str, tensor: torch.Tensor, buffer: bool = False, persistent: bool = True
-) -> _native.TensorSpec | None:
-    """None for a tensor that stays local. Refuses one that cannot be exchanged."""
+def facts(name: str, tensor: torch.Tensor, **more: Any) -> _native.TensorFacts:
     dense = _is_dense(instance(name, tensor, torch.Tensor))
     readable = dense and _exchanged_as(tensor.dtype) is not None
-    facts = _native.TensorFacts(
+    averaged = more.get("buffer") and more.get("persistent")
+    return _native.TensorFacts(
         name=name,
         shape=tensor.shape if dense else (),
         type=_type_name(tensor.dtype),
         dense=dense,
-        buffer=buffer,
-        persistent=persistent,
-        finite=not (buffer and persistent and readable) or bool(tensor.isfinite().all()),
+        finite=not (averaged and readable) or bool(tensor.isfinite().all()),
+        **more,
     )
-    return _native.spec_of(facts)
+
+
+def spec(name: str, tensor: torch.Tensor) -> _native.TensorSpec:
+    """Of a tensor that is compressed. Refuses one that cannot be exchanged."""
+    return _native.spec_of(facts(name, tensor), _native.Sharing.compressed)
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Of the elements of any tensor, of which only a small part is copied at a time."""
+    plain = tensor.detach()
+    # A quantised weight is often a subclass that wraps plain tensors.
+    if hasattr(plain, "__tensor_flatten__"):
+        parts = [getattr(plain, name) for name in plain.__tensor_flatten__()[0]]
+        return sum(map(checksum, parts)) % 2**32
+    if plain.is_meta:  # Its values are loaded only while it is used.
+        return 0
+    plain = plain.int_repr() if plain.is_quantized else plain.to_dense()
+    crc = 0
+    for part in torch.split(plain.reshape(-1), _CHECKSUM_ELEMENTS):
+        host = part.cpu().resolve_conj().resolve_neg().contiguous()
+        crc = _native.checksum_of_bytes(host.data_ptr(), host.nbytes, crc)
+    return crc
 
 
 def exchanged_dtype(name: str, tensor: torch.Tensor) -> torch.dtype:
@@ -95,7 +114,7 @@ def view(host: torch.Tensor) -> _native.View:
     return _native.View(host.data_ptr(), host.numel(), NATIVE_DTYPES[host.dtype])
 
 
-def _write_back(host: torch.Tensor, target: torch.Tensor) -> None:
+def overwrite(target: torch.Tensor, host: torch.Tensor) -> None:
     if host.data_ptr() == target.data_ptr():
         return
     # An expanded tensor repeats its memory, and can be written only through one of the repeats.
@@ -116,7 +135,7 @@ def slots(
         ]
     finally:
         for host, tensor in zip(hosts, tensors.values(), strict=True):
-            _write_back(host, tensor)
+            overwrite(tensor, host)
 
 
 def residual(data: bytes, shape: Sequence[int]) -> torch.Tensor:

@@ -1,12 +1,15 @@
 """A communication hook for DistributedDataParallel."""
 
+import gc
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
+from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import _native, _sgd, _tensors, compressors
 from gradwire._arguments import instance, real
@@ -57,6 +60,7 @@ class HookState:
         self._weight_decay = weight_decay
         self._check_weights = check_weights
         self._buckets: list[_Bucket] = []
+        self._model: weakref.ref[DistributedDataParallel] | None = None
         # In the order of the first step, which DDP's later regrouping does not disturb.
         self._parameters: list[torch.Tensor] = []
         self._exchange: _native.Exchange | None = None
@@ -79,20 +83,52 @@ class HookState:
         self._exchange = None
 
     def _add(self, bucket: GradBucket) -> Future:
-        if bucket.index() == 0:
-            self._buckets = []
+        """All buckets make one round, for one round trip and one verdict on an overflow."""
         held = _Bucket(bucket)
+        # A parameter comes twice only if the last backward pass was cut short.
+        if any(other.parameters[0] is held.parameters[0] for other in self._buckets):
+            self._buckets = []
         self._buckets.append(held)
-        # All buckets make one round: one round trip a step, and an overflow skips all or nothing.
-        if bucket.is_last():
-            buckets, self._buckets = self._buckets, []
-            if self._site is None:
-                self._reduce(buckets, site_size=1)
-            else:
-                self._reduce_for_site(buckets, self._site)
-            for finished in buckets:
-                finished.finish()
+        if torch._C._current_autograd_node() is None and bucket.index() == 0:
+            last = bucket.is_last() or self._has_all_parameters()
+        else:
+            last = bucket.is_last()
+            if not last and len(self._buckets) == 1:
+                # DDP may leave out the last bucket, if no parameter in it was used.
+                torch.autograd.Variable._execution_engine.queue_callback(self._reduce_all)
+        if last:
+            self._reduce_all()
         return held.future
+
+    def _has_all_parameters(self) -> bool:
+        """In the first step of a static graph, every bucket comes after backward, as number 0.
+
+        Only the model then knows when all have come, and DDP does not tell a hook of it.
+        """
+        if self._model is None:
+            self._model = next(
+                weakref.ref(model)
+                for model in gc.get_objects()
+                if issubclass(type(model), DistributedDataParallel)
+                and any(state is self for _, state in getattr(model, "_comm_hooks", ()))
+            )
+        model = self._model()
+        arrived = {id(parameter) for bucket in self._buckets for parameter in bucket.parameters}
+        return model is not None and all(
+            id(parameter) in arrived or not parameter.requires_grad
+            for parameter in model._module_parameters
+        )
+
+    def _reduce_all(self) -> None:
+        buckets, self._buckets = self._buckets, []
+        if not buckets:
+            return
+        if self._site is None:
+            self._reduce(buckets, site_size=1)
+        else:
+            self._reduce_for_site(buckets, self._site)
+        for bucket in buckets:
+            bucket.finish()
 
     def _reduce_for_site(self, buckets: list[_Bucket], site: dist.ProcessGroup) -> None:
         for bucket in buckets:
@@ -155,7 +191,7 @@ class HookState:
         assert self._group is not None
         if self._exchange is not None:
             return self._exchange
-        layout = [spec for item in gradients.items() if (spec := _tensors.spec(*item))]
+        layout = [_tensors.spec(*item) for item in gradients.items()]
         exchange = _native.Exchange(self._group._native, layout, self._options)
         if self._loaded is not None:
             _tensors.load_state(exchange, self._loaded)

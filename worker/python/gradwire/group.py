@@ -196,8 +196,9 @@ def connect(
 ) -> Group:
     """Joins `job` on the server at HOST:PORT, creating the job if it is new.
 
-    `server`, `rank` and `world_size` default to GRADWIRE_SERVER, RANK and WORLD_SIZE, or Slurm's
-    equivalents. `timeout` is the longest that any call waits without progress, in seconds.
+    `server`, `rank` and `world_size` default to GRADWIRE_SERVER, GRADWIRE_RANK and
+    GRADWIRE_WORLD_SIZE, and the last two else to torchrun's or Slurm's variables.
+    `timeout` is the longest that any call waits without progress, in seconds.
     docs/decentralised.md explains the peer arguments, and docs/operations.md the others.
     """
     if job is None:

@@ -1,51 +1,49 @@
 """Sharing the steps of any torch.optim optimizer."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-from gradwire import _native, _sgd, _tensors
+from gradwire import _native, _scaler, _sgd
 from gradwire._arguments import instance, whole
-from gradwire.compressors import STC, Compressor, training_options
+from gradwire._model import ModelTensors
+from gradwire._rounds import Rounds
+from gradwire._site import SiteRounds
+from gradwire.compressors import STC, Compressor, SignSGD, training_options
 from gradwire.errors import ArgumentError, Error
 from gradwire.group import Group
 from gradwire.recipes import Auto, RoundPlan
 
 _USUAL_COMPRESSOR = STC(0.0025)
-_OWN_KEYS = ("gradwire", "gradwire_model")
-
-Places = dict[str, tuple[torch.nn.Module, str]]
 
 
-def _shared_tensors(model: torch.nn.Module) -> tuple[Places, list[_native.TensorSpec]]:
-    """Where each is found, and the layout. A module may replace its tensors, so none is kept."""
-    names = [name for name, _ in model.named_parameters()]
-    places, layout = {}, []
-    for name in names + [name for name, _ in model.named_buffers()]:
-        path, _, attribute = name.rpartition(".")
-        module = model.get_submodule(path)
-        buffer = attribute in module._buffers
-        persistent = attribute not in module._non_persistent_buffers_set
-        if spec := _tensors.spec(name, getattr(module, attribute), buffer, persistent):
-            places[name] = module, attribute
-            layout.append(spec)
-    return places, layout
+def _of_inner(name: str) -> Any:
+    """It is looked up each time, because loading a state_dict replaces it."""
+    return property(
+        lambda self: getattr(self.inner, name), lambda self, value: setattr(self.inner, name, value)
+    )
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
     """Steps `inner`, then exchanges the change that it made with the job's other workers.
 
     Creating it overwrites the model with the job's weights, which a new job takes from rank 0. It
-    shares `param_groups` and `state` with `inner`. Call `finish` after the last step.
+    shares `param_groups`, `state` and other attributes with `inner`. Call `finish` after the last
+    step.
 
     With `recipe=Auto()`, rounds run behind training and gradwire chooses their settings. Otherwise
     the arguments set them, and all workers hold the same weights after every round.
 
-    Buffers are averaged without loss, integer ones rounded. A buffer stays local if it is not
-    persistent, or if it holds a non-finite value at the start, as some masks do.
+    With `frozen="local"`, tensors that `inner` does not hold are never sent, stored or written.
+    `roles` maps patterns of tensor names to roles; see `roles`.
+
+    With `site`, the processes of that group, which train under DDP, are one rank of the job. Only
+    the first needs a `group`.
 
     With `overlap`, each round runs while the next steps are computed, from weights that are then
     one round old.
@@ -54,14 +52,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
     `inner.step` nor its hooks then run. It is for models that only the optimizer changes.
     """
 
-    # GradScaler then calls step even after an overflow, so that no rank is left waiting.
-    _step_supports_amp_scaling = True
+    param_groups = _of_inner("param_groups")
+    state = _of_inner("state")
+    defaults = _of_inner("defaults")
 
     def __init__(
         self,
         inner: torch.optim.Optimizer,
         model: torch.nn.Module,
-        group: Group,
+        group: Group | None,
         compressor: Compressor = _USUAL_COMPRESSOR,
         local_steps: int = 1,
         *,
@@ -73,204 +72,197 @@ class DistributedOptimizer(torch.optim.Optimizer):
         overlap: bool = False,
         fused: bool = False,
         recipe: Auto | None = None,
+        frozen: str = "shared",
+        roles: Mapping[str, str] | None = None,
+        site: "dist.ProcessGroup | None" = None,
     ) -> None:
         self.inner = instance("inner", inner, torch.optim.Optimizer)
-        self._group = instance("group", group, Group)
-        self._places, layout = _shared_tensors(instance("model", model, torch.nn.Module))
+        instance("model", model, torch.nn.Module)
+        instance("name", name, str)
         if recipe is not None and compressor is not _USUAL_COMPRESSOR:
             raise ArgumentError(
                 "compressor cannot be set together with Auto, which chooses for itself"
             )
-        self._automatic = recipe is not None
-        self._in_lockstep = local_steps == 1 and not self._automatic
-        self._lock = threading.Lock()
-        options = training_options(
-            compressor,
-            downlink,
-            aggregation,
-            name,
-            local_steps=local_steps,
-            outer_rate=outer_rate,
-            outer_momentum=outer_momentum,
-            overlap=overlap,
-            fused=fused,
-            recipe=recipe,
-        )
-        self._rates(self._tensors())
-        self._replica = _native.Replica(group._native, layout, options, _sgd.facts(inner))
+        if site is not None:
+            instance("site", site, dist.ProcessGroup)
+            model = model.module if isinstance(model, DistributedDataParallel) else model
+            if recipe is None and not isinstance(compressor, SignSGD):
+                aggregation = aggregation or "weighted_mean"
+        self._model = ModelTensors(model, inner, group, frozen, roles or {})
+
+        def options(suffix: str) -> _native.TrainingOptions:
+            return training_options(
+                compressor,
+                downlink,
+                aggregation,
+                name + suffix,
+                local_steps=local_steps,
+                outer_rate=outer_rate,
+                outer_momentum=outer_momentum,
+                overlap=overlap,
+                fused=fused and site is None,
+                recipe=recipe,
+            )
+
+        # It must not refer to `self`, whose memory would otherwise outlive the user's last use.
+        tensors = self._model
+
+        def rounds() -> Rounds:
+            return Rounds(inner, tensors, instance("group", group, Group), options)
+
+        self._rounds = rounds() if site is None else SiteRounds(site, inner, tensors, rounds)
         # Sets up the base class's hooks; its __init__ would replace the shared groups and state.
         super().__setstate__({})
-        self.sync()
 
     def __getattr__(self, name: str) -> Any:
-        # Looked up each time, because loading a state_dict replaces them.
-        if name in ("param_groups", "state", "defaults"):
-            return getattr(self.inner, name)
-        raise AttributeError(name)
+        if name.startswith("_") or name == "inner":
+            raise AttributeError(name)
+        value = getattr(self.inner, name)
+        if not (callable(value) and "step" in name.split("_")):
+            return value
+
+        def refuse(*_: object, **__: object) -> NoReturn:
+            raise ArgumentError(
+                f"{name} would take a step that is not shared; call step, with a closure if the "
+                "optimizer needs several passes"
+            )
+
+        return refuse
 
     def __getstate__(self) -> dict[str, Any]:
         raise Error("a DistributedOptimizer cannot be copied or pickled; save its state_dict()")
 
     @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler then calls step even after an overflow, so that no rank is left waiting.
+
+        Others take it to mean that gradients cannot be unscaled beforehand, and Lightning would
+        refuse to clip them.
+        """
+        frame = inspect.currentframe()
+        caller = frame and frame.f_back
+        return bool(caller and caller.f_globals.get("__name__", "").endswith("grad_scaler"))
+
+    @property
     def round(self) -> int:
         """The number of finished rounds that this worker knows of."""
-        return self._replica.exchange.round
+        return self._rounds.round
 
     @property
     def plan(self) -> RoundPlan | None:
         """The latest choice of Auto, if it has made one."""
-        plan = self._replica.plan()
+        plan = self._rounds.plan()
         return None if plan is None else RoundPlan(*plan)
+
+    def roles(self) -> dict[str, str]:
+        """The role of each of the model's tensors.
+
+        The changes of a "compressed" tensor go through the compressor, and those of a "lossless"
+        one are averaged whole. The other two are never sent or written: all ranks must hold a
+        "frozen" tensor alike, and a "local" one is each rank's own.
+        """
+        return self._model.roles()
 
     def step(self, closure: Callable[[], Any] | None = None, *, examples: int = 1) -> Any:
         """Steps `inner`, and runs a round if one is due. Returns the closure's loss.
 
         `examples` is this step's share of the worker's weight in a weighted mean.
         """
-        examples = whole("examples", examples, 0, 2**48)
-        self._group._native.check()
-        overflowed = self._unscale()
-        if overflowed and self._in_lockstep and not self._replica.exchange.unfinished:
-            with self._slots() as slots:
-                self._replica.exchange.skip(slots, "a gradient overflowed")
-            return None
-        if closure is None and not overflowed and self._step_fused(examples):
-            return None
-        loss = None
-        if not overflowed:
-            with contextlib.ExitStack() as stack:
-                if self._replica.replaces_momentum:
-                    stack.enter_context(_sgd.without_momentum(self.inner))
-                loss = self.inner.step() if closure is None else self.inner.step(closure)
-        with self._group._holding(self._lock):
-            if not self._replica.needs_model:
-                self._replica.after_local_step(
-                    self._rates(self._tensors(), not overflowed), examples
-                )
-                return loss
-        with self._slots(stepped=not overflowed) as slots:
-            self._replica.after_step(slots, examples, torch.get_num_threads())
-        return loss
+        try:
+            return self._step(closure, whole("examples", examples, 0, 2**48))
+        except BaseException:
+            # GradScaler would not take these back, and would multiply the next scale by this one.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.inner.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """The parameters must have been in the model from the start; they may have been frozen."""
+        """The parameters must have been shared from the start; they need not have trained."""
         self.inner.add_param_group(param_group)
         try:
-            self._rates(self._tensors())
+            self._model.rates()
         except ArgumentError:
             self.inner.param_groups.pop()
             raise
+        self._model.reclaim()
+        self._model.leave_to_other_optimizers()
 
     def finish(self) -> None:
         """Shares the last steps, waits, and leaves the published weights in the model.
 
         Every rank calls it, whatever its number of steps. Training may go on afterwards.
         """
-        with self._slots() as slots:
-            self._replica.finish(slots, torch.get_num_threads())
+        self._rounds.finish()
 
     def sync(self) -> None:
         """Finishes a round that is still open, as after a timeout or Ctrl-C, and catches up.
 
         Local steps since the last round go with the next round.
         """
-        with self._slots() as slots:
-            self._replica.sync(slots)
+        self._rounds.sync()
 
     def await_turn(self, until_round: int) -> None:
         """With partial participation, waits for this worker's turn or for that round."""
-        with self._slots() as slots:
-            self._replica.exchange.await_turn(slots, whole("until_round", until_round, 0, 2**63))
+        self._rounds.await_turn(whole("until_round", until_round, 0, 2**63))
 
     def residuals(self) -> dict[str, torch.Tensor]:
         """A float32 copy of each tensor's change that has not been sent yet."""
-        with self._group._holding(self._lock):
-            return {
-                name: _tensors.residual(self._replica.exchange.residual(place), tensor.shape)
-                for place, (name, tensor) in enumerate(self._tensors().items())
-            }
+        return self._rounds.residuals()
 
     def state_dict(self) -> dict[str, Any]:
         """That of `inner`, with this rank's round, weights, residual and momentum as "gradwire"."""
-        with self._lock:
-            state = {**self.inner.state_dict(), "gradwire": _tensors.saved_state(self._replica)}
-            # Under Auto a rank's model is its own, and wrapping overwrites one that was loaded.
-            if self._automatic:
-                state["gradwire_model"] = {
-                    name: tensor.detach().to("cpu", copy=True)
-                    for name, tensor in self._tensors().items()
-                    if tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter)
-                }
-            return state
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        state, own = dict(self.inner.state_dict()), self._rounds.save()
+        if own:
+            # torch.distributed.checkpoint keeps only "state" and "param_groups". It stores a tuple
+            # whole, where a tensor would have to keep its size from one checkpoint to the next.
+            first, *others = state["param_groups"]
+            state["param_groups"] = [first | {"gradwire": (own,)}, *others]
+            state["gradwire"] = own["gradwire"]
+        for after in self._optimizer_state_dict_post_hooks.values():
+            state = after(self, state) or state
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Goes on from the saved state, or from the job's weights if the job is further on."""
-        inner_state = {key: value for key, value in state_dict.items() if key not in _OWN_KEYS}
-        if "gradwire" in state_dict:
-            with self._group._holding(self._lock):
-                _tensors.load_state(self._replica, state_dict["gradwire"])
-                tensors = self._tensors()
-                for name, saved in state_dict.get("gradwire_model", {}).items():
-                    tensors[name].detach().copy_(saved)
-            self.sync()
-        self.inner.load_state_dict(inner_state)
+        state = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state = before(self, state) or state
+        state["param_groups"] = groups = [dict(group) for group in state["param_groups"]]
+        own = dict(groups[0].pop("gradwire", ({},))[0])
+        if "gradwire" in state:
+            own["gradwire"] = state.pop("gradwire")
+        self.inner.load_state_dict(state)
+        self._rounds.load(own)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
-    def _step_fused(self, examples: int) -> bool:
-        """Leaves the step to the extension if that can take it, and says whether it did."""
-        if not (self._replica.fused and self._replica.steps_plainly(_sgd.facts(self.inner))):
-            return False
-        gradients = _sgd.plain_gradients(self.inner)
-        if gradients is None:
-            return False
-        views = [gradients.get(id(tensor)) for tensor in self._tensors().values()]
-        # A scheduler that was given `inner` would otherwise warn that it has never stepped.
-        vars(self.inner)["_opt_called"] = True
-        with self._slots(stepped=True) as slots:
-            return self._replica.step_fused(slots, views, examples, torch.get_num_threads())
+    def _step(self, closure: Callable[[], Any] | None, examples: int) -> Any:
+        if closure is None and _only_makes_state(self.inner):
+            return self.inner.step()
+        found_inf = vars(self).get("found_inf")
+        loss = None
+        stepped = not self._rounds.begin_step(None if found_inf is None else bool(found_inf))
+        if stepped:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(_scaler.unscaled(self.inner, vars(self).get("grad_scale")))
+                if closure is None and self._rounds.step_fused(examples):
+                    return None
+                if self._rounds.replaces_momentum:
+                    stack.enter_context(_sgd.without_momentum(self.inner))
+                loss = self.inner.step() if closure is None else self.inner.step(closure)
+        self._rounds.end_step(examples, stepped)
+        return loss
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return {name: getattr(*place) for name, place in self._places.items()}
 
-    def _rates(self, tensors: dict[str, torch.Tensor], stepped: bool = False) -> list[float | None]:
-        """The learning rate of each tensor that may have changed."""
-        rates = {
-            id(tensor): 0.0 if attribute in module._buffers else None
-            for tensor, (module, attribute) in zip(
-                tensors.values(), self._places.values(), strict=True
-            )
-        }
-        for group in self.inner.param_groups:
-            for parameter in group["params"]:
-                if id(parameter) not in rates:
-                    raise ArgumentError("inner has a parameter that model does not have")
-                if stepped and parameter.grad is not None:
-                    rates[id(parameter)] = 1.0 if group.get("lr") is None else float(group["lr"])
-        return [rates[id(tensor)] for tensor in tensors.values()]
-
-    @contextlib.contextmanager
-    def _slots(self, stepped: bool = False) -> Iterator["list[_native.Slot]"]:
-        with self._group._holding(self._lock):
-            tensors = self._tensors()
-            with _tensors.slots(tensors, self._rates(tensors, stepped)) as slots:
-                yield slots
-
-    def _unscale(self) -> bool:
-        """Does GradScaler's part of a step, and says whether the step is to be left out."""
-        found_inf = getattr(self, "found_inf", None)
-        if found_inf is None:
-            return False
-        overflowed = bool(found_inf)
-        # This rank must hear of another's overflow before its own optimizer has moved.
-        if not overflowed and self._in_lockstep and self._group._native.awaits_all:
-            with self._group._holding(self._lock):
-                overflowed = self._replica.exchange.others_skip()
-        scale = getattr(self, "grad_scale", None)
-        if scale is not None and not overflowed:
-            for group in self.inner.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        parameter.grad.detach().div_(float(scale))
-        return overflowed
+def _only_makes_state(inner: torch.optim.Optimizer) -> bool:
+    """torch.distributed.checkpoint takes a step without rate or gradient, to see an empty state."""
+    return not inner.state and all(
+        group.get("lr") == 0
+        and not any(p.grad is not None and p.grad.any() for p in group["params"])
+        for group in inner.param_groups
+    )

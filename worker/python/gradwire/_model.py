@@ -1,0 +1,194 @@
+"""The tensors of a user's model, and the role that each has."""
+
+import fnmatch
+import logging
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from gradwire import _native, _tensors
+from gradwire._arguments import instance
+from gradwire.errors import ArgumentError
+
+Sharing = _native.Sharing
+
+_log = logging.getLogger("gradwire")
+_living: "weakref.WeakSet[ModelTensors]" = weakref.WeakSet()
+
+
+class _Place(NamedTuple):
+    """A module may replace its tensors, so they are looked up each time."""
+
+    module: torch.nn.Module
+    attribute: str
+    buffer: bool
+
+    def get(self) -> torch.Tensor | None:
+        tensors = self.module._buffers if self.buffer else self.module._parameters
+        return tensors.get(self.attribute)
+
+
+def _places(model: torch.nn.Module) -> Iterator[tuple[str, _Place, torch.Tensor]]:
+    for buffer, tensors in ((False, model.named_parameters()), (True, model.named_buffers())):
+        for name, tensor in tensors:
+            path, _, attribute = name.rpartition(".")
+            yield name, _Place(model.get_submodule(path), attribute, buffer), tensor
+
+
+def real_view(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex number travels as a pair of real ones."""
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+
+
+def _choices(roles: Mapping[str, str], names: list[str]) -> dict[str, Sharing]:
+    choices = {}
+    for pattern, role in roles.items():
+        if role not in Sharing.__members__:
+            raise ArgumentError(f"a role must be one of {list(Sharing.__members__)}, not {role!r}")
+        matches = fnmatch.filter(names, instance("a key of roles", pattern, str))
+        if not matches:
+            raise ArgumentError(f"roles has {pattern!r}, which matches no tensor of the model")
+        choices |= dict.fromkeys(matches, Sharing[role])
+    return choices
+
+
+class ModelTensors:
+    """`layout` has the shared tensors, and `frozen` the checksums of those that are compared."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        inner: torch.optim.Optimizer,
+        group: object,
+        frozen: str,
+        roles: Mapping[str, str],
+    ) -> None:
+        if frozen not in _native.Frozen.__members__:
+            raise ArgumentError(f'frozen must be "shared" or "local", not {frozen!r}')
+        if not isinstance(roles, Mapping):
+            raise ArgumentError(f"roles must be a dict from patterns to roles, not {roles!r}")
+        self.layout: list[_native.TensorSpec] = []
+        self.frozen: list[tuple[str, int]] = []
+        self._inner, self._group = inner, group
+        self._roles: dict[str, Sharing] = {}
+        self._places: dict[str, _Place] = {}
+        self._shared: dict[str, tuple[torch.Size, torch.dtype]] = {}
+        # A shared tensor that has become local has a stand-in, which the rounds read and write
+        # instead. The value says whether that has yet to be given the job's values.
+        self.stand_ins: dict[str, bool] = {}
+        self._last_seen: dict[str, torch.Tensor] = {}
+
+        found = list(_places(model))
+        choices = _choices(roles, [name for name, _, _ in found])
+        self._chosen = set(choices)
+        held, held_by_others = self._held(), self._held_by_others()
+        for name, place, tensor in found:
+            values = real_view(tensor)
+            facts = _tensors.facts(
+                name,
+                values,
+                buffer=place.buffer,
+                persistent=place.attribute not in place.module._non_persistent_buffers_set,
+                held=id(tensor) in held,
+                held_by_another=id(tensor) in held_by_others,
+                choice=choices.get(name),
+            )
+            role = self._roles[name] = _native.sharing_of(facts, _native.Frozen[frozen])
+            self._places[name] = place
+            if role == Sharing.frozen:
+                self.frozen.append((name, _tensors.checksum(tensor)))
+            elif role != Sharing.local:
+                self.layout.append(_native.spec_of(facts, role))
+                self._shared[name] = values.shape, values.dtype
+                self._last_seen[name] = values
+        self.rates()
+        _living.add(self)
+        self.leave_to_other_optimizers()
+
+    def roles(self) -> dict[str, str]:
+        self.shared()
+        return {n: "local" if n in self.stand_ins else r.name for n, r in self._roles.items()}
+
+    def leave_to_other_optimizers(self) -> None:
+        """Each of a model's optimizers stops writing what only another one holds."""
+        for tensors in self._peers():
+            others = tensors._held_by_others() - tensors._held()
+            for name in tensors._shared:
+                place = tensors._places[name]
+                if id(place.get()) in others and name not in tensors.stand_ins:
+                    tensors._stand_in_for(name)
+
+    def shared(self) -> dict[str, torch.Tensor]:
+        """In the order of the layout."""
+        for name, (shape, dtype) in self._shared.items():
+            if name in self.stand_ins:
+                continue
+            place = self._places[name]
+            tensor = place.get()
+            values = None if tensor is None else real_view(tensor)
+            if values is not None and values.shape == shape and values.dtype == dtype:
+                self._last_seen[name] = values
+            elif place.buffer:
+                _log.warning("the buffer %r has changed its shape or type, and is now local", name)
+                self._stand_in_for(name)
+            else:
+                raise ArgumentError(
+                    f"the parameter {name!r} has been removed, or has changed its shape or type; "
+                    "make such changes before wrapping the optimizer"
+                )
+        return dict(self._last_seen)
+
+    def rates(self, stepped: bool = False) -> list[float | None]:
+        """The learning rate of each shared tensor that a step may have changed."""
+        names = {id(place.get()): name for name, place in self._places.items()}
+        rates: dict[str, float | None] = {
+            name: 0.0 if self._roles[name] == Sharing.lossless else None for name in self._shared
+        }
+        for group in self._inner.param_groups:
+            for parameter in group["params"]:
+                name = names.get(id(parameter))
+                if name is None or (name not in rates and name not in self._chosen):
+                    raise ArgumentError(self._refusal(name, parameter))
+                if stepped and name in rates and parameter.grad is not None:
+                    rates[name] = 1.0 if group.get("lr") is None else float(group["lr"])
+        return list(rates.values())
+
+    def reclaim(self) -> None:
+        """Takes back what had been left to another optimizer, and is now held by this one too."""
+        for name in self.held():
+            self.stand_ins.pop(name, None)
+
+    def held(self) -> dict[str, torch.Tensor]:
+        """The shared parameters that the optimizer holds."""
+        held = self._held()
+        tensors = {name: self._places[name].get() for name in self._shared}
+        return {name: t for name, t in tensors.items() if t is not None and id(t) in held}
+
+    def _refusal(self, name: str | None, parameter: torch.Tensor) -> str:
+        if name is None:
+            return (
+                f"inner has a parameter that model does not have, of shape {list(parameter.shape)}"
+                "; give a module that has all of them, and replace none after wrapping"
+            )
+        return (
+            f"inner now holds {name!r}, which was not shared when it was wrapped; pass "
+            f"roles={{{name!r}: 'compressed'}} to train it later"
+        )
+
+    def _stand_in_for(self, name: str) -> None:
+        shape, dtype = self._shared[name]
+        last = self._last_seen[name].detach()
+        fits = last.shape == shape and last.dtype == dtype
+        stand_in = last.to("cpu", copy=True) if fits else torch.zeros(shape, dtype=dtype)
+        self._last_seen[name], self.stand_ins[name] = stand_in, True
+
+    def _held(self) -> set[int]:
+        return {id(p) for group in self._inner.param_groups for p in group["params"]}
+
+    def _peers(self) -> list["ModelTensors"]:
+        return [tensors for tensors in list(_living) if tensors._group is self._group]
+
+    def _held_by_others(self) -> set[int]:
+        return set().union(*(other._held() for other in self._peers() if other is not self))

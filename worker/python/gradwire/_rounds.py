@@ -1,0 +1,286 @@
+"""One process's part in the rounds of a model: all that happens around the optimizer's step."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from gradwire import _native, _sgd, _tensors
+from gradwire._edits import Anchors, Edits
+from gradwire._model import ModelTensors
+from gradwire._weight_copies import Distances, WeightCopies
+from gradwire.group import Group
+
+_log = logging.getLogger("gradwire")
+
+
+class Rounds:
+    """`options` gives the settings of an exchange from the suffix of its name."""
+
+    def __init__(
+        self,
+        inner: torch.optim.Optimizer,
+        model: ModelTensors,
+        group: Group,
+        options: Callable[[str], _native.TrainingOptions],
+    ) -> None:
+        self.copies = WeightCopies(inner)
+        self.writes = 0  # The calls so far that may have changed the model.
+        self._inner, self._model, self._group, self._options = inner, model, group, options
+        self._lock = threading.Lock()
+        self._replica = _native.Replica(
+            group._native, model.layout, options(""), _sgd.facts(inner), model.frozen
+        )
+        self._in_lockstep = options("").local_steps == 1 and not self._replica.automatic
+        self._anchors, self._edits = Anchors(self._replica), Edits(self._replica)
+        self._distances: Distances | None = None
+        self._has_stepped = False
+        self._outdated_checkpoint = False
+        self.copies.find()
+        with self._holding(), self._slots() as slots:
+            self._replica.sync(slots)
+
+    @property
+    def round(self) -> int:
+        return self._replica.exchange.round
+
+    @property
+    def replaces_momentum(self) -> bool:
+        return self._replica.replaces_momentum
+
+    def plan(self) -> tuple[int, float, int, float, float] | None:
+        return self._replica.plan()
+
+    def begin_step(self, overflowed: bool | None) -> bool:
+        """Says whether the step is to be left out. Without a GradScaler, `overflowed` is None."""
+        with self._holding():
+            self._take_in_edits(whole=False)
+            # This rank must hear of another's overflow before its own optimizer has moved.
+            if overflowed is False and self._in_lockstep and self._group._native.awaits_all:
+                return self._replica.exchange.others_skip()
+            return bool(overflowed)
+
+    def step_fused(self, examples: int) -> bool:
+        """Leaves the step to the extension if that can take it, and says whether it did."""
+        if not (self._replica.fused and self._replica.steps_plainly(_sgd.facts(self._inner))):
+            return False
+        gradients = _sgd.plain_gradients(self._inner)
+        if gradients is None:
+            return False
+        views = [gradients.get(id(tensor)) for tensor in self._model.shared().values()]
+        # A scheduler that was given `inner` would otherwise warn that it has never stepped.
+        vars(self._inner)["_opt_called"] = True
+        with self._holding(), self._slots(stepped=True) as slots:
+            return self._replica.step_fused(slots, views, examples, torch.get_num_threads())
+
+    def end_step(self, examples: int, stepped: bool) -> None:
+        with self._holding():
+            if not stepped and self._in_lockstep and not self._replica.exchange.unfinished:
+                with self._overwriting() as slots:
+                    self._replica.exchange.skip(slots, "a gradient overflowed")
+                return
+            self.copies.find(after_step=stepped)
+            if self._replica.needs_model:
+                with self._slots(stepped) as slots:
+                    self._replica.after_step(slots, examples, torch.get_num_threads())
+            else:
+                self._replica.after_local_step(self._rates(stepped), examples)
+            self._step_distances(examples, stepped)
+
+    def sync(self) -> None:
+        with self._holding():
+            self._sync()
+
+    def await_turn(self, until_round: int) -> None:
+        with self._holding(), self._overwriting() as slots:
+            self._replica.exchange.await_turn(slots, until_round)
+
+    def finish(self) -> None:
+        threads = torch.get_num_threads()
+        with self._holding():
+            self._take_in_edits(whole=True)
+            with self._slots() as slots, ThreadPoolExecutor(1) as background:
+                if self._distances is None:
+                    self._replica.finish(slots, threads)
+                else:
+                    # Together, because a rank that still trains waits for this one in both.
+                    with self._distances.slots() as distances:
+                        other = background.submit(
+                            self._distances.replica.finish, distances, threads
+                        )
+                        self._replica.finish(slots, threads)
+                        other.result()
+                self._edits.offsets.clear()
+
+    def residuals(self) -> dict[str, torch.Tensor]:
+        with self._holding():
+            return {
+                name: _tensors.residual(self._replica.exchange.residual(place), tensor.shape)
+                for place, (name, tensor) in enumerate(self._model.shared().items())
+            }
+
+    def save(self) -> dict[str, Any]:
+        """It holds what the model has beyond its anchor, because wrapping overwrites a model."""
+        with self._lock:
+            tensors = self._own_tensors()
+            # Without steps, the model of an unfinished round has nothing that its push lacks.
+            pushed = self._replica.exchange.unfinished and self._replica.steps_since_round == 0
+            saved = {
+                "gradwire": _tensors.saved_state(self._replica),
+                "rank": self._group.rank,
+                "model": {
+                    place: tensor.detach().to("cpu", copy=True)
+                    for place, tensor in tensors.items()
+                    if not (pushed or self._anchors.matches(place, tensor))
+                },
+                "offsets": {p: o.to("cpu", copy=True) for p, o in self._edits.offsets.items()},
+                "copies": dict(self.copies.kinds),
+            }
+            if self._distances is not None:
+                state = _tensors.saved_state(self._distances.replica)
+                saved["distances"] = (self._distances.names, state)
+            return saved
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """Follows the loading of the optimizer's own state."""
+        if not saved:
+            _log.warning("the state has no part of gradwire's, so the job's weights stay in use")
+            return
+        with self._holding():
+            unchanged = self._is_present_state(saved["gradwire"])
+            if not unchanged:
+                _tensors.load_state(self._replica, saved["gradwire"])
+            tensors = self._own_tensors()
+            for place, tensor in tensors.items() if "model" in saved else ():
+                values = saved["model"].get(place)
+                _tensors.overwrite(
+                    tensor, self._anchors.like(place, tensor) if values is None else values
+                )
+            offsets = saved.get("offsets", {}) if saved.get("rank") == self._group.rank else {}
+            self._edits.offsets = {
+                p: o.to(tensors[p].device, copy=True) for p, o in offsets.items()
+            }
+            self.copies.kinds = dict(saved.get("copies", {}))
+            self.copies.find()
+            if unchanged:
+                return
+            self._distances = None
+            if "distances" in saved:
+                self._distances = self._make_distances(saved["distances"][0])
+                _tensors.load_state(self._distances.replica, saved["distances"][1])
+            saved_round, self._has_stepped = self.round, True
+            self._sync(after_edits="model" in saved and self._replica.steps_since_round == 0)
+            self._outdated_checkpoint |= self.round != saved_round
+
+    def _is_present_state(self, state: object) -> bool:
+        """Accelerate loads an optimizer's own state into it, which must change nothing."""
+        return (
+            isinstance(state, torch.Tensor)
+            and not self._has_stepped
+            and torch.equal(state.cpu(), _tensors.saved_state(self._replica))
+        )
+
+    def _sync(self, after_edits: bool | None = None) -> None:
+        with self._overwriting(after_edits) as slots:
+            self._replica.sync(slots)
+            if self._distances is not None:
+                with self._distances.slots() as distances:
+                    self._distances.replica.sync(distances)
+
+    def _holding(self) -> contextlib.AbstractContextManager[None]:
+        return self._group._holding(self._lock)
+
+    def _at_anchor(self) -> bool:
+        """Whether only other code can have changed the model since its last round."""
+        return self._replica.steps_since_round == 0 and not self._replica.exchange.unfinished
+
+    def _own_tensors(self) -> dict[int, torch.Tensor]:
+        named = enumerate(self._model.shared().items())
+        return {p: tensor for p, (name, tensor) in named if name not in self._model.stand_ins}
+
+    def _parameters(self) -> dict[int, torch.Tensor]:
+        layout = self._model.layout
+        return {p: tensor for p, tensor in self._own_tensors().items() if layout[p].compressed}
+
+    def _take_in_edits(self, whole: bool) -> None:
+        if not self._has_stepped:
+            self._edits.offsets.clear()
+            self.writes += 1
+            self._align_stand_ins()
+            with _tensors.slots(self._model.shared()) as slots:
+                self._replica.before_first_step(slots)
+            self._has_stepped = True
+        if self._outdated_checkpoint and self._at_anchor():
+            # The checkpoint's model may have been loaded since, and must not turn the job back.
+            self.writes += 1
+            self._edits.offsets.clear()
+            for place, tensor in self._parameters().items():
+                _tensors.overwrite(tensor, self._anchors.like(place, tensor))
+        self._outdated_checkpoint = False
+        if self._replica.hides_residual and not self._replica.fused and self._at_anchor():
+            self._edits.note(self._parameters(), whole)
+
+    def _align_stand_ins(self) -> None:
+        """A stand-in that differed from its anchor would be shared as a change."""
+        for place, (name, tensor) in enumerate(self._model.shared().items()):
+            if self._model.stand_ins.get(name):
+                tensor.copy_(self._anchors.like(place, tensor))
+                self._model.stand_ins[name] = False
+
+    def _rates(self, stepped: bool) -> list[float | None]:
+        rates = self._model.rates(stepped)
+        # What an edit has left in the residual must go on being sent.
+        for place in self._edits.offsets:
+            rates[place] = rates[place] or 0.0
+        return rates
+
+    @contextlib.contextmanager
+    def _slots(self, stepped: bool = False) -> Iterator["list[_native.Slot]"]:
+        tensors = self._model.shared()
+        if self.writes and any(self._model.stand_ins.values()):
+            self._align_stand_ins()
+        self.writes += 1
+        with (
+            self.copies.as_distances(),
+            self._edits.hidden(list(tensors.values())),
+            _tensors.slots(tensors, self._rates(stepped)) as slots,
+        ):
+            yield slots
+
+    @contextlib.contextmanager
+    def _overwriting(self, after_edits: bool | None = None) -> Iterator["list[_native.Slot]"]:
+        """For a call that shares nothing, and must not undo an edit."""
+        with contextlib.ExitStack() as stack:
+            if self._at_anchor() if after_edits is None else after_edits:
+                if self._replica.hides_residual and self._has_stepped:
+                    self._edits.note(self._parameters(), whole=True)
+                else:
+                    stack.enter_context(self._edits.kept(self._parameters()))
+            yield stack.enter_context(self._slots())
+
+    def _make_distances(self, names: list[str]) -> Distances:
+        held = self._model.held()
+        parameters = {name: held[name] for name in names}
+        return Distances(self.copies, parameters, self._group._native, self._options(".state"))
+
+    def _step_distances(self, examples: int, stepped: bool) -> None:
+        # Where a round may leave ranks out, the two exchanges could choose different ones.
+        if "sequence" not in self.copies.kinds.values() or not self._group._native.awaits_all:
+            return
+        if self._distances is None:
+            distances = self._make_distances(list(self._model.held()))
+            with self.copies.as_distances():
+                distances.join()
+            self._distances = distances
+        by_name = dict(zip(self._model.shared(), self._model.rates(stepped), strict=True))
+        replica, rates = self._distances.replica, self._distances.rates(by_name)
+        if not replica.needs_model:
+            replica.after_local_step(rates, examples)
+            return
+        self.writes += 1
+        with self.copies.as_distances(), self._distances.slots(rates) as slots:
+            replica.after_step(slots, examples, torch.get_num_threads())

@@ -1,0 +1,113 @@
+"""The processes of one cluster as one rank of a job. They hold equal models, as under DDP."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from gradwire import _tensors
+from gradwire._model import ModelTensors
+from gradwire._rounds import Rounds
+from gradwire._weight_copies import WeightCopies
+from gradwire.errors import Error
+
+T = TypeVar("T")
+
+
+class SiteRounds:
+    """The first process runs the rounds, and hands the others whatever those change.
+
+    All processes must make the same calls, except for `save`, `plan` and `residuals`.
+    """
+
+    def __init__(
+        self,
+        site: dist.ProcessGroup,
+        inner: torch.optim.Optimizer,
+        model: ModelTensors,
+        make_rounds: Callable[[], Rounds],
+    ) -> None:
+        self.round = 0
+        self._site, self._model = site, model
+        self._speaker = dist.get_global_rank(site, 0)
+        self._rounds: Rounds | None = None
+        self._copies = WeightCopies(inner)
+        self._writes = 0
+
+        def start() -> bool:
+            self._rounds = make_rounds()
+            return self._rounds.replaces_momentum
+
+        self.replaces_momentum = self._speak(start)
+
+    def plan(self) -> tuple[int, float, int, float, float] | None:
+        return None if self._rounds is None else self._rounds.plan()
+
+    def begin_step(self, overflowed: bool | None) -> bool:
+        return self._run(lambda rounds: rounds.begin_step(overflowed))
+
+    def step_fused(self, examples: int) -> bool:
+        return False
+
+    def end_step(self, examples: int, stepped: bool) -> None:
+        self._run(lambda rounds: rounds.end_step(examples * self._site.size(), stepped))
+
+    def sync(self) -> None:
+        self._run(Rounds.sync)
+
+    def await_turn(self, until_round: int) -> None:
+        self._run(lambda rounds: rounds.await_turn(until_round))
+
+    def finish(self) -> None:
+        self._run(Rounds.finish)
+
+    def residuals(self) -> dict[str, torch.Tensor]:
+        return {} if self._rounds is None else self._rounds.residuals()
+
+    def save(self) -> dict[str, Any]:
+        return {} if self._rounds is None else self._rounds.save()
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self._run(lambda rounds: rounds.load(saved), writes=True)
+
+    def _run(self, call: Callable[[Rounds], T], writes: bool = False) -> T:
+        def on_rounds() -> T:
+            assert self._rounds is not None
+            self._rounds.writes += writes
+            return call(self._rounds)
+
+        return self._speak(on_rounds)
+
+    def _speak(self, call: Callable[[], T]) -> T:
+        news: list[Any] = [None] * 3
+        error = None
+        if self._site.rank() == 0:
+            try:
+                news[0] = call()
+            except BaseException as raised:
+                error, news[1] = raised, str(raised) or type(raised).__name__
+            if rounds := self._rounds:
+                news[2] = rounds.round, rounds.writes, rounds.copies.kinds
+        dist.broadcast_object_list(news, self._speaker, group=self._site)
+        if news[2] is not None:
+            self.round, writes, self._copies.kinds = news[2]
+            if writes != self._writes:
+                self._writes = writes
+                self._hand_out()
+        if error is not None:
+            raise error
+        if news[1] is not None:
+            raise Error(f"process {self._speaker}, which speaks for this site, failed: {news[1]}")
+        result: T = news[0]
+        return result
+
+    def _hand_out(self) -> None:
+        shared = self._model.shared()
+        tensors = [tensor for name, tensor in shared.items() if name not in self._model.stand_ins]
+        for copies in self._copies.of("master", "sequence").values():
+            tensors += copies.values()
+        for tensor in tensors:
+            values = tensor.detach().contiguous()
+            dist.broadcast(values, self._speaker, group=self._site)
+            _tensors.overwrite(tensor, values)
