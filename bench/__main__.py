@@ -9,7 +9,8 @@ from tests.support.cluster import Cluster
 
 BENCHMARKS = (
     *("link", "link_sgd", "recipe", "codec", "tensors", "train", "chaos", "scale", "sizes"),
-    *("large", "finetune", "replay", "sinkhorn", "neighbors", "paper", "start", "release"),
+    *("large", "finetune", "lora", "replay", "sinkhorn", "neighbors", "paper", "start"),
+    "release",
 )
 
 

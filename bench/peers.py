@@ -6,6 +6,8 @@ import sys
 
 from bench.report import BUILD
 
+FRAMEWORKS = ("transformers", "accelerate", "peft", "lightning")
+
 
 def python_with(*packages):
     """A Python that has the toolchain's packages and these. This process can import them too."""

@@ -205,6 +205,18 @@ class Cluster:
         return [self.worker(server, rank, **options) for rank in range(count)]
 
 
+def site_program(server, rank, ranks, python, module, *arguments, address=None):
+    """Starts a module as a site would, with no launcher."""
+    env = {
+        "GRADWIRE_SERVER": address or server.address,
+        "GRADWIRE_RANK": str(rank),
+        "GRADWIRE_WORLD_SIZE": str(ranks),
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parents[2])]),
+    }
+    return server.cluster.spawn([python, "-m", module, *arguments], env)
+
+
 def torchrun(server, ranks, *arguments, python=sys.executable):
     """Starts ranks that find the server, and each other, on loopback."""
     command = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
