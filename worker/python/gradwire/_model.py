@@ -10,9 +10,8 @@ import torch
 
 from gradwire import _native, _tensors
 from gradwire._arguments import instance
+from gradwire._native import Sharing
 from gradwire.errors import ArgumentError
-
-Sharing = _native.Sharing
 
 _log = logging.getLogger("gradwire")
 _living: "weakref.WeakSet[ModelTensors]" = weakref.WeakSet()
@@ -43,7 +42,7 @@ def real_view(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _choices(roles: Mapping[str, str], names: list[str]) -> dict[str, Sharing]:
-    choices = {}
+    choices: dict[str, Sharing] = {}
     for pattern, role in roles.items():
         if role not in Sharing.__members__:
             raise ArgumentError(f"a role must be one of {list(Sharing.__members__)}, not {role!r}")
