@@ -134,13 +134,17 @@ def test_the_python_examples_in_the_docs_run(server, tmp_path):
     script.write_text(
         textwrap.dedent(f"""
             import os, torch
+            from unittest import mock
             os.chdir({str(tmp_path)!r})
             torch.distributed.init_process_group("gloo")
             for code in {examples!r}:
                 model = torch.nn.Linear(4, 2)
                 batches = [(torch.randn(8, 4), torch.randn(8, 2)) for _ in range(4)]
                 given = dict(model=model, batches=batches, loss_fn=torch.nn.MSELoss(), torch=torch)
-                exec(code, given)
+                # Both processes are one site, where an example has sites.
+                one_site = dict(GRADWIRE_RANK="0", GRADWIRE_WORLD_SIZE="1")
+                with mock.patch.dict(os.environ, one_site if "site=" in code else {{}}):
+                    exec(code, given)
                 if "group" in given and given["group"] is not None:
                     sent = given["group"].stats()
                     assert any(sent[f"{{kind}}_bits_up"] for kind in {KINDS_OF_WORK!r})
