@@ -161,16 +161,29 @@ def test_a_timeout_leaves_no_scale_behind(shared_server):
         assert not hasattr(program.optimizers[0], "grad_scale")
 
 
-def test_small_float16_gradients_are_not_lost_in_unscaling(on_ranks):
-    def work(group, fused):
-        model = torch.nn.ParameterList([torch.zeros(4, dtype=torch.float16)])
-        sgd = torch.optim.SGD(model.parameters(), 1e6, fused=fused)
-        optimizer = DistributedOptimizer(sgd, model, group, Dense())
-        scaler = torch.amp.GradScaler("cpu")
+@pytest.mark.parametrize("fused", [False, True])
+def test_small_float16_gradients_are_not_lost_in_unscaling(group, fused):
+    model = torch.nn.ParameterList([torch.zeros(4, dtype=torch.float16)])
+    sgd = torch.optim.SGD(model.parameters(), 1e6, momentum=0.5, fused=fused)
+    optimizer = DistributedOptimizer(sgd, model, group, Dense())
+    scaler = torch.amp.GradScaler("cpu")
+    for _ in range(2):
+        optimizer.zero_grad()
         scaler.scale(model[0].float().sum() * 1e-9).backward()
         scaler.step(optimizer)
-        return model[0][0].item()
+        scaler.update()
+    assert_close(model[0].detach(), torch.full([4], -2.5e-3).half())
 
-    assert on_ranks(1, lambda group: work(group, True)) == [pytest.approx(-1e-3, rel=0.01)]
-    with pytest.raises(gradwire.ArgumentError, match="float16 gradients cannot be unscaled"):
-        on_ranks(1, lambda group: work(group, False))
+
+@pytest.mark.parametrize("program", [programs.Teacher, programs.Clamped, programs.TwoOptimizers])
+def test_under_auto_a_program_with_adamw_learns_and_its_teacher_follows(on_ranks, program):
+    def run(wrap):
+        trained = program(wrap, lambda p: torch.optim.AdamW(p, 0.003)).train(range(200)).finish()
+        return as_vector(trained.weights())
+
+    start, expected = as_vector(program(plain).weights()), run(plain)
+    first, second = on_ranks(
+        2, lambda group: run(through(group, recipe=Auto(ratio=1), local_steps=2))
+    )
+    assert torch.equal(first, second)
+    assert (first - expected).norm() < 0.3 * (start - expected).norm()

@@ -2,6 +2,7 @@
 
 import fnmatch
 import logging
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from gradwire.errors import ArgumentError
 
 _log = logging.getLogger("gradwire")
 _living: "weakref.WeakSet[ModelTensors]" = weakref.WeakSet()
+_living_lock = threading.Lock()
 
 
 class _Place(NamedTuple):
@@ -25,8 +27,7 @@ class _Place(NamedTuple):
     buffer: bool
 
     def get(self) -> torch.Tensor | None:
-        tensors = self.module._buffers if self.buffer else self.module._parameters
-        return tensors.get(self.attribute)
+        return getattr(self.module, self.attribute, None)
 
 
 def _places(model: torch.nn.Module) -> Iterator[tuple[str, _Place, torch.Tensor]]:
@@ -84,6 +85,10 @@ class ModelTensors:
         self._chosen = set(choices)
         held, held_by_others = self._held(), self._held_by_others()
         for name, place, tensor in found:
+            if hasattr(tensor, "device_mesh"):
+                raise ArgumentError(
+                    f"{name} is sharded, which gradwire does not support; train the site under DDP"
+                )
             values = real_view(tensor)
             facts = _tensors.facts(
                 name,
@@ -103,7 +108,8 @@ class ModelTensors:
                 self._shared[name] = values.shape, values.dtype
                 self._last_seen[name] = values
         self.rates()
-        _living.add(self)
+        with _living_lock:
+            _living.add(self)
         self.leave_to_other_optimizers()
 
     def roles(self) -> dict[str, str]:
@@ -187,7 +193,8 @@ class ModelTensors:
         return {id(p) for group in self._inner.param_groups for p in group["params"]}
 
     def _peers(self) -> list["ModelTensors"]:
-        return [tensors for tensors in list(_living) if tensors._group is self._group]
+        with _living_lock:
+            return [tensors for tensors in _living if tensors._group is self._group]
 
     def _held_by_others(self) -> set[int]:
         return set().union(*(other._held() for other in self._peers() if other is not self))

@@ -5,27 +5,43 @@ from collections.abc import Iterator
 
 import torch
 
-from gradwire.errors import ArgumentError
+
+@contextlib.contextmanager
+def unscaled(inner: torch.optim.Optimizer, scale: torch.Tensor | None) -> Iterator[bool]:
+    """Within the block, `inner` sees the gradients divided by `scale`.
+
+    It says whether float16 parameters have been replaced by float32 ones for that.
+    """
+    widened = False
+    if scale is None:
+        yield widened
+        return
+    with contextlib.ExitStack() as stack:
+        for group in inner.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                # In float16, small gradients would become 0.
+                if parameter.grad.dtype == torch.float16:
+                    stack.enter_context(_in_float32(inner, parameter))
+                    widened = True
+                parameter.grad.detach().div_(float(scale))
+        yield widened
 
 
 @contextlib.contextmanager
-def unscaled(inner: torch.optim.Optimizer, scale: torch.Tensor | None) -> Iterator[None]:
-    """Within the block, a step of `inner` sees the gradients divided by `scale`."""
-    parameters = [] if scale is None else [p for g in inner.param_groups for p in g["params"]]
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    if scale is None or all(gradient.dtype != torch.float16 for gradient in gradients):
-        for gradient in gradients:
-            gradient.detach().div_(float(scale or 1))
-        yield
-        return
-    # Small gradients would become 0 in float16, so the optimizer must divide as it steps.
-    if not getattr(inner, "_step_supports_amp_scaling", False):
-        raise ArgumentError(
-            "float16 gradients cannot be unscaled; keep the parameters in float32 and use "
-            "autocast, or give the optimizer fused=True"
-        )
-    vars(inner).update(grad_scale=scale, found_inf=torch.zeros_like(scale))
+def _in_float32(inner: torch.optim.Optimizer, parameter: torch.Tensor) -> Iterator[None]:
+    values, gradient = parameter.data, parameter.grad
+    assert gradient is not None
+    parameter.grad, parameter.data = None, values.float()
+    parameter.grad = gradient.float()
+    state = inner.state.get(parameter, {})
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and value.dtype == torch.float16:
+            state[key] = value.float()
     try:
         yield
     finally:
-        del vars(inner)["grad_scale"], vars(inner)["found_inf"]
+        values.copy_(parameter.data)
+        parameter.grad, parameter.data = None, values
+        parameter.grad = gradient

@@ -249,8 +249,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         stepped = not self._rounds.begin_step(None if found_inf is None else bool(found_inf))
         if stepped:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(_scaler.unscaled(self.inner, vars(self).get("grad_scale")))
-                if closure is None and self._rounds.step_fused(examples):
+                widened = stack.enter_context(
+                    _scaler.unscaled(self.inner, vars(self).get("grad_scale"))
+                )
+                if closure is None and not widened and self._rounds.step_fused(examples):
                     return None
                 if self._rounds.replaces_momentum:
                     stack.enter_context(_sgd.without_momentum(self.inner))
