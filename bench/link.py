@@ -10,8 +10,8 @@ CONTEST = Contest(
     name="link",
     task="transformer",
     goal="a held-out loss of",
-    target=1.9,
-    step_seconds=0.02,
+    target=2.0,
+    step_seconds=0.025,
     lengths=[64 * n for n in (4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20, 24, 28)],
     tuning_length=384,
     methods={
@@ -27,14 +27,14 @@ CONTEST = Contest(
         ),
     },
     rates=[0.001, 0.002, 0.003, 0.004, 0.006, 0.008, 0.012, 0.016],
-    first_rate=0.006,
+    first_rate=0.004,
 )
 
 
 def cost_of_network(cluster):
-    """2 million parameters under AdamW, 480 steps of 40 ms, on 10 Mbit/s with 80 ms."""
+    """Two workers, 2 million parameters, AdamW, 480 steps of 40 ms, on 10 Mbit/s with 80 ms."""
     run = {"task": "2M", "steps": 480, "rate": 0.001, "step_seconds": 0.04}
-    with Site(cluster, 0.08) as site:
+    with Site(cluster, 0.08, workers=2) as site:
         pairs = [
             [site.train(10, kind=kind, seed=seed, **run) for kind in ("gradwire", "alone")]
             for seed in link_race.SEEDS

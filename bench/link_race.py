@@ -122,6 +122,15 @@ class Race:
         network = 8 * entry.bytes / (1e6 * link[0]) + rounds * link[1] / 1000
         return max(compute, network) if entry.options.get("delay") else compute + network
 
+    def estimate(self, entry, link):
+        """From two short runs, for a method whose rounds are close together; else 0."""
+        period = entry.options.get("period", 1)
+        if period > 8 or entry.options["kind"] == "alone":
+            return 0
+        unit = max(4, period)
+        first, second = (self.train(link, entry.options, n * unit).seconds for n in (1, 3))
+        return first + (second - first) * (entry.steps - unit) / (2 * unit)
+
     def time_seeds(self, link, options, steps, label=""):
         """The median time of the shortest runs whose mean score reaches the target."""
         for length in self.contest.lengths[self.contest.lengths.index(steps) :]:
@@ -138,13 +147,19 @@ class Race:
         entries = sorted(entries, key=lambda entry: self.least_seconds(entry, link))
         if (least := self.least_seconds(entries[0], link)) > HOPELESS * ours:
             return Time(least, f"over {least:.0f}")
-        best, best_seconds = None, math.inf
+        best, best_seconds, timed = None, math.inf, False
         for entry in entries:
-            if self.least_seconds(entry, link) < best_seconds:
+            if self.least_seconds(entry, link) >= best_seconds:
+                break
+            seconds = self.estimate(entry, link)
+            whole = seconds <= HOPELESS * ours
+            if whole:
                 seconds = self.train(link, entry.options, entry.steps).seconds
-                if seconds < best_seconds:
-                    best, best_seconds = entry, seconds
+            if seconds < best_seconds:
+                best, best_seconds, timed = entry, seconds, whole
         label = "".join(f", {name} {value}" for name, value in best.variant.items())
+        if not timed:
+            return Time(best_seconds, f"about {best_seconds:.0f} ({best.steps} steps{label})")
         return self.time_seeds(link, best.options, best.steps, label)
 
     def time_ours(self):

@@ -20,7 +20,7 @@ from bench.network import SERVER, WORKERS, interface_bytes
 from bench.tasks import CLOTHES, SMALL, Clothes, Trainer
 
 TASKS = {
-    "transformer": dataclasses.replace(SMALL, batch=8),
+    "transformer": dataclasses.replace(SMALL, batch=4),
     "mlp": CLOTHES,
     "wide": Clothes((1024, 1024), batch=64),
     "2M": Clothes((1088, 1088), batch=16, adamw=True),
@@ -55,15 +55,15 @@ class Run:
     def gradwire(self, density=None, **options):
         trainer = self.trainer
         options |= {"compressor": gradwire.STC(density)} if density else {"recipe": gradwire.Auto()}
-        with gradwire.connect(
-            f"{SERVER}:7070", f"{self.number}", self.rank, trainer.workers
-        ) as group:
-            trainer.optimizer = gradwire.DistributedOptimizer(
-                trainer.optimizer, trainer.model, group, **options
-            )
-            yield
-            # `release` runs this with a release that has no finish.
-            getattr(trainer.optimizer, "finish", trainer.optimizer.sync)()
+        group = self.afterwards.enter_context(
+            gradwire.connect(f"{SERVER}:7070", f"{self.number}", self.rank, trainer.workers)
+        )
+        trainer.optimizer = gradwire.DistributedOptimizer(
+            trainer.optimizer, trainer.model, group, **options
+        )
+        yield
+        # `release` runs this with a release that has no finish.
+        getattr(trainer.optimizer, "finish", trainer.optimizer.sync)()
 
     @contextlib.contextmanager
     def gloo(self):

@@ -120,6 +120,6 @@ class Trainer:
 
 
 SMALL = Language(texts.bible, width=64, layers=2, context=48, steps=1024)
-LARGE = Language(texts.bible, width=256, layers=4, context=48, steps=512)
+LARGE = Language(texts.bible, width=256, layers=4, context=48, steps=512, batch=8)
 HELD_ASIDE = Language(texts.dictionary, width=96, layers=3, context=64, steps=512, batch=8)
 CLOTHES = Clothes()
