@@ -22,8 +22,12 @@ CONTEST = Contest(
         "local SGD": Method("local", [{"period": period} for period in (16, 4, 8, 32, 64, 128)]),
         "Streaming DiLoCo": Method(
             "diloco",
-            [{"period": period} for period in (16, 8, 32, 64, 128)],
-            {"outer": [(1, 0.3), (0.7, 0.6), (0.7, 0.9)], "delay": [0.25, 0]},
+            [
+                {"period": period, "delay": delay}
+                for period in (16, 8, 32, 64, 128)
+                for delay in (0, 0.25)
+            ],
+            {"outer": [(1, 0.3), (0.7, 0.6), (0.7, 0.9)]},
         ),
     },
     rates=[0.001, 0.002, 0.003, 0.004, 0.006, 0.008, 0.012, 0.016],

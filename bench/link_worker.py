@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import importlib
 import json
+import logging
 import math
 import sys
 import time
@@ -167,6 +168,7 @@ def run(rank, afterwards, number, workers, task, steps, seed, rate, step_seconds
     )
     if kind == "diloco":
         importlib.import_module("torchft")
+        logging.getLogger("torchft").setLevel(logging.ERROR)  # It warns that there is no NCCL.
     print("ready", flush=True)
     sys.stdin.readline()
     start, (sent_before, _) = time.perf_counter(), interface_bytes()
