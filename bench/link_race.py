@@ -183,6 +183,7 @@ def plot(contest, times):
         bars = axis.barh(names, [min(cell.seconds, 0.75 * limit) for cell in cells], color=colours)
         axis.bar_label(bars, [cell.text.split(" (")[0] for cell in cells], padding=2)
         axis.set(title=describe(LINKS[column]), xlim=(0, limit))
+        axis.spines[["top", "right"]].set_visible(False)
     figure.supxlabel(f"seconds from connecting to {contest.goal} {contest.target}", size="medium")
     save_figure(figure, f"{contest.name}.png")
 
