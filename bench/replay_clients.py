@@ -56,8 +56,8 @@ def reverb_calls(address, case):
     dataset = reverb.TrajectoryDataset(
         address,
         case,
-        {name: tf.TensorShape(array.shape[1:]) for name, array in batch.items()},
-        {name: tf.as_dtype(array.dtype) for name, array in batch.items()},
+        dtypes={name: tf.as_dtype(array.dtype) for name, array in batch.items()},
+        shapes={name: tf.TensorShape(array.shape[1:]) for name, array in batch.items()},
         max_in_flight_samples_per_worker=3 * count,
     )
     batches = dataset.batch(count).as_numpy_iterator()
@@ -102,7 +102,7 @@ def main(system, address):
     processes = multiprocessing.get_context("fork")
     rates = {}
     for case, clients in itertools.product(CASES, (1, 8)):
-        shared = processes.Barrier(clients, timeout=300), processes.SimpleQueue()
+        shared = processes.Barrier(clients, timeout=300), processes.Queue()
         running = [
             processes.Process(target=client_main, args=(system, address, case, *shared))
             for _ in range(clients)
@@ -110,7 +110,7 @@ def main(system, address):
         for process in running:
             process.start()
         for _ in range(2 * clients):
-            call, rate = shared[1].get()
+            call, rate = shared[1].get(timeout=120)
             key = f"{case} {call} {clients}"
             rates[key] = rates.get(key, 0) + rate
         for process in running:
