@@ -133,7 +133,7 @@ def test_workers_with_one_process_id_can_save_to_one_path(cluster, server, tmp_p
 def test_sigterm_ends_the_server_within_5_seconds_and_every_waiting_client_is_told(cluster, server):
     workers = cluster.workers(server, 2, world_size=3, timeout=4)
     wait_until(lambda: server.metric("gradwire_codec_duration_seconds_count") == 2)
-    assert "awaiting rank 2" in server.page("/")
+    wait_until(lambda: "awaiting rank 2" in server.page("/"))
     server.process.signal(signal.SIGTERM)
     server.process.succeeds(seconds=5)
     for worker in workers:
