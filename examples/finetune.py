@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=48)
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--lr", type=float, default=2e-4)
+    parser.add_argument("--seed", type=int, default=0, help="of the order of the training text")
     parser.add_argument("--text", type=Path)
     parser.add_argument("--job", help="a job of the same name is continued")
     flags = parser.parse_args()
@@ -67,7 +68,9 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
     with gradwire.connect(job=flags.job or f"finetune-{flags.method}", timeout=600) as group:
         held_out = rows[:HELD_OUT].chunk(group.world_size)[group.rank]
-        own = rows[HELD_OUT + group.rank :: group.world_size]
+        generator = torch.Generator().manual_seed(flags.seed)
+        order = HELD_OUT + torch.randperm(len(rows) - HELD_OUT, generator=generator)
+        own = rows[order[group.rank :: group.world_size]]
         loss_before = group.all_reduce(mean_loss(model, held_out)).item()
 
         optimizer: torch.optim.Optimizer = torch.optim.AdamW(
