@@ -40,5 +40,5 @@ foreach(source IN LISTS message_sources)
 endforeach()
 set_source_files_properties(${message_sources} PROPERTIES HEADER_FILE_ONLY ON)
 
-gradwire_library(gradwire_proto convert.cc policy.cc)
+gradwire_library(gradwire_proto convert.cc piece.cc policy.cc)
 target_link_libraries(gradwire_proto PUBLIC gradwire_common gradwire_schema)

@@ -156,7 +156,10 @@ absl::Status Update::Check(double limit, int threads) const {
   if (bounded && std::fabs(scale) <= FLT_MAX && PeakOf({values}, threads) <= room) {
     return absl::OkStatus();
   }
-  const double peak = PeakOf(*this, threads);
+  return CheckPeak(PeakOf(*this, threads), limit);
+}
+
+absl::Status CheckPeak(double peak, double limit) {
   if (!std::isfinite(peak)) return Invalid("a value is not finite");
   if (peak > limit) return Invalid("a value of magnitude ", peak, " is over the limit of ", limit);
   return absl::OkStatus();

@@ -61,4 +61,7 @@ struct Update {
   absl::Status Check(double limit, int threads = 1) const;
 };
 
+// Update::Check, given the largest magnitude.
+absl::Status CheckPeak(double peak, double limit);
+
 }  // namespace gradwire

@@ -28,6 +28,14 @@ std::vector<float> StateVector(std::string_view bytes) {
 
 }  // namespace
 
+std::vector<uint32_t> ChangedEntries(TensorView before, TensorView after) {
+  std::vector<uint32_t> changed;
+  for (uint32_t i = 0; i < before.size; ++i) {
+    if (before.Slice(i, 1).bytes() != after.Slice(i, 1).bytes()) changed.push_back(i);
+  }
+  return changed;
+}
+
 CompressorState::CompressorState(const Layout& layout, const Compressor& compressor)
     : momentum(layout.size()) {
   for (const TensorSpec& spec : layout) feedback.emplace_back(compressor, spec.size());
@@ -45,8 +53,7 @@ std::vector<std::string_view> CompressorState::Parts() const {
 void CompressorState::ClearWhereChanged(size_t tensor, TensorView before, TensorView after) {
   const std::span<const float> kept = feedback[tensor].residual();
   std::vector<float> residual(kept.begin(), kept.end());
-  for (size_t i = 0; i < before.size; ++i) {
-    if (before.Slice(i, 1).bytes() == after.Slice(i, 1).bytes()) continue;
+  for (const uint32_t i : ChangedEntries(before, after)) {
     if (!residual.empty()) residual[i] = 0;
     if (!momentum[tensor].empty()) momentum[tensor][i] = 0;
   }

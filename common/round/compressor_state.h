@@ -28,4 +28,7 @@ struct CompressorState {
   std::vector<std::vector<float>> momentum;
 };
 
+// The indices at which two tensors of one size and type have other bits.
+std::vector<uint32_t> ChangedEntries(TensorView before, TensorView after);
+
 }  // namespace gradwire

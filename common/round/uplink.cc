@@ -11,6 +11,20 @@
 
 namespace gradwire {
 
+absl::Status CheckRate(double rate) {
+  if (rate >= 0 && rate <= kMaxUpdateMagnitude) return absl::OkStatus();
+  return Invalid("the rate must be finite and not negative, not ", rate);
+}
+
+absl::Status InTensor(const TensorSpec& tensor, const absl::Status& status) {
+  return status.ok() ? status : InContext("tensor " + Quote(tensor.name), status);
+}
+
+double ClipFactor(const Compressor& compressor, int world_size, double squared_norm) {
+  const double limit = compressor.clip_norm / std::sqrt(world_size);
+  return squared_norm > limit * limit ? limit / std::sqrt(squared_norm) : 1;
+}
+
 CompressedTensor CompressBuffer(const Update& update) {
   Tensor values(update.size(), HeldAs(update.values.dtype));
   update.CopyTo(values.mutable_view());
@@ -40,16 +54,14 @@ absl::Status Uplink::Check(std::span<const TensorUpdate> updates, int threads) c
     if (!update) continue;
     const TensorSpec& spec = layout_[i];
     ABSL_RETURN_IF_ERROR(CheckFits(spec, update->values));
-    const absl::Status status =
-        rate >= 0 && rate <= kMaxUpdateMagnitude
-            ? (ChecksItself(i) ? absl::OkStatus() : update->Check(max_magnitude_, threads))
-            : Invalid("the rate must be finite and not negative, not ", rate);
-    if (!status.ok()) return InContext(absl::StrCat("tensor ", Quote(spec.name)), status);
+    ABSL_RETURN_IF_ERROR(InTensor(spec, CheckRate(rate)));
+    if (!ChecksItself(i))
+      ABSL_RETURN_IF_ERROR(InTensor(spec, update->Check(max_magnitude_, threads)));
   }
   return absl::OkStatus();
 }
 
-double Uplink::ClipFactor(std::span<const TensorUpdate> updates) const {
+double Uplink::ClipFactorOf(std::span<const TensorUpdate> updates) const {
   if (compressor_.clip_norm == 0) return 1;
   double squared_norm = 0;
   for (size_t i = 0; i < updates.size(); ++i) {
@@ -58,8 +70,7 @@ double Uplink::ClipFactor(std::span<const TensorUpdate> updates) const {
       squared_norm += update->SquaredNorm() / (rate * rate);
     }
   }
-  const double limit = compressor_.clip_norm / std::sqrt(world_size_);
-  return squared_norm > limit * limit ? limit / std::sqrt(squared_norm) : 1;
+  return ClipFactor(compressor_, world_size_, squared_norm);
 }
 
 CompressedTensor Uplink::CompressParameter(size_t tensor, Update update,
@@ -87,7 +98,7 @@ CompressedTensor Uplink::CompressParameter(size_t tensor, Update update,
 absl::Status Uplink::Compress(std::span<const TensorUpdate> updates, uint64_t round, uint64_t seed,
                               int threads, absl::FunctionRef<void(const CompressedTensor&)> sink) {
   ABSL_RETURN_IF_ERROR(Check(updates, threads));
-  const double clip_factor = ClipFactor(updates);
+  const double clip_factor = ClipFactorOf(updates);
   SeededRandom seeds(seed, round);
   for (size_t i = 0; i < updates.size(); ++i) {
     const RoundSettings settings = {DensityInRound(compressor_, round), seeds.Next(),
@@ -100,7 +111,7 @@ absl::Status Uplink::Compress(std::span<const TensorUpdate> updates, uint64_t ro
       sink(CompressBuffer(*update));
     } else if (ChecksItself(i)) {
       const auto signs = state_.feedback[i].Compress(*update, settings);
-      if (!signs.ok()) return InContext("tensor " + Quote(layout_[i].name), signs.status());
+      if (!signs.ok()) return InTensor(layout_[i], signs.status());
       sink(*signs);
     } else {
       update->scale *= clip_factor;

@@ -18,6 +18,13 @@ struct TensorUpdate {
   double rate = 1;
 };
 
+absl::Status CheckRate(double rate);
+// Puts the tensor's name before an error.
+absl::Status InTensor(const TensorSpec& tensor, const absl::Status& status);
+// What a worker's updates are multiplied by, given the squared norm of all with their rates divided
+// out. Requires a compressor with a clip_norm.
+double ClipFactor(const Compressor& compressor, int world_size, double squared_norm);
+
 // Lossless. Most buffers never change, and then cost one byte.
 CompressedTensor CompressBuffer(const Update& update);
 
@@ -43,7 +50,7 @@ class Uplink {
   absl::Status Check(std::span<const TensorUpdate> updates, int threads) const;
   // Whether the tensor is checked as it is compressed, which changes no state.
   bool ChecksItself(size_t tensor) const;
-  double ClipFactor(std::span<const TensorUpdate> updates) const;
+  double ClipFactorOf(std::span<const TensorUpdate> updates) const;
   CompressedTensor CompressParameter(size_t tensor, Update update, const RoundSettings& round);
 
   Layout layout_;

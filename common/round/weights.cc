@@ -14,7 +14,7 @@
 namespace gradwire {
 namespace {
 
-// The terms that these entries of a float32 tensor have in its SumOfHashes.
+// The terms that these entries of a float32 tensor have in its HashOf.
 uint32_t HashEntries(TensorView tensor, std::span<const uint32_t> indices) {
   constexpr size_t kAhead = 32;
   const auto* values = static_cast<const float*>(tensor.data);
@@ -67,6 +67,31 @@ size_t DropOverflowsAs(TensorView weights, double limit, CompressedTensor& resul
 
 }  // namespace
 
+CompressedTensor WeightsRecord(TensorView weights) {
+  const auto exact = [](float weight) { return (std::bit_cast<uint32_t>(weight) & 0xffffU) == 0; };
+  if (weights.dtype != DType::kFloat32 ||
+      !std::ranges::all_of(std::span(static_cast<const float*>(weights.data), weights.size), exact))
+    return {weights.size, DenseForm{weights, nullptr}};
+  Tensor narrow(weights.size, DType::kBFloat16);
+  Convert(weights, narrow.mutable_view());
+  return OwningDense(std::move(narrow));
+}
+
+absl::StatusOr<std::vector<CompressedTensor>> DecodeWeights(const Layout& layout,
+                                                            std::string_view payload) {
+  ABSL_ASSIGN_OR_RETURN(auto tensors, DecodePayload(payload, layout));
+  for (size_t i = 0; i < layout.size(); ++i) {
+    if (tensors[i].absent()) return Damaged("the weights lack tensor ", Quote(layout[i].name));
+  }
+  return tensors;
+}
+
+uint32_t HashOf(TensorView weights) {
+  return kernels::SumOfHashes(weights.data, weights.bytes().size() / sizeof(uint32_t));
+}
+
+uint32_t BaseChecksumOf(std::span<const uint32_t> hashes) { return CrcOfWords(hashes); }
+
 uint32_t ChainChecksum(uint32_t before, uint32_t digest) {
   return CrcOfWords(std::array{before, digest});
 }
@@ -97,11 +122,10 @@ absl::StatusOr<Weights> Weights::FromModel(const Layout& layout,
 }
 
 absl::StatusOr<Weights> Weights::Decode(const Layout& layout, std::string_view payload) {
-  ABSL_ASSIGN_OR_RETURN(const auto tensors, DecodePayload(payload, layout));
+  ABSL_ASSIGN_OR_RETURN(const auto tensors, DecodeWeights(layout, payload));
   Weights weights;
   weights.hashes_.resize(layout.size());
   for (size_t i = 0; i < layout.size(); ++i) {
-    if (tensors[i].absent()) return Damaged("the weights lack tensor ", Quote(layout[i].name));
     weights.bounds_.push_back(Peak(tensors[i]));
     Expand(tensors[i],
            weights.tensors_.emplace_back(tensors[i].size, HeldAs(layout[i].dtype)).mutable_view());
@@ -184,20 +208,23 @@ void Weights::CopyChanged(std::span<const CompressedTensor> result,
 std::string Weights::Encode() const {
   std::vector<CompressedTensor> dense;
   dense.reserve(tensors_.size());
-  for (const Tensor& tensor : tensors_) {
-    dense.push_back({tensor.size(), DenseForm{tensor.view(), nullptr}});
-  }
+  for (const Tensor& tensor : tensors_) dense.push_back(WeightsRecord(tensor.view()));
   return EncodePayload(dense);
+}
+
+void Weights::AppendBytes(std::span<const WeightBlocks::Stretch> stretches,
+                          std::string& out) const {
+  for (const auto& [index, begin, count] : stretches)
+    out.append(tensor(index).Slice(begin, count).bytes());
 }
 
 uint32_t Weights::BaseChecksum() {
   std::vector<uint32_t> hashes;
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (!hashes_[i])
-      hashes_[i] = kernels::SumOfHashes(tensor(i).data, tensor(i).bytes().size() / 4);
+    if (!hashes_[i]) hashes_[i] = HashOf(tensor(i));
     hashes.push_back(*hashes_[i]);
   }
-  return CrcOfWords(hashes);
+  return BaseChecksumOf(hashes);
 }
 
 uint32_t Weights::Checksum() const {

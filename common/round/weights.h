@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "common/codec/compressed_tensor.h"
 #include "common/compression/update.h"
+#include "common/round/weight_blocks.h"
 #include "gradwire/tensor.h"
 
 namespace gradwire {
@@ -47,8 +48,9 @@ class Weights {
   void CopyChanged(std::span<const CompressedTensor> result,
                    std::span<const MutableTensorView> model) const;
 
-  // A dense payload.
+  // A dense payload; see WeightsRecord.
   std::string Encode() const;
+  void AppendBytes(std::span<const WeightBlocks::Stretch> stretches, std::string& out) const;
   // The CRC32C of the tensors' bytes, in order.
   uint32_t Checksum() const;
   // The checksum by which a push names its base; docs/protocol.md defines it. Sparse results keep
@@ -63,8 +65,19 @@ class Weights {
 
   std::vector<Tensor> tensors_;
   std::vector<double> bounds_;                   // No magnitude in a tensor is above its bound.
-  std::vector<std::optional<uint32_t>> hashes_;  // Each tensor's SumOfHashes, where it is known.
+  std::vector<std::optional<uint32_t>> hashes_;  // Each tensor's HashOf, where it is known.
 };
+
+// As bfloat16 if that is exact, as it is for a bfloat16 tensor that has not trained yet. Otherwise
+// it points into `weights`.
+CompressedTensor WeightsRecord(TensorView weights);
+// The records of what Weights::Encode wrote, of which none is absent.
+absl::StatusOr<std::vector<CompressedTensor>> DecodeWeights(const Layout& layout,
+                                                            std::string_view payload);
+
+// Weights::BaseChecksum is BaseChecksumOf the HashOf each tensor.
+uint32_t HashOf(TensorView weights);
+uint32_t BaseChecksumOf(std::span<const uint32_t> hashes);
 
 // A reduce exchange has no weights. Its base checksum starts at 0, and takes in each result's
 // digest.

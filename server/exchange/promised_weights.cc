@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "proto/piece.h"
 
 namespace gradwire::server {
 
@@ -23,19 +23,16 @@ void PromisedWeights::Apply(std::span<const CompressedTensor> result) {
 absl::Status PromisedWeights::Add(const v1::Piece& piece, const ResultRing& ring) {
   if (!blocks_.IsPiece(piece.first_block(), piece.blocks()))
     return Invalid("a piece has too many blocks, or lies beyond the weights");
-  if (Crc32c(piece.data()) != piece.digest()) return Damaged("a piece does not match its digest");
   const auto stretches = blocks_.Stretches(piece.first_block(), piece.blocks());
+  ABSL_ASSIGN_OR_RETURN(const std::string data, UnpackPiece(layout_, stretches, piece));
   std::vector<TensorView> values;
-  std::string_view rest = piece.data();
+  std::string_view rest = data;
   for (const auto& [tensor, begin, count] : stretches) {
     const DType dtype = tensors_[tensor].view().dtype;
-    if (rest.size() < count * ByteWidth(dtype))
-      return Damaged("a piece is shorter than its blocks");
     values.push_back(View(rest, dtype).Slice(0, count));
     rest.remove_prefix(count * ByteWidth(dtype));
     if (!std::isfinite(Peak(values.back()))) return Damaged("a weight is not finite");
   }
-  if (!rest.empty()) return Damaged("a piece is longer than its blocks");
 
   const auto target = [&](const WeightBlocks::Stretch& stretch) {
     return tensors_[stretch.tensor].mutable_view().Slice(stretch.begin, stretch.count);

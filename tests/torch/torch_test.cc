@@ -69,6 +69,25 @@ TEST(Torch, WithoutCompressionFourWorkersMatchOneProcessOnTheJoinedBatches) {
   });
 }
 
+TEST(Torch, LocalFrozenTensorsAreComparedAtJoiningAndNeverSentOrWritten) {
+  LocalCluster().Run(1, [](Group& group) {
+    Bag model;
+    const torch::Tensor base = model.register_parameter("base", Pattern({50000}, 0), false);
+    const torch::Tensor adapter = model.register_parameter("adapter", torch::zeros(4));
+    SGD sgd({adapter}, 1);
+    const TrainingOptions options = {.compressor = Dense(), .frozen = Frozen::kLocal};
+    auto optimizer = DistributedOptimizer::Create(sgd, model, group, options).value();
+    base.fill_(2);
+    adapter.sum().backward();
+    ASSERT_OK(optimizer->Step());
+    EXPECT_TRUE(adapter.eq(-1).all().item<bool>());
+    EXPECT_TRUE(base.eq(2).all().item<bool>());
+    EXPECT_LT(group.stats().up.snapshot_bytes + group.stats().up.round_bytes, 1000);
+    EXPECT_THAT(DistributedOptimizer::Create(sgd, model, group, options),
+                FailsWith("frozen tensor \"base\" differs"));
+  });
+}
+
 TEST(Torch, TheLosslessModeEqualsPlainTrainingInAnyTypeAndStrides) {
   for (const auto dtype : {torch::kBFloat16, torch::kHalf, torch::kDouble}) {
     const auto make = [dtype] {

@@ -38,7 +38,7 @@ AutoRounds::AutoRounds(Participant& participant, const TrainingOptions& options,
 
 void AutoRounds::NoteStep(std::span<const Slot> model) {
   for (size_t i = 0; i < model.size(); ++i) {
-    if (model[i].present) participant_.anchor().NoteTrained(i);
+    if (model[i].present) participant_.store().NoteTrained(i);
   }
   const absl::Time now = SteadyNow();
   if (step_began_) pacer_->NoteStepTime(now - *step_began_);
@@ -50,7 +50,7 @@ Demand AutoRounds::DemandOf(uint64_t steps) const {
   Demand demand = {.round = participant_.version() + (participant_.ahead() ? 2 : 1),
                    .steps = steps};
   for (size_t i = 0; i < layout.size(); ++i) {
-    if (participant_.anchor().trains(i))
+    if (participant_.store().trains(i))
       demand.elements += demand.sizes.emplace_back(layout[i].size());
   }
   demand.other_tensors = layout.size() - demand.sizes.size();
@@ -92,7 +92,7 @@ TurnPlan AutoRounds::Plan(std::span<const Slot> model, Steps steps, bool last) {
   Demand demand = DemandOf(steps.count);
   demand.last = last;
   demand.idle = last && steps.count == 0 && participant_.finishing() == Finishing::kShared;
-  const auto buffer_bytes = static_cast<double>(participant_.anchor().BufferBytes(model));
+  const auto buffer_bytes = static_cast<double>(participant_.store().BufferBytes(model));
   demand.buffer_bytes = last ? buffer_bytes : state_.buffer_savings();
   Allowance allowance = pacer_->Allow(demand);
 

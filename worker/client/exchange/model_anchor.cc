@@ -23,7 +23,7 @@ absl::Status ModelAnchor::TakeSteps(std::span<const Slot> model, float residual_
     if (!trains(i) && layout_[i].role == Role::kParameter) continue;
     const absl::Status status =
         weights().ChangeOf(i, model[i].values).Check(kMaxUpdateMagnitude, threads);
-    if (!status.ok()) return AsBadUpdate(InContext("tensor " + Quote(layout_[i].name), status));
+    if (!status.ok()) return AsBadUpdate(InTensor(layout_[i], status));
   }
   for (size_t i = 0; i < model.size(); ++i) {
     if (trains(i)) AnchorOf(i).TakeSteps(model[i].values, residual_decay, threads);

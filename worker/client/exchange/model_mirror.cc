@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include "absl/status/status_macros.h"
+
 namespace gradwire::client {
 
 std::vector<MutableTensorView> ViewsOf(std::span<const Slot> slots) {
@@ -51,8 +53,9 @@ bool ModelMirror::CanFuse(std::span<const Slot> model, uint64_t turn) const {
   return true;
 }
 
-ModelMirror::Writer::Writer(ModelMirror& mirror, std::span<const Slot> model, ModelState state)
-    : mirror_(mirror), model_(ViewsOf(model)), state_(state) {}
+ModelMirror::Writer::Writer(ModelMirror& mirror, const Layout& layout, std::span<const Slot> model,
+                            ModelState state)
+    : mirror_(mirror), layout_(layout), model_(ViewsOf(model)), state_(state) {}
 
 void ModelMirror::Writer::SetLocalStepsAside() {
   if (state_ != ModelState::kLocalSteps || !local_steps_.empty()) return;
@@ -68,10 +71,12 @@ void ModelMirror::Writer::Apply(std::span<const CompressedTensor> result) {
   if (state_ == ModelState::kPublished) mirror_.weights_->CopyChanged(result, model_);
 }
 
-void ModelMirror::Writer::Replace(Weights weights) {
+absl::Status ModelMirror::Writer::Replace(std::string_view snapshot) {
+  ABSL_ASSIGN_OR_RETURN(Weights weights, Weights::Decode(layout_, snapshot));
   SetLocalStepsAside();
   mirror_.weights_ = std::move(weights);
   if (state_ != ModelState::kLocalSteps) state_ = ModelState::kUnknown;
+  return absl::OkStatus();
 }
 
 ModelState ModelMirror::Writer::Finish() {

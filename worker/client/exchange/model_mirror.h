@@ -7,35 +7,27 @@
 
 #include "common/round/uplink.h"
 #include "common/round/weights.h"
-#include "gradwire/exchange.h"
+#include "worker/client/exchange/model_store.h"
 
 namespace gradwire::client {
-
-// How the user's model stands to the published weights.
-enum class ModelState : uint8_t {
-  kUnknown,     // It is to be overwritten.
-  kPublished,   // It equals them, so only the entries that change need writing.
-  kLocalSteps,  // It has changes that are still to be pushed, and keeps them.
-  kAnchored,    // A ModelAnchor is about to write it.
-};
 
 // Not thread-safe. Slots must fit the layout.
 class ModelMirror {
  public:
-  // Changes the published weights, and the model with them.
-  class Writer {
+  class Writer final : public ModelStore::Writer {
    public:
-    Writer(ModelMirror& mirror, std::span<const Slot> model, ModelState state);
+    Writer(ModelMirror& mirror, const Layout& layout, std::span<const Slot> model,
+           ModelState state);
 
-    void Apply(std::span<const CompressedTensor> result);
-    void Replace(Weights weights);
-    // Finishes the model, and returns its state.
-    ModelState Finish();
+    void Apply(std::span<const CompressedTensor> result) override;
+    absl::Status Replace(std::string_view snapshot) override;
+    ModelState Finish() override;
 
    private:
     void SetLocalStepsAside();
 
     ModelMirror& mirror_;
+    const Layout& layout_;
     const std::vector<MutableTensorView> model_;
     ModelState state_;
     std::vector<Tensor> local_steps_;

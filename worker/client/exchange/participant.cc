@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/tensor/kernels.h"
 #include "proto/policy.h"
 
 namespace gradwire::client {
@@ -20,25 +19,39 @@ Participant::Participant(const ParticipantContext& context, const std::string& e
                          ExchangeSpec spec)
     : spec_(std::move(spec)),
       samples_ranks_(context.join.policy().participation() != 1),
+      world_size_(static_cast<int>(context.join.policy().world_size())),
       awaits_all_(Quorum(context.join.policy()) == context.join.policy().world_size()),
-      make_supplier_(spec_.recipe.automatic() ? context.make_supplier : nullptr),
+      make_supplier_(context.make_supplier),
       meter_(context.meter),
       buffers_(context.buffers),
-      encoder_(spec_, context.join),
-      anchor_(spec_.layout, mirror_, encoder_),
+      host_(spec_, context.join),
       client_(context.join, exchange, spec_, meter_),
       transport_(context.make_transport(client_)),
       missed_rounds_(context.timeout) {}
+
+absl::Status Participant::UseDevice(std::unique_ptr<Device> device) {
+  ABSL_RETURN_IF_ERROR(transport_->Check());
+  if (device_ || !holds_weights()) return Invalid("the exchange cannot move to a device");
+  const Call call(*this);
+  const bool supplied = supplier_ != nullptr;
+  StopSupplier();
+  transport_->Pause();
+  device_ = std::make_unique<DeviceStore>(spec_, world_size_, std::move(device));
+  ABSL_RETURN_IF_ERROR(host_.MoveTo(*device_));
+  if (supplied) ABSL_RETURN_IF_ERROR(SupplyIfLacking());
+  if (ahead_) transport_->Begin();
+  return absl::OkStatus();
+}
 
 bool Participant::unfinished() const {
   return !ahead_ && (client_.push() || client_.fetching() || client_.has_arrivals() ||
                      restored_.push || queued_);
 }
 
-absl::Status Participant::Accept(std::span<const Slot> slots) const {
+absl::Status Participant::Accept(std::span<const Slot> slots) {
   ABSL_RETURN_IF_ERROR(transport_->Check());
   ABSL_RETURN_IF_ERROR(diverged_);
-  return CheckFitsLayout(spec_.layout, ViewsOf(slots));
+  return store().CheckFits(slots);
 }
 
 absl::Status Participant::CheckReady() const {
@@ -51,25 +64,21 @@ absl::Status Participant::CheckReady() const {
 }
 
 bool Participant::CanFuse(std::span<const Slot> slots) const {
-  return !unfinished() && CheckFitsLayout(spec_.layout, ViewsOf(slots)).ok() &&
-         mirror_.CanFuse(slots, version_);
+  return !device_ && !unfinished() && host_.CheckFits(slots).ok() &&
+         host_.mirror().CanFuse(slots, version_);
 }
 
 void Participant::NameBase(v1::Push& head) {
   head.set_base_version(version_);
   const std::optional<uint32_t> checksum =
-      holds_weights() ? mirror_.weights()->BaseChecksum() : chain_checksum_;
+      holds_weights() ? store().BaseChecksum() : chain_checksum_;
   if (checksum) head.set_base_checksum(*checksum);
 }
 
 absl::StatusOr<OutgoingPush> Participant::Compress(std::span<const Slot> slots,
                                                    const StepOptions& options, ModelState& state) {
-  const bool rewinds = MethodOf(spec_.recipe.uplink).sparse() && mirror_.CanRewind(slots);
   const uint64_t round = earlier_rounds_ + version_ + (ahead_ ? 2 : 1);
-  ABSL_ASSIGN_OR_RETURN(SharedBytes payload,
-                        encoder_.Encode(mirror_.UpdatesOf(slots, rewinds), round, options));
-  if (rewinds) mirror_.RewindAbsent(slots);
-  state = rewinds ? ModelState::kPublished : ModelState::kUnknown;
+  ABSL_ASSIGN_OR_RETURN(SharedBytes payload, store().Compress(slots, round, options, state));
   v1::Push head;
   if (spec_.recipe.aggregation == Aggregation::kWeightedMean) head.set_examples(options.examples);
   if (options.model_checksum && !holds_weights()) head.set_model_checksum(*options.model_checksum);
@@ -83,7 +92,8 @@ OutgoingPush Participant::EmptyPush(std::optional<std::string> skip_reason) {
   if (spec_.recipe.automatic()) head.mutable_pace();
   NameBase(head);
   return client_
-      .MakePush(std::move(head), skip_reason ? Share("") : encoder_.EncodeNothing(), spec_.layout)
+      .MakePush(std::move(head), skip_reason ? Share("") : EncodeNothing(spec_.layout),
+                spec_.layout)
       .value();
 }
 
@@ -103,9 +113,9 @@ void Participant::Fetch(uint64_t await_turn_until) {
   v1::Fetch fetch;
   fetch.set_await_turn_until(await_turn_until);
   fetch.set_replace_weights(provenance_ == Provenance::kOtherJob);
-  if (version_ == 0) fetch.set_initial_checksum(mirror_.weights()->Checksum());
-  if (version_ == 0 && make_supplier_ && !fetch.replace_weights())
-    fetch.set_promised_base_checksum(mirror_.weights()->BaseChecksum());
+  if (version_ == 0) fetch.set_initial_checksum(store().Checksum());
+  if (version_ == 0 && promises() && !fetch.replace_weights())
+    fetch.set_promised_base_checksum(store().BaseChecksum());
   client_.Fetch(std::move(fetch));
 }
 
@@ -113,24 +123,23 @@ absl::Status Participant::Wait(Call& call) {
   while (true) {
     ABSL_RETURN_IF_ERROR(call.timer.Without([&] { return transport_->Wait(); }));
     if (!client_.wants_weights()) return absl::OkStatus();
-    client_.GiveWeights(Share(mirror_.weights()->Encode()));
+    client_.GiveWeights(Share(store().EncodeWeights()));
   }
 }
 
 absl::Status Participant::Absorb(const Whole<v1::RunResponse>& arrival,
-                                 ModelMirror::Writer& writer) {
+                                 ModelStore::Writer& writer) {
   const v1::RunResponse& head = arrival.head;
   std::optional<uint32_t> checksum;
   if (head.has_snapshot()) {
-    ABSL_ASSIGN_OR_RETURN(Weights weights, Weights::Decode(spec_.layout, arrival.bytes()));
-    writer.Replace(std::move(weights));
+    ABSL_RETURN_IF_ERROR(writer.Replace(arrival.bytes()));
     version_ = head.snapshot().version();
   } else if (head.has_result()) {
     if (!head.result().has_skip_reason()) {
       ABSL_ASSIGN_OR_RETURN(const auto result, client_.DecodeResult(arrival.payload, spec_.layout));
       writer.Apply(result);
       for (size_t i = 0; spec_.recipe.automatic() && i < result.size(); ++i) {
-        if (!result[i].absent()) anchor_.NoteTrained(i);
+        if (!result[i].absent()) store().NoteTrained(i);
       }
     }
     version_ = head.result().round();
@@ -139,7 +148,7 @@ absl::Status Participant::Absorb(const Whole<v1::RunResponse>& arrival,
   } else if (head.current().has_checksum()) {
     checksum = head.current().checksum();
   }
-  if (!checksum || *checksum == mirror_.weights()->Checksum()) return absl::OkStatus();
+  if (!checksum || !store().Contradicts(*checksum)) return absl::OkStatus();
   return Damaged("rank ", client_.open().rank(), "'s weights differ from the server's after round ",
                  version_);
 }
@@ -164,7 +173,7 @@ absl::Status Participant::Settle(const AnsweredPush& answer) {
                : result.last()                               ? Finishing::kAllShared
                                                              : Finishing::kShared;
   if (!result.counted() && !repeated)
-    ABSL_RETURN_IF_ERROR(encoder_.TakeBack(answer.push.payload, result.has_skip_reason()));
+    ABSL_RETURN_IF_ERROR(store().TakeBack(answer.push.payload, result.has_skip_reason()));
   if (holds_weights() || !result.expired()) return absl::OkStatus();
   absl::Status lost = client_.SkipExpired(result);
   version_ = client_.version();
@@ -191,10 +200,7 @@ absl::Status Participant::WatchForMisses(const RoundOutcome& outcome, absl::Dura
 void Participant::MeasureResidual() {
   const absl::Time start = SteadyNow();
   if (start < next_measure_ || spec_.stateless()) return;
-  double squared_norm = 0;
-  for (size_t i = 0; i < spec_.layout.size(); ++i)
-    squared_norm += kernels::SumOfSquares(residual(i));
-  meter_.MeasureResidual(client_.open().exchange(), squared_norm);
+  meter_.MeasureResidual(client_.open().exchange(), store().SquaredResidual());
   next_measure_ = start + std::max(absl::Milliseconds(500), 100 * (SteadyNow() - start));
 }
 
@@ -207,21 +213,22 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Finish(Call& call, std:
   if (client_.rebased()) state = ModelState::kUnknown;
   // What the client has handed over cannot be had again, so a failure here is for good.
   std::vector<Whole<v1::RunResponse>> arrivals = client_.TakeArrivals();
-  ModelMirror::Writer writer(mirror_, slots, state);
+  if (supplier_ && supplier_->done()) StopSupplier();
+  const std::unique_ptr<ModelStore::Writer> writer = store().Write(slots, state);
   for (Whole<v1::RunResponse>& arrival : arrivals) {
     const absl::MutexLock lock(weights_mutex_);
-    diverged_ = holds_weights() ? Absorb(std::exchange(arrival, {}), writer)
+    diverged_ = holds_weights() ? Absorb(std::exchange(arrival, {}), *writer)
                                 : AbsorbAggregate(arrival, slots);
     ABSL_RETURN_IF_ERROR(diverged_);
   }
-  if (holds_weights()) state = writer.Finish();
+  if (holds_weights()) state = writer->Finish();
   const std::optional<AnsweredPush> answer = client_.TakeAnswer();
   if (!answer) return std::nullopt;
   if (!answer->result) {
     // Another rank has replaced the first weights with its checkpoint's. What was learnt from the
     // old ones is of no use, but the round still needs this rank.
     const v1::Push& lost = answer->push.head;
-    encoder_.SetState(encoder_.EmptyState());
+    store().ForgetUnsent();
     if (queued_) queued_ = EmptyPush();
     finishing_ = Finishing::kTraining;
     if (version_ >= lost.round()) return RoundOutcome{lost.round()};
@@ -260,12 +267,12 @@ absl::Status Participant::MeetServer(Call& call, bool repeatable) {
   } else if (!holds_weights()) {
     client_.SkipTo(version_ = opened.version());
   } else if (provenance_ == Provenance::kOtherJob && opened.has_initial_checksum() &&
-             opened.initial_checksum() != mirror_.weights()->Checksum()) {
+             opened.initial_checksum() != store().Checksum()) {
     transport_->Tell(absl::StrCat(
         "rank ", client_.open().rank(), " does not use its saved weights, because the job has ",
         "already finished round ", opened.version(), " from other first weights"));
     restored_.foreign = true;
-    encoder_.SetState(encoder_.EmptyState());
+    store().ForgetUnsent();
   }
   if (!holds_weights() && !chain_checksum_ && version_ == opened.version())
     chain_checksum_ = opened.base_checksum();
@@ -289,13 +296,11 @@ absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, Mod
   Call call(*this);
   transport_->Pause();
   ahead_ = false;
-  if (holds_weights() && !mirror_.weights()) {
-    ABSL_ASSIGN_OR_RETURN(mirror_.weights(), Weights::FromModel(spec_.layout, ViewsOf(slots)));
-  }
+  if (holds_weights() && !store().has_weights()) ABSL_RETURN_IF_ERROR(store().Publish(slots));
   ABSL_RETURN_IF_ERROR(MeetServer(call));
-  std::optional<Weights> overtaken;
-  if (restored_.overtaken && holds_weights()) {
-    overtaken = mirror_.weights();
+  const bool overtaken = restored_.overtaken && holds_weights();
+  if (overtaken) {
+    store().MarkWeights();
     state = ModelState::kUnknown;
   }
   Synced synced;
@@ -305,10 +310,11 @@ absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, Mod
     ABSL_ASSIGN_OR_RETURN(synced.outcome, Finish(call, slots, state));
     Submit(*std::exchange(queued_, std::nullopt));
   } else if (queued_) {
-    ABSL_RETURN_IF_ERROR(encoder_.TakeBack(std::exchange(queued_, std::nullopt)->payload));
+    ABSL_RETURN_IF_ERROR(
+        store().TakeBack(std::exchange(queued_, std::nullopt)->payload, /*skipped=*/false));
   }
   if (restored_.ahead && client_.push()) {
-    state = ModelMirror::Writer(mirror_, slots, state).Finish();
+    state = store().Write(slots, state)->Finish();
     RunAhead();
   } else {
     holds_weights() ? Fetch() : client_.Open();
@@ -316,9 +322,8 @@ absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, Mod
   }
   // What the later process sent came out of this residual, and must not be sent twice. The entries
   // that it sent are among those whose weights have changed since.
-  for (size_t i = 0; overtaken && i < spec_.layout.size(); ++i) {
-    encoder_.state().ClearWhereChanged(i, overtaken->tensor(i), mirror_.weights()->tensor(i));
-  }
+  if (overtaken) store().ClearWhereChanged();
+  if (!joined()) ABSL_RETURN_IF_ERROR(SupplyIfLacking());
   provenance_ = Provenance::kServer;
   restored_ = {};
   synced.kept_local_steps = state == ModelState::kLocalSteps;
@@ -373,18 +378,19 @@ absl::StatusOr<bool> Participant::OfferFirstWeights(std::span<const Slot> slots)
   if (!joined() || version_ > 0 || pushed_round_ > 0 || earlier_rounds_ > 0) return false;
   // Loading weights changes a tensor throughout. A smaller edit is shared as part of the step.
   constexpr size_t kParts = 16;
-  bool loaded = false;
-  for (size_t i = 0; i < slots.size() && !loaded; ++i) {
-    loaded = spec_.layout[i].role == Role::kParameter;
-    for (size_t part = 0; part < kParts && loaded; ++part)
-      loaded = !anchor_.Matches(i, slots[i].values, kParts, part);
+  std::vector<size_t> parameters;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (spec_.layout[i].role == Role::kParameter) parameters.push_back(i);
   }
-  if (!loaded) return false;
-  ABSL_ASSIGN_OR_RETURN(Weights weights, Weights::FromModel(spec_.layout, ViewsOf(slots)));
+  const auto loaded = [&](size_t i) { return store().EditedThroughout(slots, i, kParts); };
+  if (std::ranges::none_of(store().Edited(slots, parameters), loaded)) return false;
+  StopSupplier();
+  if (const absl::Status published = store().Publish(slots); !published.ok()) {
+    ABSL_RETURN_IF_ERROR(SupplyIfLacking());
+    return published;
+  }
   transport_->Disconnect();
-  supplier_.reset();
-  encoder_.SetState(encoder_.EmptyState());
-  mirror_.weights() = std::move(weights);
+  store().ForgetUnsent();
   provenance_ = Provenance::kOtherJob;
   client_.Reset(0);
   return true;

@@ -1,4 +1,4 @@
-// A worker's part in one exchange. It takes updates from the model mirror to the encoder and the
+// A worker's part in one exchange. It takes updates from the model's store to the
 // round client, and results back. All that it applies, it applies on the caller's thread and at a
 // point that the caller's calls decide, so the timing of the network changes no bit.
 #pragma once
@@ -10,11 +10,10 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "worker/client/exchange/device_store.h"
+#include "worker/client/exchange/host_store.h"
 #include "worker/client/exchange/missed_rounds.h"
-#include "worker/client/exchange/model_anchor.h"
-#include "worker/client/exchange/model_mirror.h"
 #include "worker/client/exchange/transport.h"
-#include "worker/client/exchange/update_encoder.h"
 #include "worker/client/exchange/weights_supplier.h"
 #include "worker/client/session/call_scope.h"
 
@@ -94,9 +93,16 @@ class Participant {
   Finishing finishing() const { return finishing_; }
   void ResumeTraining() { finishing_ = Finishing::kTraining; }
   const ExchangeSpec& spec() const { return spec_; }
-  const std::optional<Weights>& weights() const { return mirror_.weights(); }
+
+  // Moves the weights and what is unsent to that device, which has the model from now on. It is for
+  // a weights exchange, once.
+  absl::Status UseDevice(std::unique_ptr<Device> device);
+  ModelStore& store() { return device_ ? static_cast<ModelStore&>(*device_) : host_; }
+  // These are empty after UseDevice.
+  ModelAnchor& anchor() { return host_.anchor(); }
+  const std::optional<Weights>& weights() const { return host_.mirror().weights(); }
   std::span<const float> residual(size_t tensor) const {
-    return encoder_.state().feedback.at(tensor).residual();
+    return host_.encoder().state().feedback.at(tensor).residual();
   }
 
   // Under an automatic rule, these take the place of Sync and Step. They are in
@@ -119,8 +125,7 @@ class Participant {
   // again.
   absl::StatusOr<bool> Rejoin(std::span<Slot> slots, bool has_steps, bool repeatable);
   bool joined() const { return provenance_ == Provenance::kServer; }
-  absl::Status Accept(std::span<const Slot> slots) const;
-  ModelAnchor& anchor() { return anchor_; }
+  absl::Status Accept(std::span<const Slot> slots);
 
   // In participant_state.cc.
   std::string SaveState();
@@ -171,7 +176,7 @@ class Participant {
   // Waits for the client's tasks, applies what has arrived, and settles the push if there was one.
   absl::StatusOr<std::optional<RoundOutcome>> Finish(Call& call, std::span<Slot> slots,
                                                      ModelState& state);
-  absl::Status Absorb(const Whole<v1::RunResponse>& arrival, ModelMirror::Writer& writer);
+  absl::Status Absorb(const Whole<v1::RunResponse>& arrival, ModelStore::Writer& writer);
   absl::Status AbsorbAggregate(const Whole<v1::RunResponse>& arrival, std::span<Slot> slots);
   absl::Status Settle(const AnsweredPush& answer);
   absl::Status WatchForMisses(const RoundOutcome& outcome, absl::Duration waited);
@@ -180,17 +185,23 @@ class Participant {
   // In participant_auto.cc.
   absl::Status PushResidual(std::span<const Slot> slots, const TurnPlan& plan);
   absl::Status LandInto(Call& call, std::span<Slot> slots, ModelState state);
-  void StartSupplier();
+
+  // In participant_supply.cc.
+  bool sharded() const { return device_ && device_->sharded(); }
+  // Whether first weights go in pieces, which spares a sharded site gathering them.
+  bool promises() const { return make_supplier_ && (spec_.recipe.automatic() || sharded()); }
+  absl::Status SupplyIfLacking();
+  void StopSupplier();
 
   const ExchangeSpec spec_;
   const bool samples_ranks_;
+  const int world_size_;
   const bool awaits_all_;
   const decltype(ParticipantContext::make_supplier) make_supplier_;
   Meter& meter_;
   const BufferPool& buffers_;
-  UpdateEncoder encoder_;
-  ModelMirror mirror_;
-  ModelAnchor anchor_;
+  HostStore host_;
+  std::unique_ptr<DeviceStore> device_;
   RoundClient client_;
   const std::unique_ptr<Transport> transport_;
 

@@ -1,5 +1,10 @@
 // A participant's saved state. Its parts: the record, the published weights, the payload of an
-// unfinished push, the encoder's state, and the payload of a queued push if there is one.
+// unfinished push, the encoder's state, and the payload of a queued push if there is one. A
+// sharded site's has neither weights nor the encoder's state.
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
 #include "absl/status/status_macros.h"
 #include "common/base/archive.h"
 #include "common/base/errors.h"
@@ -36,13 +41,17 @@ std::string Participant::SaveState() {
   if (pending) *worker.mutable_pending() = pending->head;
   worker.set_pending_counted(pending && !pending->payload);
   if (queued_) *worker.mutable_queued() = queued_->head;
-  worker.set_residual_share(anchor_.shares().residual);
-  worker.set_push_share(anchor_.shares().push);
+  worker.set_residual_share(store().shares().residual);
+  worker.set_push_share(store().shares().push);
+  worker.set_sharded(sharded());
+  for (size_t i = 0; sharded() && i < spec_.layout.size(); ++i)
+    worker.add_trains(store().trains(i));
   const std::string record = worker.SerializeAsString();
-  const std::string weights = mirror_.weights() ? mirror_.weights()->Encode() : "";
+  const std::string weights = store().has_weights() && !sharded() ? store().EncodeWeights() : "";
   std::vector<std::string_view> parts = {record, weights, ""};
   if (pending && pending->payload) parts[2] = *pending->payload;
-  for (std::string_view part : encoder_.state().Parts()) parts.push_back(part);
+  const std::shared_ptr<const CompressorState> unsent = sharded() ? nullptr : store().Unsent();
+  if (unsent) std::ranges::copy(unsent->Parts(), std::back_inserter(parts));
   if (queued_) parts.push_back(*queued_->payload);
   std::string state = WriteArchive(kWorkerStateFormat, parts);
   if (ahead_ && transport_->Check().ok()) transport_->Begin();
@@ -62,6 +71,10 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   if (const absl::Status same = CheckSameSpec(saved, spec_); !same.ok()) {
     return Refused("this worker does not match its saved state: ", same.message());
   }
+  if (worker.sharded() && !sharded())
+    return Refused("the state was saved by a sharded site, and needs a model that is sharded too");
+  if (worker.sharded() && std::cmp_not_equal(worker.trains_size(), spec_.layout.size()))
+    return Damaged("the worker state is unreadable");
   const v1::Open& open = client_.open();
   const bool same_job = worker.generation() == open.generation();
   if (!same_job && worker.generation() != 0 && other_job == OtherJob::kRefuse) {
@@ -70,15 +83,15 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
                    "deleted or restarted");
   }
   std::optional<Weights> weights;
-  if (holds_weights() && (same_job || !parts[1].empty())) {
+  if (holds_weights() && !worker.sharded() && (same_job || !parts[1].empty())) {
     ABSL_ASSIGN_OR_RETURN(weights, Weights::Decode(spec_.layout, parts[1]));
   }
   // Another rank's residual is that rank's to send, and would otherwise be counted twice.
   const bool own = worker.rank() == open.rank();
-  CompressorState state = encoder_.EmptyState();
+  CompressorState state(spec_.layout, spec_.recipe.uplink);
   std::optional<OutgoingPush> pending;
   std::optional<OutgoingPush> queued;
-  if (own)
+  if (own && !worker.sharded())
     ABSL_RETURN_IF_ERROR(
         state.Restore(std::span(parts).subspan(3, parts.size() - (worker.has_queued() ? 4 : 3))));
   if (own && worker.pending_counted()) {
@@ -93,12 +106,16 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   }
 
   transport_->Disconnect();
-  supplier_.reset();
+  StopSupplier();
   ABSL_RETURN_IF_ERROR(
-      anchor_.Move(spec_.recipe.automatic() && pending ? pending->payload : nullptr,
-                   {worker.residual_share(), worker.push_share()}));
-  encoder_.SetState(std::move(state));
-  mirror_.weights() = std::move(weights);
+      store().MoveAnchor(spec_.recipe.automatic() && pending ? pending->payload : nullptr,
+                         {worker.residual_share(), worker.push_share()}));
+  if (worker.sharded()) {
+    const std::vector<bool> trains(worker.trains().begin(), worker.trains().end());
+    device_->Restore(own ? std::optional(trains) : std::nullopt);
+  } else {
+    store().Load(std::move(weights), std::move(state));
+  }
   version_ = same_job ? worker.version() : 0;
   pushed_round_ = same_job ? worker.pushed_round() : 0;
   sequence_ = same_job && own ? worker.sequence() : 0;
@@ -127,7 +144,7 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   }
   for (const auto& unsent : {pending, queued}) {
     if (unsent && !unsent->head.has_skip_reason())
-      ABSL_RETURN_IF_ERROR(encoder_.TakeBack(unsent->payload));
+      ABSL_RETURN_IF_ERROR(store().TakeBack(unsent->payload, /*skipped=*/false));
   }
   return absl::OkStatus();
 }

@@ -138,20 +138,20 @@ absl::StatusOr<bool> Replica::NoteEdits(std::span<const Slot> model) {
   client::Participant& participant = ParticipantOf(*exchange_);
   ABSL_RETURN_IF_ERROR(participant.Accept(model));
   if (!participant.joined()) return false;
-  client::ModelAnchor& anchor = participant.anchor();
-  bool edited = false;
+  client::ModelStore& store = participant.store();
+  const Layout& layout = exchange_->spec().layout;
+  std::vector<size_t> unshared;
   for (size_t i = 0; i < model.size(); ++i) {
-    const bool shared_anyway = auto_rounds_ ? anchor.trains(i) : rates_[i].has_value();
-    if (shared_anyway || exchange_->spec().layout[i].role != Role::kParameter ||
-        anchor.Matches(i, model[i].values))
-      continue;
-    edited = true;
-    if (auto_rounds_) anchor.NoteTrained(i);
-    // Signs are sent with the rate as their magnitude.
-    const Update change = participant.weights().value().ChangeOf(i, model[i].values);
-    rates_[i] = std::sqrt(change.SquaredNorm() / static_cast<double>(change.size()));
+    const bool shared_anyway = auto_rounds_ ? store.trains(i) : rates_[i].has_value();
+    if (!shared_anyway && layout[i].role == Role::kParameter) unshared.push_back(i);
   }
-  return edited;
+  const std::vector<size_t> edited = store.Edited(model, unshared);
+  for (const size_t i : edited) {
+    // Signs are sent with the rate as their magnitude.
+    rates_[i] = std::sqrt(store.SquaredChange(model, i) / static_cast<double>(layout[i].size()));
+    if (auto_rounds_) store.NoteTrained(i);
+  }
+  return !edited.empty();
 }
 
 absl::Status Replica::BeforeFirstStep(std::span<Slot> model) {

@@ -16,8 +16,12 @@ UpdateEncoder::UpdateEncoder(const ExchangeSpec& spec, const v1::Join& join)
 
 absl::StatusOr<SharedBytes> UpdateEncoder::Encode(std::span<const TensorUpdate> updates,
                                                   uint64_t round, const StepOptions& options) {
-  undo_.reset();
-  if (options.undo_if_skipped) undo_ = std::make_unique<CompressorState>(uplink_.state());
+  // Assigning reuses the last copy's memory, and fresh pages would cost more than the copying.
+  if (options.undo_if_skipped) {
+    undo_ = uplink_.state();
+  } else {
+    undo_.reset();
+  }
   std::string payload =
       StartPayload(MethodOf(spec_.recipe.uplink).lossless() ? MaxPayloadBytes(spec_.layout) : 0);
   const absl::Status status =
@@ -27,10 +31,9 @@ absl::StatusOr<SharedBytes> UpdateEncoder::Encode(std::span<const TensorUpdate> 
   return Share(std::move(payload));
 }
 
-SharedBytes UpdateEncoder::EncodeNothing() const {
+SharedBytes EncodeNothing(const Layout& layout) {
   std::string payload = StartPayload();
-  for (const TensorSpec& tensor : spec_.layout)
-    AppendRecord({tensor.size(), AbsentForm{}}, payload);
+  for (const TensorSpec& tensor : layout) AppendRecord({tensor.size(), AbsentForm{}}, payload);
   return Share(std::move(payload));
 }
 

@@ -1,7 +1,7 @@
 // From a worker's updates to a push's payload, with what that leaves behind: residual and momentum.
 #pragma once
 
-#include <memory>
+#include <optional>
 #include <span>
 
 #include "common/codec/payload.h"
@@ -20,8 +20,7 @@ class UpdateEncoder {
   // `round` gives the stage of warm-up. An error IsBadUpdate, and changes nothing.
   absl::StatusOr<SharedBytes> Encode(std::span<const TensorUpdate> updates, uint64_t round,
                                      const StepOptions& options);
-  // The payload of "no gradient" for every tensor.
-  SharedBytes EncodeNothing() const;
+  bool sparse() const { return MethodOf(spec_.recipe.uplink).sparse(); }
 
   // Returns to the residual what a push held, when its round went on without it. If the round was
   // `skipped` and the last Encode asked for that, undoes that Encode instead.
@@ -36,7 +35,10 @@ class UpdateEncoder {
   const ExchangeSpec spec_;
   const uint32_t rank_;
   Uplink uplink_;
-  std::unique_ptr<CompressorState> undo_;
+  std::optional<CompressorState> undo_;
 };
+
+// The payload of "no gradient" for every tensor.
+SharedBytes EncodeNothing(const Layout& layout);
 
 }  // namespace gradwire::client

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/base/units.h"
 #include "common/round/weight_blocks.h"
 #include "common/rpc/rpc_stream.h"
 
@@ -22,12 +23,11 @@ WeightsSupplier::WeightsSupplier(std::shared_ptr<Session> session, const v1::Ope
   request_.set_generation(open.generation());
   request_.set_rank(open.rank());
   request_.set_incarnation(open.incarnation());
-  thread_ = std::thread(&WeightsSupplier::Work, this);
 }
 
 WeightsSupplier::~WeightsSupplier() {
   stopping_ = true;
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
 }
 
 void WeightsSupplier::Work() {
@@ -35,6 +35,15 @@ void WeightsSupplier::Work() {
                     [this] { return stopping_ ? absl::CancelledError() : session_->Check(); });
   while (!SupplyOnOneStream(lifetime).ok() && lifetime.BackOff()) {
   }
+  done_ = true;
+}
+
+absl::Status WeightsSupplier::Run() {
+  in_foreground_ = true;
+  Deadline deadline = session_->NewDeadline([this] {
+    return absl::StrCat("sending the first weights: ", FormatBytes(sent_bytes_), " sent");
+  });
+  return session_->Retry(deadline, [&] { return SupplyOnOneStream(deadline); }, [] {});
 }
 
 absl::Status WeightsSupplier::SupplyOnOneStream(Deadline& lifetime) {
@@ -56,6 +65,9 @@ absl::Status WeightsSupplier::SupplyOnOneStream(Deadline& lifetime) {
     session_->meter().CountMessage(Direction::kDown, TrafficKind::kControl,
                                    response->ByteSizeLong());
     if (response->blocks() == 0) return absl::OkStatus();
+    if (request_.has_piece()) lifetime.Renew();
+    sent_bytes_ += request_.piece().data().size();
+    if (in_foreground_) session_->meter().NoteTransfer();
 
     const absl::Duration took = SteadyNow() - start;
     round_trip = std::min(round_trip, took);

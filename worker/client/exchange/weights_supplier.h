@@ -1,5 +1,5 @@
-// Keeps a rank's promise of the first weights. A thread of its own sends the server the pieces that
-// it asks for, over a stream of its own, while the rank trains.
+// Keeps a rank's promise of the first weights. It sends the server the pieces that it asks for,
+// over a stream of its own.
 #pragma once
 
 #include <atomic>
@@ -13,16 +13,22 @@
 
 namespace gradwire::client {
 
-// Fills in a piece that has only its first_block and blocks. It runs on the supplier's thread.
+// Fills in a piece that has only its first_block and blocks.
 using ReadPiece = std::function<absl::Status(v1::Piece&)>;
 
 // A forked child must not destroy it.
 class WeightsSupplier {
  public:
-  // Goes on until the server needs nothing more or the session ends, through any failure: a rank
-  // that waits for the weights hears from the server how far they are.
   WeightsSupplier(std::shared_ptr<Session> session, const v1::Open& open, ReadPiece read);
   ~WeightsSupplier();
+
+  // Starts a thread, which calls `read`. It goes on until the server needs nothing more or the
+  // session ends, through any failure: a rank that waits for the weights hears from the server how
+  // far they are.
+  void Begin() { thread_ = std::thread(&WeightsSupplier::Work, this); }
+  bool done() const { return done_; }
+  // The same on the caller's thread, with the session's timeout.
+  absl::Status Run();
 
  private:
   void Work();
@@ -33,6 +39,9 @@ class WeightsSupplier {
   v1::SupplyRequest request_;
   SilenceLimit silence_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> done_ = false;
+  bool in_foreground_ = false;  // The ranks that wait for this one are then told of its progress.
+  uint64_t sent_bytes_ = 0;
   std::thread thread_;
 };
 
