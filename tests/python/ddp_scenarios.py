@@ -6,7 +6,6 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD
 from torch.testing import assert_close
@@ -234,13 +233,6 @@ def a_site_resumes_exactly_under_auto(group):
     whole = run("whole", range(20))
     assert torch.equal(run("resumed", range(10, 20), run("resumed", range(10))), whole)
     assert_close(mean_over_ranks(whole), whole)
-
-
-@scenario
-def a_sharded_model_is_refused(group):
-    fully_shard(net := small_net(), mesh=dist.init_device_mesh("cpu", (RANKS,)))
-    with pytest.raises(gradwire.ArgumentError, match=r"0\.weight is sharded"):
-        gradwire.DistributedOptimizer(SGD(net.parameters()), net, group, site=dist.group.WORLD)
 
 
 if __name__ == "__main__":

@@ -179,3 +179,23 @@ def test_our_own_variables_come_before_a_launchers(shared_server, monkeypatch):
         monkeypatch.setenv(name, str(value))
     with gradwire.connect(shared_server.address, "variables") as group:
         assert (group.rank, group.world_size) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.bfloat16, {}),
+        *((t, {"recipe": Auto(ratio=100)}) for t in (torch.bfloat16, torch.half)),
+    ],
+)
+def test_first_weights_travel_in_their_own_type(on_ranks, dtype, options):
+    def work(group):
+        net = nn.ParameterList([noise(0, 200_000).to(dtype)])
+        optimizer = DistributedOptimizer(SGD(net.parameters(), 0.1), net, group, **options)
+        for step in range(3):
+            net[0].grad = noise(step, 200_000).to(dtype)
+            optimizer.step()
+        optimizer.finish()
+        return group.stats()["snapshot_bits_up"] / 200_000
+
+    assert 16 <= on_ranks(1, work)[0] < 22

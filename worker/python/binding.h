@@ -1,6 +1,7 @@
 // What the parts of the Python extension share.
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 #include <utility>
 
@@ -26,6 +27,11 @@ template <typename Work>
 auto Unlocked(Work work) {
   const py::gil_scoped_release release;
   return work();
+}
+
+// As PyThread_get_thread_ident gives it.
+inline uint64_t MainThread() {
+  return py::module_::import("threading").attr("main_thread")().attr("ident").cast<uint64_t>();
 }
 
 // The bytes of a contiguous buffer, valid while `info` lives.

@@ -13,6 +13,7 @@
 #include "worker/client/exchange/participant.h"
 #include "worker/client/exchange/training_facts.h"
 #include "worker/python/binding.h"
+#include "worker/python/python_device.h"
 
 namespace gradwire::python {
 namespace {
@@ -44,9 +45,7 @@ std::function<void(std::string_view)> LogAt(const char* level) {
 
 std::unique_ptr<Group> Connect(GroupOptions options) {
   // Python runs signal handlers on its main thread alone, so no other needs to take the GIL.
-  const auto main_thread =
-      py::module_::import("threading").attr("main_thread")().attr("ident").cast<uint64_t>();
-  options.interrupted = [main_thread] {
+  options.interrupted = [main_thread = MainThread()] {
     if (PyThread_get_thread_ident() != main_thread) return false;
     const py::gil_scoped_acquire acquire;
     return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
@@ -303,6 +302,9 @@ void BindReplica(py::module_& module) {
       .def_property_readonly(
           "automatic",
           [](Replica& replica) { return replica.exchange().spec().recipe.automatic(); })
+      .def_property_readonly(
+          "has_momentum",
+          [](Replica& replica) { return replica.exchange().spec().recipe.uplink.momentum != 0; })
       // Whether a round takes what it does not send out of the model.
       .def_property_readonly("hides_residual",
                              [](Replica& replica) {
@@ -322,6 +324,13 @@ void BindReplica(py::module_& module) {
       .def("add_to_residual",
            [](Replica& replica, size_t tensor, MutableTensorView change) {
              AnchorFor(replica, tensor, change).AddToResidual(tensor, change);
+           })
+      .def("use_device",
+           [](Replica& replica, const py::object& run, bool sharded) {
+             std::unique_ptr<client::Device> device = PythonDevice(run, sharded);
+             Check(Unlocked([&] {
+               return ExchangeAccess::participant(replica.exchange()).UseDevice(std::move(device));
+             }));
            })
       .def("before_first_step",
            [](Replica& replica, const SlotTuples& tuples) {

@@ -10,58 +10,35 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from gradwire import _native, _tensors
+from gradwire._stores import Store
 
 # Each round compares one of this many parts of a large tensor. An edit that is missed counts as
 # part of the step.
 _SAMPLED_PARTS = 16
 
 
-class Anchors:
-    """What the last round left in each tensor of the model, apart from the offsets."""
-
-    def __init__(self, replica: _native.Replica) -> None:
-        self._replica = replica
-
-    def matches(self, place: int, tensor: torch.Tensor, parts: int = 1) -> bool:
-        host = tensor if _tensors.is_plain(tensor) else _tensors.on_host("a tensor", tensor)
-        return self._replica.matches_anchor(place, _tensors.view(host), parts)
-
-    def like(self, place: int, tensor: torch.Tensor) -> torch.Tensor:
-        host = torch.empty(
-            tensor.shape, dtype=_tensors.exchanged_dtype("a tensor", tensor), device="cpu"
-        )
-        self._replica.copy_anchor(place, _tensors.view(host))
-        return host.to(tensor.device, tensor.dtype)
-
-
 class Edits:
     """Tensors are named by their place in the layout."""
 
-    def __init__(self, replica: _native.Replica) -> None:
+    def __init__(self, store: Store) -> None:
         self.offsets: dict[int, torch.Tensor] = {}
-        self._replica = replica
-        self._anchors = Anchors(replica)
+        self.store = store
 
     def note(self, parameters: dict[int, torch.Tensor], whole: bool) -> None:
         """Moves new edits to the residual. The model must have taken no step since its round."""
-        for place, tensor in parameters.items():
-            known = self.offsets.get(place)
-            if known is None and self._anchors.matches(
-                place, tensor, 1 if whole else _SAMPLED_PARTS
-            ):
-                continue
-            offset = _widened(tensor) - self._anchors.like(place, tensor)
-            change = _tensors.on_host("an edit", offset if known is None else offset - known)
+        others = {place: t for place, t in parameters.items() if place not in self.offsets}
+        edited = self.store.edited(others, 1 if whole else _SAMPLED_PARTS)
+        for place in sorted(parameters.keys() & {*self.offsets, *edited}):
+            tensor, known = parameters[place], self.offsets.get(place)
+            offset = _widened(tensor) - self.store.anchor(place, tensor)
             # The round refuses what is not finite, and names the tensor.
-            if change.isfinite().all():
-                self._replica.add_to_residual(place, _tensors.view(change))
+            if self.store.add_to_residual(place, offset if known is None else offset - known):
                 self.offsets[place] = offset
 
     @contextlib.contextmanager
     def hidden(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         """The model is without its offsets meanwhile."""
-        before = {place: self._anchors.like(place, tensors[place]) for place in self.offsets}
+        before = {place: self.store.anchor(place, tensors[place]) for place in self.offsets}
         for place, offset in self.offsets.items():
             _shift(tensors[place], before[place] + offset, before[place])
         try:
@@ -69,7 +46,7 @@ class Edits:
         finally:
             for place in self.offsets:
                 old = before[place]
-                new = self._anchors.like(place, tensors[place])
+                new = self.store.anchor(place, tensors[place])
                 edited = (old + self.offsets[place]).to(new.dtype)
                 unreached = (edited - new).sign() * (new - old).sign() >= 0
                 shown = edited.where(unreached, new)
@@ -79,15 +56,11 @@ class Edits:
     @contextlib.contextmanager
     def kept(self, parameters: dict[int, torch.Tensor]) -> Iterator[None]:
         """Where there are no offsets, carries edits over a call that overwrites the model."""
-        edited = {
-            place: (self._anchors.like(place, tensor), tensor.detach().clone())
-            for place, tensor in parameters.items()
-            if not self._anchors.matches(place, tensor)
-        }
+        edited = {p: parameters[p].detach().clone() for p in self.store.edited(parameters)}
+        anchors = {place: self.store.anchor(place, values) for place, values in edited.items()}
         yield
-        for place, (anchor, values) in edited.items():
-            if self._anchors.matches(place, anchor):
-                parameters[place].detach().copy_(values)
+        for place in edited.keys() - self.store.edited(anchors):
+            parameters[place].detach().copy_(edited[place])
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradwire import _native, _tensors
+from gradwire import _native, _sharding, _tensors
 from gradwire._arguments import instance
 from gradwire._native import Sharing
 from gradwire.errors import ArgumentError
@@ -71,6 +71,7 @@ class ModelTensors:
             raise ArgumentError(f"roles must be a dict from patterns to roles, not {roles!r}")
         self.layout: list[_native.TensorSpec] = []
         self.frozen: list[tuple[str, int]] = []
+        self.as_wrapped: dict[str, torch.Tensor] = {}  # In a sharded model, the shared tensors.
         self._inner, self._group = inner, group
         self._roles: dict[str, Sharing] = {}
         self._places: dict[str, _Place] = {}
@@ -80,15 +81,14 @@ class ModelTensors:
         self.stand_ins: dict[str, bool] = {}
         self._last_seen: dict[str, torch.Tensor] = {}
 
+        self._sharded_modules = _sharding.sharded_modules(model)
+        self._reshard()
         found = list(_places(model))
+        self.sharded = any(_sharding.is_sharded(tensor) for _, _, tensor in found)
         choices = _choices(roles, [name for name, _, _ in found])
         self._chosen = set(choices)
         held, held_by_others = self._held(), self._held_by_others()
         for name, place, tensor in found:
-            if hasattr(tensor, "device_mesh"):
-                raise ArgumentError(
-                    f"{name} is sharded, which gradwire does not support; train the site under DDP"
-                )
             values = real_view(tensor)
             facts = _tensors.facts(
                 name,
@@ -102,11 +102,13 @@ class ModelTensors:
             role = self._roles[name] = _native.sharing_of(facts, _native.Frozen[frozen])
             self._places[name] = place
             if role == Sharing.frozen:
-                self.frozen.append((name, _tensors.checksum(tensor)))
+                self.frozen.append((name, _tensors.checksum(_sharding.whole(tensor))))
             elif role != Sharing.local:
                 self.layout.append(_native.spec_of(facts, role))
-                self._shared[name] = values.shape, values.dtype
-                self._last_seen[name] = values
+                part = self._last_seen[name] = _sharding.local(values)
+                self._shared[name] = part.shape, part.dtype
+                if self.sharded:
+                    self.as_wrapped[name] = values
         self.rates()
         with _living_lock:
             _living.add(self)
@@ -126,13 +128,14 @@ class ModelTensors:
                     tensors._stand_in_for(name)
 
     def shared(self) -> dict[str, torch.Tensor]:
-        """In the order of the layout."""
+        """In the order of the layout. Of a sharded tensor it gives this process's part."""
+        self._reshard()
         for name, (shape, dtype) in self._shared.items():
             if name in self.stand_ins:
                 continue
             place = self._places[name]
             tensor = place.get()
-            values = None if tensor is None else real_view(tensor)
+            values = None if tensor is None else _sharding.local(real_view(tensor))
             if values is not None and values.shape == shape and values.dtype == dtype:
                 self._last_seen[name] = values
             elif place.buffer:
@@ -147,6 +150,7 @@ class ModelTensors:
 
     def rates(self, stepped: bool = False) -> list[float | None]:
         """The learning rate of each shared tensor that a step may have changed."""
+        self._reshard()
         names = {id(place.get()): name for name, place in self._places.items()}
         rates: dict[str, float | None] = {
             name: 0.0 if self._roles[name] == Sharing.lossless else None for name in self._shared
@@ -170,6 +174,10 @@ class ModelTensors:
         held = self._held()
         tensors = {name: self._places[name].get() for name in self._shared}
         return {name: t for name, t in tensors.items() if t is not None and id(t) in held}
+
+    def _reshard(self) -> None:
+        for module in self._sharded_modules:
+            module.reshard()
 
     def _refusal(self, name: str | None, parameter: torch.Tensor) -> str:
         if name is None:

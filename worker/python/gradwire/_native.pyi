@@ -182,6 +182,7 @@ class Replica(Stateful):
     fused: bool
     needs_model: bool
     automatic: bool
+    has_momentum: bool
     hides_residual: bool
     steps_since_round: int
     exchange: Exchange
@@ -193,6 +194,9 @@ class Replica(Stateful):
         groups: list[GroupFacts],
         frozen: list[tuple[str, int]],
         /,
+    ) -> None: ...
+    def use_device(
+        self, run: Callable[[list[tuple[Any, ...]]], list[tuple[Any, ...]]], sharded: bool, /
     ) -> None: ...
     def before_first_step(self, slots: list[Slot], /) -> None: ...
     def matches_anchor(self, tensor: int, values: View, parts: int, /) -> bool: ...

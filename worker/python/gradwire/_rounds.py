@@ -5,38 +5,67 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 
-from gradwire import _native, _sgd, _tensors
-from gradwire._edits import Anchors, Edits
+from gradwire import _native, _sgd, _stores, _tensors
+from gradwire._arguments import instance
+from gradwire._edits import Edits
 from gradwire._model import ModelTensors
+from gradwire._sharded_site import ShardedStore, SiteReplica
 from gradwire._weight_copies import Distances, WeightCopies
+from gradwire.errors import ArgumentError
 from gradwire.group import Group
 
 _log = logging.getLogger("gradwire")
 
 
 class Rounds:
-    """`options` gives the settings of an exchange from the suffix of its name."""
+    """`options` gives the settings of an exchange from the suffix of its name.
+
+    With a `site`, the model is sharded over it. Each of its processes then has one of these, and
+    all make the same calls.
+    """
 
     def __init__(
         self,
         inner: torch.optim.Optimizer,
         model: ModelTensors,
-        group: Group,
+        group: Group | None,
         options: Callable[[str], _native.TrainingOptions],
+        offload: bool,
+        site: "dist.ProcessGroup | None" = None,
     ) -> None:
         self.copies = WeightCopies(inner)
         self.writes = 0  # The calls so far that may have changed the model.
-        self._inner, self._model, self._group, self._options = inner, model, group, options
+        self._inner, self._model, self._options, self._offload = inner, model, options, offload
         self._lock = threading.Lock()
-        self._replica = _native.Replica(
-            group._native, model.layout, options(""), _sgd.facts(inner), model.frozen
-        )
+
+        def replica() -> _native.Replica:
+            native = instance("group", group, Group)._native
+            return _native.Replica(
+                native, model.layout, options(""), _sgd.facts(inner), model.frozen
+            )
+
+        def seat() -> tuple[int, bool]:
+            native = instance("group", group, Group)._native
+            return native.rank, native.awaits_all
+
+        self._store: _stores.Store
+        if site is None:
+            self._group, self._processes = group, 1
+            self._replica = replica()
+            self._store = _stores.HostStore(self._replica)
+            self._rank, self._awaits_all = seat()
+        else:
+            self._group, self._processes = None, site.size()
+            self._store = ShardedStore(site, model.as_wrapped, offload)
+            self._replica = cast(_native.Replica, SiteReplica(self._store, replica))
+            self._rank, self._awaits_all = self._store.speak(seat)
         self._in_lockstep = options("").local_steps == 1 and not self._replica.automatic
-        self._anchors, self._edits = Anchors(self._replica), Edits(self._replica)
+        self._edits = Edits(self._store)
         self._distances: Distances | None = None
         self._has_stepped = False
         self._outdated_checkpoint = False
@@ -60,7 +89,7 @@ class Rounds:
         with self._holding():
             self._take_in_edits(whole=False)
             # This rank must hear of another's overflow before its own optimizer has moved.
-            if overflowed is False and self._in_lockstep and self._group._native.awaits_all:
+            if overflowed is False and self._in_lockstep and self._awaits_all:
                 return self._replica.exchange.others_skip()
             return bool(overflowed)
 
@@ -78,6 +107,7 @@ class Rounds:
             return self._replica.step_fused(slots, views, examples, torch.get_num_threads())
 
     def end_step(self, examples: int, stepped: bool) -> None:
+        examples *= self._processes
         with self._holding():
             if not stepped and self._in_lockstep and not self._replica.exchange.unfinished:
                 with self._overwriting() as slots:
@@ -119,27 +149,24 @@ class Rounds:
     def residuals(self) -> dict[str, torch.Tensor]:
         with self._holding():
             return {
-                name: _tensors.residual(self._replica.exchange.residual(place), tensor.shape)
+                name: self._store.residual(place, tensor)
                 for place, (name, tensor) in enumerate(self._model.shared().items())
             }
 
     def save(self) -> dict[str, Any]:
         """It holds what the model has beyond its anchor, because wrapping overwrites a model."""
         with self._lock:
+            self._store.check()
             tensors = self._own_tensors()
             # Without steps, the model of an unfinished round has nothing that its push lacks.
             pushed = self._replica.exchange.unfinished and self._replica.steps_since_round == 0
-            saved = {
+            stepped = {} if pushed else {p: tensors[p] for p in self._store.edited(tensors)}
+            saved: dict[str, Any] = {
                 "gradwire": _tensors.saved_state(self._replica),
-                "rank": self._group.rank,
-                "model": {
-                    place: tensor.detach().to("cpu", copy=True)
-                    for place, tensor in tensors.items()
-                    if not (pushed or self._anchors.matches(place, tensor))
-                },
-                "offsets": {p: o.to("cpu", copy=True) for p, o in self._edits.offsets.items()},
+                "rank": self._rank,
                 "copies": dict(self.copies.kinds),
             }
+            saved |= self._store.save({"model": stepped, "offsets": self._edits.offsets})
             if self._distances is not None:
                 state = _tensors.saved_state(self._distances.replica)
                 saved["distances"] = (self._distances.names, state)
@@ -152,15 +179,16 @@ class Rounds:
             return
         with self._holding():
             unchanged = self._is_present_state(saved["gradwire"])
-            if not unchanged:
-                _tensors.load_state(self._replica, saved["gradwire"])
+            with self._store.loading(saved) as kept:
+                if not unchanged:
+                    _tensors.load_state(self._replica, saved["gradwire"])
             tensors = self._own_tensors()
-            for place, tensor in tensors.items() if "model" in saved else ():
-                values = saved["model"].get(place)
+            for place, tensor in tensors.items() if "model" in kept else ():
+                values = kept["model"].get(place)
                 _tensors.overwrite(
-                    tensor, self._anchors.like(place, tensor) if values is None else values
+                    tensor, self._store.anchor(place, tensor) if values is None else values
                 )
-            offsets = saved.get("offsets", {}) if saved.get("rank") == self._group.rank else {}
+            offsets = kept.get("offsets", {}) if saved.get("rank") == self._rank else {}
             self._edits.offsets = {
                 p: o.to(tensors[p].device, copy=True) for p, o in offsets.items()
             }
@@ -173,7 +201,7 @@ class Rounds:
                 self._distances = self._make_distances(saved["distances"][0])
                 _tensors.load_state(self._distances.replica, saved["distances"][1])
             saved_round, self._has_stepped = self.round, True
-            self._sync(after_edits="model" in saved and self._replica.steps_since_round == 0)
+            self._sync(after_edits="model" in kept and self._replica.steps_since_round == 0)
             self._outdated_checkpoint |= self.round != saved_round
 
     def _is_present_state(self, state: object) -> bool:
@@ -191,8 +219,19 @@ class Rounds:
                 with self._distances.slots() as distances:
                     self._distances.replica.sync(distances)
 
-    def _holding(self) -> contextlib.AbstractContextManager[None]:
-        return self._group._holding(self._lock)
+    def _holding(self) -> contextlib.AbstractContextManager[object]:
+        self._store.check()
+        return self._lock if self._group is None else self._group._holding(self._lock)
+
+    def _follow_model(self) -> dict[str, torch.Tensor]:
+        """Its shared tensors. A framework may move it to a device after it has been wrapped."""
+        tensors = self._model.shared()
+        on_host = isinstance(self._store, _stores.HostStore)
+        if on_host and any(map(_stores.is_off_host, tensors.values())):
+            device = _stores.DeviceStore(list(tensors.values()), self._offload)
+            self._store = self._edits.store = device
+            self._replica.use_device(device.run, False)
+        return tensors
 
     def _at_anchor(self) -> bool:
         """Whether only other code can have changed the model since its last round."""
@@ -211,7 +250,8 @@ class Rounds:
             self._edits.offsets.clear()
             self.writes += 1
             self._align_stand_ins()
-            with _tensors.slots(self._model.shared()) as slots:
+            tensors = self._follow_model()
+            with self._store.slots(tensors) as slots:
                 self._replica.before_first_step(slots)
             self._has_stepped = True
         if self._outdated_checkpoint and self._at_anchor():
@@ -219,7 +259,7 @@ class Rounds:
             self.writes += 1
             self._edits.offsets.clear()
             for place, tensor in self._parameters().items():
-                _tensors.overwrite(tensor, self._anchors.like(place, tensor))
+                _tensors.overwrite(tensor, self._store.anchor(place, tensor))
         self._outdated_checkpoint = False
         if self._replica.hides_residual and not self._replica.fused and self._at_anchor():
             self._edits.note(self._parameters(), whole)
@@ -228,7 +268,7 @@ class Rounds:
         """A stand-in that differed from its anchor would be shared as a change."""
         for place, (name, tensor) in enumerate(self._model.shared().items()):
             if self._model.stand_ins.get(name):
-                tensor.copy_(self._anchors.like(place, tensor))
+                tensor.copy_(self._store.anchor(place, tensor))
                 self._model.stand_ins[name] = False
 
     def _rates(self, stepped: bool) -> list[float | None]:
@@ -240,14 +280,14 @@ class Rounds:
 
     @contextlib.contextmanager
     def _slots(self, stepped: bool = False) -> Iterator["list[_native.Slot]"]:
-        tensors = self._model.shared()
+        tensors = self._follow_model()
         if self.writes and any(self._model.stand_ins.values()):
             self._align_stand_ins()
         self.writes += 1
         with (
             self.copies.as_distances(),
             self._edits.hidden(list(tensors.values())),
-            _tensors.slots(tensors, self._rates(stepped)) as slots,
+            self._store.slots(tensors, self._rates(stepped)) as slots,
         ):
             yield slots
 
@@ -263,13 +303,18 @@ class Rounds:
             yield stack.enter_context(self._slots())
 
     def _make_distances(self, names: list[str]) -> Distances:
+        if self._group is None:
+            raise ArgumentError(
+                f"{type(self._inner).__name__} keeps a sequence of weights of its own, which a "
+                "sharded site cannot share; use another optimizer, or DDP"
+            )
         held = self._model.held()
         parameters = {name: held[name] for name in names}
         return Distances(self.copies, parameters, self._group._native, self._options(".state"))
 
     def _step_distances(self, examples: int, stepped: bool) -> None:
         # Where a round may leave ranks out, the two exchanges could choose different ones.
-        if "sequence" not in self.copies.kinds.values() or not self._group._native.awaits_all:
+        if "sequence" not in self.copies.kinds.values() or not self._awaits_all:
             return
         if self._distances is None:
             distances = self._make_distances(list(self._model.held()))

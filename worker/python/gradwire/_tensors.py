@@ -115,7 +115,7 @@ def view(host: torch.Tensor) -> _native.View:
 
 
 def overwrite(target: torch.Tensor, host: torch.Tensor) -> None:
-    if host.data_ptr() == target.data_ptr():
+    if host is target or host.data_ptr() == target.data_ptr() != 0:
         return
     # An expanded tensor repeats its memory, and can be written only through one of the repeats.
     once = tuple(slice(1) if stride == 0 else slice(None) for stride in target.stride())

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradwire import _native, _tensors
+from gradwire import _native, _sharding, _tensors
 
 # These can resemble the weights by chance.
 _AVERAGES_OF_GRADIENTS = ("momentum", "exp_avg")
@@ -53,8 +53,13 @@ def _could_copy(parameter: torch.Tensor, value: object) -> bool:
         and value.layout == torch.strided
         and value.is_floating_point()
         and value.shape == parameter.shape
-        and value.data_ptr() != parameter.data_ptr()
+        and not _sharding.local(value).data_ptr() == _sharding.local(parameter).data_ptr() != 0
+        and value is not parameter
     )
+
+
+def _squared_norm(tensor: torch.Tensor) -> float:
+    return _sharding.whole(tensor.float().square().sum()).item()
 
 
 class WeightCopies:
@@ -79,8 +84,8 @@ class WeightCopies:
             if name in self.kinds:
                 continue
             pairs = [(parameters[key], copy) for key, copy in copies.items()]
-            size = sum(p.float().square().sum().item() for p, _ in pairs)
-            gap = sum((c.to(p.device).float() - p).square().sum().item() for p, c in pairs)
+            size = sum(_squared_norm(p) for p, _ in pairs)
+            gap = sum(_squared_norm(c.to(p.device).float() - p) for p, c in pairs)
             if name.startswith(_AVERAGES_OF_GRADIENTS) or gap > size / 4:
                 self.kinds[name] = "other"
             elif size > 0 or after_step:

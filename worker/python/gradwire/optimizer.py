@@ -42,8 +42,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
     With `frozen="local"`, tensors that `inner` does not hold are never sent, stored or written.
     `roles` maps patterns of tensor names to roles; see `roles`.
 
-    With `site`, the processes of that group, which train under DDP, are one rank of the job. Only
-    the first needs a `group`.
+    With `site`, the processes of that group, which train under DDP or FSDP2, are one rank of the
+    job. Only the first needs a `group`.
+
+    The residual and the published weights lie on the model's device, or with `offload` in pinned
+    host memory.
 
     With `overlap`, each round runs while the next steps are computed, from weights that are then
     one round old.
@@ -75,10 +78,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         frozen: str = "shared",
         roles: Mapping[str, str] | None = None,
         site: "dist.ProcessGroup | None" = None,
+        offload: bool = False,
     ) -> None:
         self.inner = instance("inner", inner, torch.optim.Optimizer)
         instance("model", model, torch.nn.Module)
         instance("name", name, str)
+        instance("offload", offload, bool)
         if recipe is not None and compressor is not _USUAL_COMPRESSOR:
             raise ArgumentError(
                 "compressor cannot be set together with Auto, which chooses for itself"
@@ -89,6 +94,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             if recipe is None and not isinstance(compressor, SignSGD):
                 aggregation = aggregation or "weighted_mean"
         self._model = ModelTensors(model, inner, group, frozen, roles or {})
+        if self._model.sharded and site is None:
+            raise ArgumentError("the model is sharded, so site must be the group that holds it")
 
         def options(suffix: str) -> _native.TrainingOptions:
             return training_options(
@@ -108,9 +115,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         tensors = self._model
 
         def rounds() -> Rounds:
-            return Rounds(inner, tensors, instance("group", group, Group), options)
+            return Rounds(
+                inner, tensors, group, options, offload, site if tensors.sharded else None
+            )
 
-        self._rounds = rounds() if site is None else SiteRounds(site, inner, tensors, rounds)
+        self._rounds = (
+            rounds()
+            if site is None or tensors.sharded
+            else SiteRounds(site, inner, tensors, rounds)
+        )
         # Sets up the base class's hooks; its __init__ would replace the shared groups and state.
         super().__setstate__({})
 
@@ -209,7 +222,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._rounds.await_turn(whole("until_round", until_round, 0, 2**63))
 
     def residuals(self) -> dict[str, torch.Tensor]:
-        """A float32 copy of each tensor's change that has not been sent yet."""
+        """A float32 copy of each tensor's change that has not been sent yet, or of its shard."""
         return self._rounds.residuals()
 
     def state_dict(self) -> dict[str, Any]:
@@ -221,8 +234,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             # torch.distributed.checkpoint keeps only "state" and "param_groups". It stores a tuple
             # whole, where a tensor would have to keep its size from one checkpoint to the next.
             first, *others = state["param_groups"]
+            if "shards" in own:
+                first = first | {"gradwire_shards": own.pop("shards")}
+            else:
+                state["gradwire"] = own["gradwire"]
             state["param_groups"] = [first | {"gradwire": (own,)}, *others]
-            state["gradwire"] = own["gradwire"]
         for after in self._optimizer_state_dict_post_hooks.values():
             state = after(self, state) or state
         return state
@@ -234,6 +250,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             state = before(self, state) or state
         state["param_groups"] = groups = [dict(group) for group in state["param_groups"]]
         own = dict(groups[0].pop("gradwire", ({},))[0])
+        if "gradwire_shards" in groups[0]:
+            own["shards"] = groups[0].pop("gradwire_shards")
         if "gradwire" in state:
             own["gradwire"] = state.pop("gradwire")
         self.inner.load_state_dict(state)

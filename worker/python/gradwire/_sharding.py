@@ -1,0 +1,82 @@
+"""How FSDP2 lays a tensor out over a site: as a DTensor, of which each process has some rows."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradwire._shard import Span
+from gradwire.errors import ArgumentError
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def sharded_modules(model: torch.nn.Module) -> list[Any]:
+    """After a forward pass these may hold whole copies of their parameters, until `reshard()`."""
+    kinds = [
+        (module, {kind.__name__ for kind in type(module).__mro__}) for module in model.modules()
+    ]
+    if any("FullyShardedDataParallel" in names for _, names in kinds):
+        raise ArgumentError("FullyShardedDataParallel is not supported; use fully_shard (FSDP2)")
+    return [module for module, names in kinds if "FSDPModule" in names]
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The memory of this process's part."""
+    part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """Every process of the site must call it."""
+    gathered: torch.Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+    return gathered
+
+
+def span_of(name: str, tensor: Any, site: dist.ProcessGroup) -> Span:
+    if not is_sharded(tensor):
+        return Span(0, tensor.numel(), site.rank() == 0)
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if sorted(mesh.mesh.view(-1).tolist()) != sorted(dist.get_process_group_ranks(site)):
+        raise ArgumentError(f"{name} is sharded over other processes than those of site")
+    cuts = [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]
+    if len(cuts) > 1 or not all(placements[axis].is_shard(0) for axis in cuts):
+        raise ArgumentError(
+            f"{name} has the placements {placements}; shard it once, along its first dimension, "
+            "as fully_shard does by default"
+        )
+    coordinate = mesh.get_coordinate()
+    begin = 0
+    for axis in cuts:
+        rows = -(-len(tensor) // mesh.size(axis)) * coordinate[axis]
+        begin = min(rows, len(tensor)) * math.prod(tensor.shape[1:])
+    answers = not any(place for axis, place in enumerate(coordinate) if axis not in cuts)
+    return Span(begin, tensor.numel(), answers)
+
+
+def like(tensor: Any, part: torch.Tensor) -> torch.Tensor:
+    """A copy of `part` on the host, laid out as `tensor` is."""
+    part = part.detach().reshape(local(tensor).shape)
+    if is_sharded(tensor):
+        part = type(tensor).from_local(
+            part, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+        )
+    return part.to("cpu", copy=True)
+
+
+def own_part(tensor: Any, span: Span, saved: Any) -> torch.Tensor | None:
+    """What `like` was given, from its result or from the whole. None if that is another's part."""
+    shape = local(tensor).shape
+    if saved is None or saved.shape != tensor.shape:
+        return None
+    if not is_sharded(saved):
+        part: torch.Tensor = saved.reshape(-1)[span.begin : span.begin + shape.numel()]
+        return part.view(shape)
+
+    def layout(of: Any) -> tuple[object, ...]:
+        return of.placements, of.device_mesh.shape, tuple(of.device_mesh.get_coordinate())
+
+    return local(saved) if is_sharded(tensor) and layout(saved) == layout(tensor) else None
