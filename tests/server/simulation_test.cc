@@ -372,7 +372,7 @@ class Simulations : public testing::Test {
 };
 
 TEST_F(Simulations, RanksAgreeBitForBitOrGetAnErrorThatNamesTheRankAndTheRound) {
-  for (uint64_t seed = 0; seed < 1000 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 1200 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RunOne(seed);
   }

@@ -152,7 +152,7 @@ TEST(Client, ALatePushIsNotAppliedAndReturnsToTheResidual) {
   EXPECT_EQ(slow_group->stats().down.snapshot_bytes, 0) << "the ring was cheaper";
   EXPECT_GT(slow_group->stats().catch_up_bytes, 0);
 
-  for (int round = 0; round < 200; ++round) ASSERT_OK(fast.Step(1));
+  for (int round = 0; round < 200; ++round) ASSERT_OK(fast.Step(0.1F));
   EXPECT_FALSE(slow.Step(0).value().counted);
   EXPECT_EQ(slow.values, fast.values);
   EXPECT_GT(slow_group->stats().down.snapshot_bytes, 8000) << "the ring had moved on";

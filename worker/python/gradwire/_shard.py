@@ -110,7 +110,11 @@ class Shard:
 
     def move_anchor(self, residual_share: float, push: Packed | None) -> None:
         self._residual_share = residual_share
-        self._push = None if push is None else self._own(push)
+        self._push = None
+        if push is not None:
+            indices, values = self._own(push)
+            device = "cpu" if self._offload else self._model.device
+            self._push = Entries(None if indices is None else indices.to(device), values.to(device))
 
     def restore(self, with_unsent: bool) -> None:
         for name, values in self.saved.items():
