@@ -1,6 +1,5 @@
 """Other projects' packages, in environments of their own under build/."""
 
-import site
 import subprocess
 import sys
 
@@ -15,7 +14,7 @@ def python_with(*packages):
     subprocess.run([sys.executable, "-m", "venv", "--system-site-packages", folder], check=True)
     python = folder / "bin" / "python"
     subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-    site.addsitedir(next(folder.glob("lib/python*/site-packages")))
+    sys.path.insert(0, str(next(folder.glob("lib/python*/site-packages"))))
     return python
 
 

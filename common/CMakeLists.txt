@@ -1,5 +1,6 @@
 # Mathematics and formats. It links neither gRPC nor LibTorch.
-gradwire_sources(sources base codec compression experience round sinkhorn tensor timesteps topology)
+gradwire_sources(sources base codec compression experience publication round sinkhorn tensor
+  timesteps topology)
 list(REMOVE_ITEM sources base/program.cc)
 gradwire_library(gradwire_common ${sources})
 target_link_libraries(gradwire_common
@@ -14,9 +15,10 @@ target_compile_options(gradwire_common PRIVATE
 # The scalar target is included for the tests to compare the others with. Those left out differ from
 # a sibling only in instructions that we do not use.
 set(unused_targets "HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2")
-set_source_files_properties(tensor/bit_kernels.cc tensor/kernels.cc sinkhorn/matrix_kernels.cc PROPERTIES
+set(exact_kernels publication/change_kernels.cc tensor/bit_kernels.cc tensor/kernels.cc)
+set_source_files_properties(${exact_kernels} sinkhorn/matrix_kernels.cc PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
-set_property(SOURCE tensor/bit_kernels.cc tensor/kernels.cc PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE ${exact_kernels} PROPERTY COMPILE_DEFINITIONS
   HWY_COMPILE_ALL_ATTAINABLE "HWY_DISABLED_TARGETS=(${unused_targets})")
 set_property(SOURCE sinkhorn/matrix_kernels.cc PROPERTY COMPILE_DEFINITIONS
   "HWY_DISABLED_TARGETS=(${unused_targets}|HWY_SSE4|HWY_AVX3_ZEN4)")

@@ -4,13 +4,14 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "common/experience/fields.h"
 #include "gradwire/v1/jobs.pb.h"
 
 namespace gradwire {
 
 inline constexpr size_t kMaxSkipReasonBytes = 1024;
 // Of a replay table, so that their ids and priorities fit in one message.
-inline constexpr size_t kMaxItemsInCall = size_t{1} << 17;
+inline constexpr size_t kMaxItemsInCall = experience::kMaxBatchItems;
 
 // Names of jobs, exchanges and tables appear in logs, labels and pages, so they are plain: 1 to 128
 // letters, digits and the marks "._-". `what` is one of those words.

@@ -3,7 +3,7 @@ find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 
 # Each of these groups is compiled as one unit.
 gradwire_sources(rounds exchange jobs)
-gradwire_sources(services meetings neighbors replay routing)
+gradwire_sources(services meetings neighbors publication replay routing)
 gradwire_sources(support metrics runtime storage web)
 list(REMOVE_ITEM support web/http_server.cc)
 list(APPEND support server.cc)

@@ -19,6 +19,8 @@
 #include "server/meetings/meeting_service.h"
 #include "server/neighbors/relay_service.h"
 #include "server/neighbors/topology_keeper.h"
+#include "server/publication/publication_host.h"
+#include "server/publication/publication_service.h"
 #include "server/replay/replay_service.h"
 #include "server/replay/table_host.h"
 #include "server/routing/routing_service.h"
@@ -70,6 +72,7 @@ class RunningServer : public Server {
       : runtime_(options, token, std::move(store)),
         job_service_(runtime_),
         exchange_service_(runtime_),
+        publication_service_(runtime_),
         replay_service_(runtime_),
         routing_service_(runtime_),
         meeting_service_(runtime_),
@@ -97,6 +100,7 @@ class RunningServer : public Server {
     ABSL_RETURN_IF_ERROR(ExchangeHost::Recover(runtime_));
     ABSL_RETURN_IF_ERROR(RecoverTopologies(runtime_));
     ABSL_RETURN_IF_ERROR(TableHost::Recover(runtime_));
+    ABSL_RETURN_IF_ERROR(PublicationHost::Recover(runtime_));
     return runtime_.store->Accept();
   }
 
@@ -107,9 +111,9 @@ class RunningServer : public Server {
     grpc::EnableDefaultHealthCheckService(true);
     google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    const std::vector<grpc::Service*> services = {&job_service_,     &exchange_service_,
-                                                  &replay_service_,  &routing_service_,
-                                                  &meeting_service_, &relay_service_};
+    const std::vector<grpc::Service*> services = {
+        &job_service_,     &exchange_service_, &replay_service_,     &routing_service_,
+        &meeting_service_, &relay_service_,    &publication_service_};
     ABSL_ASSIGN_OR_RETURN(grpc_,
                           StartGrpcServer(grpc, credentials, runtime_, runtime_.lease, services));
     grpc_address_ = grpc.ToString();
@@ -133,6 +137,7 @@ class RunningServer : public Server {
   Runtime runtime_;
   JobService job_service_;
   ExchangeService exchange_service_;
+  PublicationService publication_service_;
   ReplayService replay_service_;
   RoutingService routing_service_;
   MeetingService meeting_service_;

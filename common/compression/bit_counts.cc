@@ -17,12 +17,12 @@ double Log2Factorial(size_t n) {
   return lgamma_r(static_cast<double>(n) + 1, &sign) / std::numbers::ln2;
 }
 
+}  // namespace
+
 double ListingBits(size_t count, size_t size, size_t bits_per_value) {
   const double positions = Log2Factorial(size) - Log2Factorial(count) - Log2Factorial(size - count);
   return std::max(0.0, positions) + static_cast<double>(count * bits_per_value);
 }
-
-}  // namespace
 
 std::vector<uint32_t> NonzeroIndices(const CompressedTensor& tensor) {
   if (const auto* sparse = std::get_if<SparseForm>(&tensor.form)) return sparse->indices;

@@ -21,6 +21,7 @@ uint64_t NominalBits(const CompressedTensor& tensor, Method method);
 double EstimatedStcBits(size_t count, size_t size);
 
 // log2 C(size, entries sent), plus the bits of their signs or values.
+double ListingBits(size_t count, size_t size, size_t bits_per_value);
 double EntropyBits(const CompressedTensor& tensor);
 
 // The counts of a payload of `payload_bytes` that decoded to `tensors`; no tensors for a skipped

@@ -13,6 +13,7 @@ struct Moments {
   double mean = 0;
   double squared_deviations = 0;
 
+  void Add(double value, double weight);
   void Add(std::string_view item);
   double variance() const { return count > 0 ? squared_deviations / count : 0; }
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <optional>
 #include <set>
 
 #include "absl/status/status_macros.h"
@@ -50,8 +51,11 @@ List Listed(const Column& column) {
 Array PadLeft(const Column& column) {
   int64_t longest = 0;
   for (const Value* value : column) longest = std::max(longest, value->As<Array>()->shape[0]);
-  Array padded = Array::Allocate(column[0]->As<Array>()->type, {std::ssize(column), longest});
-  const size_t row_bytes = static_cast<size_t>(longest) * ElementBytes(padded.type);
+  std::vector<int64_t> shape = column[0]->As<Array>()->shape;
+  shape[0] = longest;
+  shape.insert(shape.begin(), std::ssize(column));
+  Array padded = Array::Allocate(column[0]->As<Array>()->type, std::move(shape));
+  const size_t row_bytes = padded.bytes().size() / column.size();
   char* out = padded.owner.get();
   for (const Value* value : column) {
     const std::string_view bytes = value->As<Array>()->bytes();
@@ -117,7 +121,38 @@ Array NumberVector(const Column& column, ElementType type) {
   return vector;
 }
 
-Value CollateInfo(const Column& column) {
+// Numbers and tensors that have one shape and several types, as int64 or float64. Or nothing.
+std::optional<Array> Promoted(const Column& column) {
+  if (!AllHold<bool, int64_t, double, Array>(column)) return std::nullopt;
+  std::vector<Array> arrays;
+  bool real = false;
+  for (const Value* value : column) {
+    const auto* own = value->As<Array>();
+    const Array& array = arrays.emplace_back(
+        own != nullptr        ? *own
+        : value->As<double>() ? NumberVector<double>({value}, ElementType::kFloat64)
+                              : NumberVector<int64_t>({value}, ElementType::kInt64));
+    if (own == nullptr) arrays.back().shape.clear();
+    if (!IsReadable(array.type) || array.shape != arrays[0].shape) return std::nullopt;
+    real = real || AsFloatType(array.type);
+  }
+  std::vector<int64_t> shape = arrays[0].shape;
+  shape.insert(shape.begin(), std::ssize(column));
+  Array joined = Array::Allocate(real ? ElementType::kFloat64 : ElementType::kInt64, shape);
+  MutableTensorView rest = {joined.owner.get(), joined.size(),
+                            real ? DType::kFloat64 : DType::kInt64};
+  for (const Array& array : arrays) {
+    // float64 does not hold every int64.
+    const std::vector<double> numbers = array.Numbers();
+    Convert(array.type == ElementType::kInt64 ? View(array.bytes(), DType::kInt64) : View(numbers),
+            rest.Slice(0, array.size()));
+    rest = rest.Slice(array.size(), rest.size - array.size());
+  }
+  return joined;
+}
+
+// One value an item, of any kind.
+Value Stacked(const Column& column) {
   if (AllHold<bool>(column)) return NumberVector<bool>(column, ElementType::kBool);
   if (AllHold<bool, int64_t>(column)) return NumberVector<int64_t>(column, ElementType::kInt64);
   if (AllHold<bool, int64_t, double>(column)) {
@@ -127,10 +162,39 @@ Value CollateInfo(const Column& column) {
   const auto like_first = [first](const Value* value) {
     return value->As<Array>()->type == first->type && value->As<Array>()->shape == first->shape;
   };
-  if (!AllHold<Array>(column) || !std::ranges::all_of(column, like_first)) return Listed(column);
-  std::vector<int64_t> shape = first->shape;
-  shape.insert(shape.begin(), std::ssize(column));
-  return Joined(column, first->type, shape);
+  if (AllHold<Array>(column) && std::ranges::all_of(column, like_first)) {
+    std::vector<int64_t> shape = first->shape;
+    shape.insert(shape.begin(), std::ssize(column));
+    return Joined(column, first->type, shape);
+  }
+  if (std::optional<Array> promoted = Promoted(column)) return *std::move(promoted);
+  return Listed(column);
+}
+
+// Whether they are tensors with an entry for each token of their item, or each for each action.
+bool LinesUp(const Column& column, std::span<const Experience> items) {
+  if (!AllHold<Array>(column)) return false;
+  const Array& first = *column[0]->As<Array>();
+  const auto with = [&](FieldKind kind) {
+    for (size_t i = 0; i < items.size(); ++i) {
+      const Array& own = *column[i]->As<Array>();
+      if (own.shape.empty() || own.type != first.type ||
+          !std::ranges::equal(std::span(own.shape).subspan(1), std::span(first.shape).subspan(1)) ||
+          own.shape[0] != CommonLength(items[i], kind).value())
+        return false;
+    }
+    return true;
+  };
+  return with(FieldKind::kToken) || with(FieldKind::kAction);
+}
+
+Value CollateField(const Column& column, FieldKind kind, Packing packing,
+                   const std::shared_ptr<std::string>& memory) {
+  if (kind == FieldKind::kItem) return Stacked(column);
+  if (kind == FieldKind::kPatches || kind == FieldKind::kGrids)
+    return JoinRows(column, kind, memory);
+  if (kind == FieldKind::kOpaque || packing == Packing::kPacked) return Listed(column);
+  return PadLeft(column);
 }
 
 }  // namespace
@@ -139,30 +203,33 @@ absl::StatusOr<Experience> Collate(std::span<const Experience> items, Packing pa
                                    const std::shared_ptr<std::string>& memory) {
   if (items.empty()) return Invalid("there are no items to collate");
   Schema schema;
+  Experience batch;
+  std::set<std::string_view> field_names;
   std::set<std::string_view> info_names;
   for (const Experience& item : items) {
     ABSL_RETURN_IF_ERROR(schema.Admit(item));
+    for (const auto& [name, value] : item.fields) field_names.insert(name);
     for (const auto& [name, value] : item.info) info_names.insert(name);
-  }
-  Experience batch;
-  for (const FieldInfo& field : kFields) {
-    const Column column = ColumnOf(items, &Experience::fields, field.name);
-    if (AllHold<std::monostate>(column)) continue;
-    if (field.kind == FieldKind::kOpaque || (field.padded() && packing == Packing::kPacked)) {
-      batch.fields.emplace(field.name, Listed(column));
-    } else {
-      batch.fields.emplace(field.name,
-                           field.padded() ? PadLeft(column) : JoinRows(column, field.kind, memory));
+    for (const auto& [name, per] : item.declared) {
+      if (batch.declared.emplace(name, per).first->second != per)
+        return Invalid(PlainLine(name), " is declared as another kind in the other items");
     }
   }
+  for (std::string_view name : field_names) {
+    const Column column = ColumnOf(items, &Experience::fields, name);
+    if (AllHold<std::monostate>(column)) continue;
+    batch.fields.emplace(name, CollateField(column, KindOf(batch, name).value(), packing, memory));
+  }
   for (std::string_view name : info_names) {
-    batch.info.emplace(name, CollateInfo(ColumnOf(items, &Experience::info, name)));
+    const Column column = ColumnOf(items, &Experience::info, name);
+    const bool padded = packing == Packing::kPadded && LinesUp(column, items);
+    batch.info.emplace(name, padded ? PadLeft(column) : Stacked(column));
   }
   return batch;
 }
 
 Experience Owned(const Experience& experience) {
-  Experience copy;
+  Experience copy = {{}, {}, experience.declared};
   for (const auto& [name, value] : experience.fields) copy.fields.emplace(name, OwnedValue(value));
   for (const auto& [name, value] : experience.info) copy.info.emplace(name, OwnedValue(value));
   return copy;

@@ -40,24 +40,6 @@ absl::Status CheckMedium(const Experience& item, const Medium& medium) {
                  patches->shape[0]);
 }
 
-absl::Status CheckLengths(const Experience& item, FieldKind kind) {
-  std::string_view first;
-  int64_t length = 0;
-  for (const FieldInfo& field : kFields) {
-    const Array* array = field.kind == kind ? FindArray(item, field.name) : nullptr;
-    if (array == nullptr) continue;
-    if (array->shape.size() != 1) return Invalid(field.name, " must have one dimension an item");
-    if (first.empty()) {
-      first = field.name;
-      length = array->shape[0];
-    } else if (array->shape[0] != length) {
-      return Invalid(field.name, " has ", array->shape[0], " entries an item, but ", first, " has ",
-                     length);
-    }
-  }
-  return absl::OkStatus();
-}
-
 size_t BytesIn(const Value& value) {
   if (const auto* array = value.As<Array>()) return array->bytes().size();
   if (const auto* text = value.As<std::string>()) return text->size();
@@ -81,7 +63,44 @@ std::string_view LargestField(const Experience& item) {
 absl::StatusOr<size_t> FieldNumber(std::string_view name) {
   const auto* found = std::ranges::find(kFields, name, &FieldInfo::name);
   if (found != kFields.end()) return found - kFields.begin();
-  return Invalid("there is no field ", Quote(name), "; other values go into info");
+  return Invalid("there is no field ", Quote(name), "; declare it, or put it into info");
+}
+
+absl::StatusOr<FieldKind> KindOf(const Experience& experience, std::string_view name) {
+  if (const auto found = experience.declared.find(name); found != experience.declared.end()) {
+    return std::array{FieldKind::kToken, FieldKind::kAction, FieldKind::kItem}.at(
+        static_cast<size_t>(found->second));
+  }
+  ABSL_ASSIGN_OR_RETURN(const size_t number, FieldNumber(name));
+  return kFields.at(number).kind;
+}
+
+absl::Status CheckDeclared(const Declared& declared) {
+  for (const auto& [name, per] : declared) {
+    if (name == "info" || std::ranges::count(kFields, name, &FieldInfo::name) > 0)
+      return Invalid(name, " is built in, and cannot be declared");
+    if (per > Per::kItem) return Invalid("field ", Quote(name), " is of an unknown kind");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int64_t> CommonLength(const Experience& item, FieldKind kind) {
+  std::string_view first;
+  int64_t length = -1;
+  for (const auto& [name, value] : item.fields) {
+    const Array* array = value.As<Array>();
+    if (array == nullptr || KindOf(item, name).value_or(FieldKind::kOpaque) != kind) continue;
+    const int64_t own = array->shape.empty() ? 1 : array->shape[0];
+    if (length >= 0 && own != length) {
+      return Invalid(PlainLine(name), " has ", own, " entries an item, but ", PlainLine(first),
+                     " has ", length);
+    }
+    if (array->shape.empty() || (array->shape.size() > 1 && !item.declared.contains(name)))
+      return Invalid(PlainLine(name), " must have one dimension an item");
+    first = name;
+    length = own;
+  }
+  return length;
 }
 
 const Array* FindArray(const Experience& experience, std::string_view name) {
@@ -106,43 +125,49 @@ absl::StatusOr<int64_t> CountPatches(std::string_view field, const Array& grids)
   return static_cast<int64_t>(patches);
 }
 
-absl::Status Schema::AdmitForm(size_t field, const Array& array) {
-  const std::string_view name = kFields.at(field).name;
-  std::optional<Form>& form = forms_.at(field);
+absl::Status Schema::AdmitForm(std::string_view name, FieldKind kind, const Array& array) {
   std::span<const int64_t> row_shape;
-  if (kFields.at(field).kind == FieldKind::kPatches) row_shape = std::span(array.shape).subspan(1);
-  if (!form) {
-    if (!empty_ && kFields.at(field).padded()) return Invalid(name, " is not in the other items");
-    form = {array.type, {row_shape.begin(), row_shape.end()}};
+  if (kind != FieldKind::kGrids) row_shape = std::span(array.shape).subspan(1);
+  auto found = forms_.find(name);
+  if (found == forms_.end()) {
+    if (!empty_ && IsPadded(kind)) return Invalid(PlainLine(name), " is not in the other items");
+    found =
+        forms_.emplace(name, Form{kind, array.type, {row_shape.begin(), row_shape.end()}}).first;
   }
-  if (array.type != form->type) {
-    return Invalid(name, " has dtype ", ElementTypeName(array.type), ", but the other items have ",
-                   ElementTypeName(form->type));
+  const Form& form = found->second;
+  if (kind != form.kind)
+    return Invalid(PlainLine(name), " is declared as another kind in the other items");
+  if (array.type != form.type) {
+    return Invalid(PlainLine(name), " has dtype ", ElementTypeName(array.type),
+                   ", but the other items have ", ElementTypeName(form.type));
   }
-  if (std::ranges::equal(row_shape, form->row_shape)) return absl::OkStatus();
-  return Invalid(name, " has rows of shape [", absl::StrJoin(row_shape, ", "),
-                 "], but the other items have [", absl::StrJoin(form->row_shape, ", "), "]");
+  if (std::ranges::equal(row_shape, form.row_shape)) return absl::OkStatus();
+  return Invalid(PlainLine(name), " has rows of shape [", absl::StrJoin(row_shape, ", "),
+                 "], but the other items have [", absl::StrJoin(form.row_shape, ", "), "]");
 }
 
 absl::Status Schema::Admit(const Experience& item) {
-  std::array<bool, kFields.size()> seen = {};
+  ABSL_RETURN_IF_ERROR(CheckDeclared(item.declared));
   for (const auto& [name, value] : item.fields) {
-    ABSL_ASSIGN_OR_RETURN(const size_t field, FieldNumber(name));
-    if (kFields.at(field).kind == FieldKind::kOpaque || value.As<std::monostate>()) continue;
+    ABSL_ASSIGN_OR_RETURN(const FieldKind kind, KindOf(item, name));
+    if (kind == FieldKind::kOpaque || kind == FieldKind::kItem || value.As<std::monostate>())
+      continue;
     const Array* array = value.As<Array>();
-    if (array == nullptr || array->shape.empty()) return Invalid(name, " must be a tensor");
-    ABSL_RETURN_IF_ERROR(AdmitForm(field, *array));
+    if (array == nullptr || array->shape.empty())
+      return Invalid(PlainLine(name), " must be a tensor");
+    ABSL_RETURN_IF_ERROR(AdmitForm(name, kind, *array));
     if (name == "advantages") ABSL_RETURN_IF_ERROR(CheckAdvantages(*array));
     if (name == "action_mask") ABSL_RETURN_IF_ERROR(CheckActionMask(*array));
-    seen.at(field) = true;
   }
-  for (size_t field = 0; field < kFields.size(); ++field) {
-    const bool needed = field == 0 || (kFields.at(field).padded() && forms_.at(field));
-    if (needed && !seen.at(field)) return Invalid(kFields.at(field).name, " is missing");
+  if (FindArray(item, "sequences") == nullptr) return Invalid("sequences is missing");
+  for (const auto& [name, form] : forms_) {
+    if (IsPadded(form.kind) &&
+        (FindArray(item, name) == nullptr || KindOf(item, name).value() != form.kind))
+      return Invalid(PlainLine(name), " is missing");
   }
   empty_ = false;
-  ABSL_RETURN_IF_ERROR(CheckLengths(item, FieldKind::kToken));
-  ABSL_RETURN_IF_ERROR(CheckLengths(item, FieldKind::kAction));
+  ABSL_RETURN_IF_ERROR(CommonLength(item, FieldKind::kToken).status());
+  ABSL_RETURN_IF_ERROR(CommonLength(item, FieldKind::kAction).status());
   for (const Medium& medium : kMedia) ABSL_RETURN_IF_ERROR(CheckMedium(item, medium));
   return absl::OkStatus();
 }

@@ -3,7 +3,8 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
+#include <map>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -12,13 +13,17 @@
 
 namespace gradwire::experience {
 
-enum class FieldKind : uint8_t { kToken, kAction, kPatches, kGrids, kOpaque };
+inline constexpr size_t kMaxBatchItems = size_t{1} << 17;
+
+enum class FieldKind : uint8_t { kToken, kAction, kPatches, kGrids, kOpaque, kItem };
+
+inline bool IsPadded(FieldKind kind) {
+  return kind == FieldKind::kToken || kind == FieldKind::kAction;
+}
 
 struct FieldInfo {
   std::string_view name;
   FieldKind kind;
-
-  bool padded() const { return kind == FieldKind::kToken || kind == FieldKind::kAction; }
 };
 
 // A field's place here is stored, so new ones go at the end.
@@ -55,6 +60,14 @@ inline constexpr std::array<Medium, 2> kMedia = {{
 
 absl::StatusOr<size_t> FieldNumber(std::string_view name);
 
+// Of a built-in field, or of one that `experience` declares.
+absl::StatusOr<FieldKind> KindOf(const Experience& experience, std::string_view name);
+absl::Status CheckDeclared(const Declared& declared);
+
+// How many entries an item's token fields, or its action fields, have. -1 if it has none. Refuses
+// one that differs.
+absl::StatusOr<int64_t> CommonLength(const Experience& item, FieldKind kind);
+
 // Null if there is no such field, or it is not an array.
 const Array* FindArray(const Experience& experience, std::string_view name);
 
@@ -73,14 +86,15 @@ class Schema {
 
  private:
   struct Form {
+    FieldKind kind;
     ElementType type;
     std::vector<int64_t> row_shape;
   };
 
-  absl::Status AdmitForm(size_t field, const Array& array);
+  absl::Status AdmitForm(std::string_view name, FieldKind kind, const Array& array);
 
   bool empty_ = true;
-  std::array<std::optional<Form>, kFields.size()> forms_;
+  std::map<std::string, Form, std::less<>> forms_;
 };
 
 }  // namespace gradwire::experience

@@ -12,6 +12,10 @@ namespace gradwire::experience {
 namespace {
 
 constexpr uint8_t kItemFormat = 1;
+// An item has this format only if it has declared fields. Each has this number plus its kind, and
+// then its name.
+constexpr uint8_t kDeclaringFormat = 2;
+constexpr uint8_t kFirstDeclaredNumber = 128;
 
 enum class ValueTag : uint8_t { kNone, kBool, kInteger, kReal, kText, kBytes, kArray, kList };
 
@@ -21,13 +25,19 @@ class ItemWriter {
   explicit ItemWriter(std::string* out) : out_(out) {}
 
   absl::Status Write(const Experience& item) {
-    Byte(kItemFormat);
+    const auto own = [&](const auto& field) { return item.declared.contains(field.first); };
+    Byte(std::ranges::any_of(item.fields, own) ? kDeclaringFormat : kItemFormat);
     const auto present = [](const auto& field) { return field.second.index() != 0; };
     Varint(static_cast<uint64_t>(std::ranges::count_if(item.fields, present)));
     for (const auto& [name, value] : item.fields) {
       if (value.As<std::monostate>()) continue;
-      ABSL_ASSIGN_OR_RETURN(const size_t field, FieldNumber(name));
-      Byte(field);
+      if (const auto declared = item.declared.find(name); declared != item.declared.end()) {
+        Byte(kFirstDeclaredNumber + static_cast<size_t>(declared->second));
+        Sized(name);
+      } else {
+        ABSL_ASSIGN_OR_RETURN(const size_t field, FieldNumber(name));
+        Byte(field);
+      }
       ABSL_RETURN_IF_ERROR(InContext(name, Write(value, 0)));
     }
     Varint(item.info.size());
@@ -97,12 +107,14 @@ class ItemReader {
 
   absl::StatusOr<Experience> Read() {
     ABSL_ASSIGN_OR_RETURN(const uint8_t format, reader_.Fixed<uint8_t>());
-    if (format != kItemFormat) return Damaged("it has format ", format, ", which is unknown");
+    if (format != kItemFormat && format != kDeclaringFormat)
+      return Damaged("it has format ", format, ", which is unknown");
     Experience item;
     for (Fields* fields : {&item.fields, &item.info}) {
       ABSL_ASSIGN_OR_RETURN(const uint64_t count, reader_.Varint());
       for (uint64_t i = 0; i < count; ++i) {
-        ABSL_ASSIGN_OR_RETURN(const auto name, fields == &item.info ? Sized() : FieldName());
+        ABSL_ASSIGN_OR_RETURN(const auto name,
+                              fields == &item.info ? Sized() : FieldName(format, item));
         const auto* medium = std::ranges::find(kMedia, name, &Medium::patches);
         const bool apart = cut_out_ != nullptr && fields == &item.fields && medium != kMedia.end();
         elements_ = apart ? &cut_out_->at(medium - kMedia.begin()) : nullptr;
@@ -120,8 +132,14 @@ class ItemReader {
     return reader_.Take(length);
   }
 
-  absl::StatusOr<std::string_view> FieldName() {
+  absl::StatusOr<std::string_view> FieldName(uint8_t format, Experience& item) {
     ABSL_ASSIGN_OR_RETURN(const uint8_t field, reader_.Fixed<uint8_t>());
+    if (const auto per = static_cast<Per>(field - kFirstDeclaredNumber);
+        format == kDeclaringFormat && per <= Per::kItem) {
+      ABSL_ASSIGN_OR_RETURN(const std::string_view name, Sized());
+      item.declared.emplace(name, per);
+      return name;
+    }
     if (field >= kFields.size()) return Damaged("it has field ", field, ", which is unknown");
     return kFields.at(field).name;
   }

@@ -150,50 +150,75 @@ absl::StatusOr<Padding> PaddingOf(const Experience& item, std::string_view name)
                  std::find_if(entries.rbegin(), entries.rend(), set) - entries.rbegin()};
 }
 
-absl::Status Trim(Experience& item) {
-  ABSL_ASSIGN_OR_RETURN(const Padding tokens, PaddingOf(item, "attention_mask"));
-  ABSL_ASSIGN_OR_RETURN(const Padding actions, PaddingOf(item, "action_mask"));
-  for (const FieldInfo& field : kFields) {
-    const Array* array = field.padded() ? FindArray(item, field.name) : nullptr;
-    if (array == nullptr || array->shape.size() != 1) continue;
-    const int64_t end = std::max<int64_t>(0, array->shape[0] - actions.after);
-    const int64_t begin = field.kind == FieldKind::kToken ? std::min(tokens.before, end) : 0;
-    item.fields.find(field.name)->second = array->Rows(begin, end - begin);
+// The entries of an item's token fields, or of its action fields, that are not padding.
+struct Kept {
+  int64_t width;
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  Array Of(const Array& array) const { return array.Rows(begin, end - begin); }
+};
+
+absl::Status Trim(Experience& item, Kept& tokens, Kept& actions) {
+  ABSL_ASSIGN_OR_RETURN(const Padding unattended, PaddingOf(item, "attention_mask"));
+  ABSL_ASSIGN_OR_RETURN(const Padding passive, PaddingOf(item, "action_mask"));
+  tokens.end = std::max<int64_t>(0, tokens.width - passive.after);
+  tokens.begin = std::min(unattended.before, tokens.end);
+  actions.end = std::max<int64_t>(0, actions.width - passive.after);
+  // Actions line up with the last tokens. Those over the padding go with it, and so does one for
+  // the first token if the batch had none for that.
+  const int64_t room = tokens.end - tokens.begin - (actions.width < tokens.width ? 1 : 0);
+  actions.begin = std::clamp<int64_t>(actions.end - room, 0, actions.end);
+  if (FindArray(item, "action_mask") != nullptr) {
+    actions.begin = std::min(actions.begin, passive.before);
+  }
+  for (auto& [name, value] : item.fields) {
+    const FieldKind kind = KindOf(item, name).value();
+    const Array* array = IsPadded(kind) ? value.As<Array>() : nullptr;
+    if (array != nullptr) value = (kind == FieldKind::kToken ? tokens : actions).Of(*array);
   }
   return absl::OkStatus();
 }
 
-// Before trimming, which could make unequal lengths equal.
-absl::Status CheckWidths(const Experience& item) {
-  std::array<const FieldInfo*, 2> firsts = {};
-  const auto width = [&](const FieldInfo* field) { return FindArray(item, field->name)->size(); };
-  for (const FieldInfo& field : kFields) {
-    if (!field.padded() || FindArray(item, field.name) == nullptr) continue;
-    const FieldInfo*& first = firsts.at(static_cast<size_t>(field.kind));
-    if (first == nullptr) first = &field;
-    if (width(&field) != width(first)) {
-      return Invalid(field.name, " has ", width(&field), " entries an item, but ", first->name,
-                     " has ", width(first));
-    }
+absl::Status CheckAndTrim(const Experience& batch, Packing packing, Experience& item) {
+  ABSL_ASSIGN_OR_RETURN(const int64_t token_width, CommonLength(item, FieldKind::kToken));
+  ABSL_ASSIGN_OR_RETURN(const int64_t action_width, CommonLength(item, FieldKind::kAction));
+  if (token_width < 0) return Invalid("sequences must be a tensor");
+  if (action_width > token_width) {
+    const auto is_action = [&](const auto& field) {
+      return KindOf(item, field.first).value() == FieldKind::kAction;
+    };
+    return Invalid(std::ranges::find_if(item.fields, is_action)->first, " has ", action_width,
+                   " actions for ", token_width, " tokens");
   }
-  const auto [tokens, actions] = firsts;
-  if (tokens == nullptr || actions == nullptr || width(actions) <= width(tokens)) {
-    return absl::OkStatus();
+  if (packing != Packing::kPadded) return absl::OkStatus();
+  Kept tokens = {token_width};
+  Kept actions = {action_width};
+  ABSL_RETURN_IF_ERROR(Trim(item, tokens, actions));
+  for (auto& [name, value] : item.info) {
+    const auto* array = value.As<Array>();
+    const auto per = item.declared.find(name);
+    if (array == nullptr || array->shape.empty() ||
+        (per != item.declared.end() && per->second == Per::kItem) ||
+        LengthOf(batch.info.at(name)) != LengthOf(batch.fields.at("sequences")))
+      continue;
+    if (array->shape[0] == tokens.width || array->shape[0] == actions.width)
+      value = (array->shape[0] == tokens.width ? tokens : actions).Of(*array);
   }
-  return Invalid(actions->name, " has ", width(actions), " actions for ", width(tokens), " tokens");
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<Items> Split(const Experience& batch, Packing packing) {
-  constexpr int64_t kMaxBatchItems = 1 << 20;
   const Value* sequences = FindValue(batch.fields, "sequences");
   if (sequences == nullptr) return Invalid("sequences is missing");
   if (LengthOf(*sequences) < 0) return Invalid("sequences must be a tensor or a list of them");
-  if (LengthOf(*sequences) > kMaxBatchItems) {
+  if (LengthOf(*sequences) > int64_t{kMaxBatchItems}) {
     return Invalid("sequences has more than the ", kMaxBatchItems, " items that a batch may have");
   }
-  Items items(static_cast<size_t>(LengthOf(*sequences)));
+  ABSL_RETURN_IF_ERROR(CheckDeclared(batch.declared));
+  Items items(static_cast<size_t>(LengthOf(*sequences)), {{}, {}, batch.declared});
   for (const auto& [name, value] : batch.info) {
     const bool splits = LengthOf(value) == std::ssize(items);
     for (size_t i = 0; i < items.size(); ++i) {
@@ -202,16 +227,15 @@ absl::StatusOr<Items> Split(const Experience& batch, Packing packing) {
   }
   for (const auto& [name, value] : batch.fields) {
     if (value.As<std::monostate>()) continue;
-    ABSL_ASSIGN_OR_RETURN(const size_t number, FieldNumber(name));
-    if (kFields.at(number).padded() || kFields.at(number).kind == FieldKind::kOpaque) {
+    ABSL_ASSIGN_OR_RETURN(const FieldKind kind, KindOf(batch, name));
+    if (kind != FieldKind::kPatches && kind != FieldKind::kGrids) {
       ABSL_RETURN_IF_ERROR(SplitByRow(name, value, items));
     }
   }
   for (const Medium& medium : kMedia) ABSL_RETURN_IF_ERROR(SplitMedium(medium, batch, items));
   Schema schema;
   for (Experience& item : items) {
-    ABSL_RETURN_IF_ERROR(CheckWidths(item));
-    if (packing == Packing::kPadded) ABSL_RETURN_IF_ERROR(Trim(item));
+    ABSL_RETURN_IF_ERROR(CheckAndTrim(batch, packing, item));
     ABSL_RETURN_IF_ERROR(schema.Admit(item));
   }
   return items;

@@ -43,6 +43,7 @@ class Deadline {
   // The timeout also starts again at the time that `excused` gives.
   void ExcuseUntil(std::function<absl::Time()> excused) { excused_ = std::move(excused); }
 
+  absl::Duration timeout() const { return timeout_; }
   absl::Duration remaining() const { return deadline_ - SteadyNow(); }
 
   // Notes one more chunk of a transfer. A retry renews the timeout only once it gets further than

@@ -1,4 +1,4 @@
-// The receiving end of an exchange's transfers, the same in a worker and in the server. It outlives
+// The receiving end of a resumable transfer, the same in a worker and in the server. It outlives
 // streams, so that a payload goes on where it broke off.
 #pragma once
 
@@ -21,7 +21,8 @@ inline std::optional<uint32_t> DigestOf(const v1::RunRequest& head) {
   return std::nullopt;
 }
 
-inline std::optional<uint32_t> DigestOf(const v1::RunResponse& head) {
+template <typename Message>
+std::optional<uint32_t> DigestOf(const Message& head) {
   return head.has_digest() ? std::optional(head.digest()) : std::nullopt;
 }
 

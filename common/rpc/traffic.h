@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "gradwire/v1/exchange.pb.h"
+#include "gradwire/v1/publication.pb.h"
 
 namespace gradwire {
 
@@ -31,6 +32,18 @@ inline TrafficKind KindOf(const v1::RunResponse& head) {
 
 inline TrafficKind KindOf(const v1::SupplyRequest& request) {
   return request.has_piece() ? TrafficKind::kSnapshot : TrafficKind::kControl;
+}
+
+inline TrafficKind KindOf(const v1::Version& version) {
+  return version.has_base_checksum() ? TrafficKind::kRound : TrafficKind::kSnapshot;
+}
+
+inline TrafficKind KindOf(const v1::PublishRequest& head) {
+  return head.has_version() ? KindOf(head.version()) : TrafficKind::kControl;
+}
+
+inline TrafficKind KindOf(const v1::FollowResponse& head) {
+  return head.has_version() ? KindOf(head.version()) : TrafficKind::kControl;
 }
 
 // What a chunk after the first adds to its data. The number of chunks follows the link's speed, so

@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "common/sinkhorn/real_rows.h"
 #include "common/sinkhorn/shard.h"
 #include "gradwire/tensor.h"
 
@@ -88,6 +89,8 @@ struct Problem {
   Shard shard;
   Scaler scaler;
   std::unique_ptr<float[]> scratch;
+  RealRows rows;
+  std::optional<uint64_t> real_tokens = std::nullopt;  // Of all ranks, after the first sweep.
 };
 
 // Its plan's memory, if that is float32, first serves as the shard's scratch.
@@ -108,12 +111,15 @@ Problem MakeProblem(const Logits& logits, size_t index, const BalanceOptions& op
   if (!options.start.empty()) {
     std::copy_n(&options.start[index * logits.experts], logits.experts, start.begin());
   }
-  return {Shard(logits.Problem(index), logits.experts, scratch), Scaler(start), std::move(own)};
+  RealRows rows(logits.Problem(index), logits.experts);
+  return {Shard(rows.logits(), logits.experts, scratch), Scaler(start), std::move(own),
+          std::move(rows)};
 }
 
-// One sweep of the problems that are not done. Returns the tokens of all ranks.
+// One sweep of the problems that are not done. Returns the tokens of all ranks. `exact` says that
+// every rank works in float64.
 absl::StatusOr<uint64_t> SweepOnce(std::span<Problem*> open, Share mine,
-                                   const BalanceOptions& options, Collective& group) {
+                                   const BalanceOptions& options, bool exact, Collective& group) {
   const size_t experts = mine.terms.experts;
   mine.values.resize(open.size() * experts);
   for (size_t p = 0; p < open.size(); ++p) {
@@ -122,13 +128,15 @@ absl::StatusOr<uint64_t> SweepOnce(std::span<Problem*> open, Share mine,
     if (!measured.ok()) return group.Refuse(measured);
   }
   ABSL_ASSIGN_OR_RETURN(const Share all, group.Combine(mine));
-  if (const auto masked = std::ranges::find(all.values, -INFINITY);
-      all.tokens > 0 && masked != all.values.end()) {
-    return Invalid("expert ", static_cast<size_t>(masked - all.values.begin()) % experts,
-                   " is masked for every token");
-  }
   for (size_t p = 0; p < open.size(); ++p) {
-    open[p]->scaler.Observe({&all.values[p * experts], experts}, all.tokens, options);
+    const std::span masses(&all.values[p * experts], experts);
+    std::optional<uint64_t>& tokens = open[p]->real_tokens;
+    if (!tokens)
+      tokens = exact ? RealTokens(masses, all.tokens, 0) : RealTokens(masses, all.tokens);
+    if (const auto masked = std::ranges::find(masses, -INFINITY);
+        *tokens > 0 && masked != masses.end())
+      return Invalid("expert ", masked - masses.begin(), " is masked for every token");
+    open[p]->scaler.Observe(masses, *tokens, options);
   }
   return all.tokens;
 }
@@ -179,13 +187,14 @@ absl::StatusOr<Balanced> Balance(const Logits& logits, const BalanceOptions& opt
   Balanced balanced;
   do {
     ABSL_ASSIGN_OR_RETURN(balanced.tokens,
-                          SweepOnce(open, {terms, logits.tokens, {}}, options, group));
+                          SweepOnce(open, {terms, logits.tokens, {}}, options, !log_plan, group));
     std::erase_if(open, [](const Problem* problem) { return problem->scaler.done(); });
     ++terms.step;
   } while (!open.empty());
 
   for (size_t p = 0; p < problems.size(); ++p) {
-    auto& [shard, scaler, scratch] = problems[p];
+    auto& [shard, scaler, scratch, rows, tokens] = problems[p];
+    balanced.real_tokens.push_back(tokens.value());
     balanced.problems.push_back(scaler.outcome());
     // A constant added to u changes nothing, and would add up over warm starts.
     const std::span<const double> u = scaler.u();
@@ -194,8 +203,11 @@ absl::StatusOr<Balanced> Balance(const Logits& logits, const BalanceOptions& opt
     if (!log_plan) continue;
     std::vector<double> unused(logits.experts);
     if (scaler.went_back()) ABSL_RETURN_IF_ERROR(shard.LogMasses(u, unused));
-    shard.WriteLogPlan(-std::log(static_cast<double>(balanced.tokens)),
-                       log_plan->Slice(p * logits.problem_size(), logits.problem_size()));
+    const MutableTensorView plan =
+        log_plan->Slice(p * logits.problem_size(), logits.problem_size());
+    const MutableTensorView real = plan.Slice(0, rows.logits().size);
+    shard.WriteLogPlan(-std::log(static_cast<double>(*tokens)), real);
+    rows.Scatter(real, -INFINITY, plan);
   }
   return balanced;
 }

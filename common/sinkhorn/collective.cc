@@ -87,6 +87,13 @@ absl::StatusOr<Share> Combine(std::span<const Share> shares) {
   return all;
 }
 
+uint64_t RealTokens(std::span<const double> log_masses, uint64_t tokens, double tolerance) {
+  double mass = 0;
+  for (double log_mass : log_masses) mass += std::exp(log_mass);
+  const bool padded = mass < static_cast<double>(tokens) * (1 - tolerance);
+  return padded ? static_cast<uint64_t>(std::round(mass)) : tokens;
+}
+
 double BalanceError(std::span<const double> log_masses, uint64_t tokens) {
   if (tokens == 0) return 0;
   double error = 0;

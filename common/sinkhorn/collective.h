@@ -45,6 +45,10 @@ struct Share {
 // Combines one share from each rank, in rank order; tokens are summed. Refuses ranks that disagree.
 absl::StatusOr<Share> Combine(std::span<const Share> shares);
 
+// The tokens that are not padding, of that many: each has a mass of 1 in all. A count that is
+// within `tolerance` of them all, as a share, is taken for all.
+uint64_t RealTokens(std::span<const double> log_masses, uint64_t tokens, double tolerance = 1e-6);
+
 // The sum over experts of |mass / tokens - 1 / experts|.
 double BalanceError(std::span<const double> log_masses, uint64_t tokens);
 

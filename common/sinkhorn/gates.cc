@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "common/sinkhorn/route.h"
@@ -14,10 +15,11 @@ void ForEachToken(const Logits& logits, std::span<const int64_t> experts, size_t
   for (size_t token = 0; token < logits.problems * logits.tokens; ++token) {
     Convert(logits.values.Slice(token * row.size(), row.size()), MutableView(row));
     if (k > 1) {
-      const double peak = std::ranges::max(row);
+      // A row of padding has no finite peak, and gets zeros.
+      const double peak = std::max(std::ranges::max(row), -DBL_MAX);
       double sum = 0;
       for (double& x : row) sum += x = std::exp(x - peak);
-      for (double& x : row) x /= sum;
+      for (double& x : row) x /= std::max(sum, 1.0);
     } else if (experts[token] != kDropped) {
       row[experts[token]] = 1 / (1 + std::exp(-row[experts[token]]));
     }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/status/status_macros.h"
+#include "common/sinkhorn/real_rows.h"
 #include "common/sinkhorn/shard.h"
 
 namespace gradwire::sinkhorn {
@@ -71,20 +72,22 @@ absl::StatusOr<Numbers> SolveForColumns(const Numbers& shares, Numbers right, do
 absl::StatusOr<Numbers> BalanceLoss(const Logits& logits, std::span<const double> scalings,
                                     MutableTensorView gradient) {
   Numbers losses(logits.problems);
-  const auto rows = static_cast<double>(logits.tokens);
   for (size_t p = 0; p < logits.problems; ++p) {
+    const RealRows real(logits.Problem(p), logits.experts);
+    const auto rows = static_cast<double>(real.rows());
     const std::span u = scalings.subspan(p * logits.experts, logits.experts);
-    ABSL_ASSIGN_OR_RETURN(const Softmax plan, RowSoftmax(logits.Problem(p), u));
-    ABSL_ASSIGN_OR_RETURN(Softmax router, RowSoftmax(logits.Problem(p), Numbers(u.size())));
+    ABSL_ASSIGN_OR_RETURN(const Softmax plan, RowSoftmax(real.logits(), u));
+    ABSL_ASSIGN_OR_RETURN(Softmax router, RowSoftmax(real.logits(), Numbers(u.size())));
     // ln P - ln Q = -u - (the plan's log-sum-exp) + (the router's).
-    for (size_t i = 0; i < logits.tokens; ++i) {
+    for (size_t i = 0; i < real.rows(); ++i) {
       const double expected_u = Inner(u, {&plan.shares[i * u.size()], u.size()});
       losses[p] += (router.log_sums[i] - plan.log_sums[i] - expected_u) / rows;
     }
     for (size_t i = 0; i < plan.shares.size(); ++i) {
       router.shares[i] = (router.shares[i] - plan.shares[i]) / rows;
     }
-    Convert(View(router.shares), gradient.Slice(p * logits.problem_size(), logits.problem_size()));
+    real.Scatter(View(router.shares), 0,
+                 gradient.Slice(p * logits.problem_size(), logits.problem_size()));
   }
   return losses;
 }
@@ -103,13 +106,13 @@ absl::Status LogPlanBackward(const Logits& logits, std::span<const double> scali
                 logits.tokens,
                 {}};
   for (size_t p = 0; p < logits.problems; ++p) {
-    const auto plan = RowSoftmax(logits.Problem(p), scalings.subspan(p * experts, experts));
+    const RealRows real(logits.Problem(p), experts);
+    const auto plan = RowSoftmax(real.logits(), scalings.subspan(p * experts, experts));
     if (!plan.ok()) return group.Refuse(plan.status());
     const Numbers& shares = plan->shares;
-    Numbers result(size);
-    Convert(plan_gradient.Slice(p * size, size), MutableView(result));
+    Numbers result = real.Gather(plan_gradient.Slice(p * size, size));
     mine.values.assign(experts, 0);
-    for (size_t row = 0; row < size; row += experts) {
+    for (size_t row = 0; row < result.size(); row += experts) {
       const double sum = std::accumulate(&result[row], &result[row] + experts, 0.0);
       for (size_t j = 0; j < experts; ++j) {
         mine.values[j] += result[row + j] -= shares[row + j] * sum;
@@ -119,11 +122,11 @@ absl::Status LogPlanBackward(const Logits& logits, std::span<const double> scali
     ABSL_ASSIGN_OR_RETURN(Share all, group.Combine(mine));
     ABSL_ASSIGN_OR_RETURN(const Numbers x,
                           SolveForColumns(shares, std::move(all.values), tolerance, mine, group));
-    for (size_t row = 0; row < size; row += experts) {
+    for (size_t row = 0; row < result.size(); row += experts) {
       const double mean = Inner(x, {&shares[row], experts});
       for (size_t j = 0; j < experts; ++j) result[row + j] -= shares[row + j] * (x[j] - mean);
     }
-    Convert(View(result), gradient.Slice(p * size, size));
+    real.Scatter(View(result), 0, gradient.Slice(p * size, size));
   }
   return absl::OkStatus();
 }

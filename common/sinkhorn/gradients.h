@@ -10,8 +10,8 @@
 
 namespace gradwire::sinkhorn {
 
-// For each problem, the mean over this rank's rows of KL(P || Q), where Q is the softmax of the
-// logits and P the balanced plan's row; 0 without rows. `gradient` gets (Q - P) / rows.
+// For each problem, the mean over this rank's real rows of KL(P || Q), where Q is the softmax of
+// the logits and P the balanced plan's row; 0 without rows. `gradient` gets (Q - P) / rows.
 absl::StatusOr<std::vector<double>> BalanceLoss(const Logits& logits,
                                                 std::span<const double> scalings,
                                                 MutableTensorView gradient);

@@ -188,6 +188,22 @@ class Assignment {
   Collective& group_;
 };
 
+absl::StatusOr<Balanced> ChooseBest(const Logits& logits, size_t k, std::span<int64_t> experts) {
+  std::vector<double> row(logits.experts);
+  std::vector<int64_t> order(logits.experts);
+  for (size_t token = 0; token < logits.problems * logits.tokens; ++token) {
+    Convert(logits.values.Slice(token * row.size(), row.size()), MutableView(row));
+    if (!std::ranges::all_of(row, [](double logit) { return logit <= kMaxLogit; }))
+      return Invalid("a logit is NaN, +infinity or above ", kMaxLogit);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::partial_sort(order, order.begin() + static_cast<ptrdiff_t>(k), std::less(),
+                              [&](int64_t expert) { return std::pair(-row[expert], expert); });
+    for (size_t i = 0; i < k; ++i)
+      experts[token * k + i] = row[order[i]] < -kMaxLogit ? kDropped : order[i];
+  }
+  return Balanced{{}, {}, logits.tokens};
+}
+
 }  // namespace
 
 absl::Status CheckRouteOptions(const RouteOptions& options, size_t experts) {
@@ -206,17 +222,20 @@ absl::StatusOr<Balanced> Route(const Logits& logits, const RouteOptions& options
     return group.Refuse(valid);
   }
   const auto k = static_cast<uint32_t>(options.k);
+  if (options.inference) return ChooseBest(logits, k, experts);
+  // Scalings are balanced only to a tolerance, so where they start would decide close calls.
+  const BalanceOptions from_zero = {options.balance.tolerance, options.balance.max_sweeps};
   Share mine = {{.k = k, .capacity_factor = options.capacity_factor}, logits.tokens, {}};
   ABSL_ASSIGN_OR_RETURN(Balanced balanced,
-                        Balance(logits, options.balance, group, std::nullopt, mine.terms));
-  const uint64_t capacity = EntriesToKeep(
-      balanced.tokens,
-      std::min(1.0, options.capacity_factor * k / static_cast<double>(logits.experts)));
+                        Balance(logits, from_zero, group, std::nullopt, mine.terms));
   for (size_t p = 0; p < logits.problems; ++p) {
+    const uint64_t capacity = EntriesToKeep(
+        balanced.real_tokens[p],
+        std::min(1.0, options.capacity_factor * k / static_cast<double>(logits.experts)));
     Assignment assignment(logits.Problem(p),
                           {&balanced.scalings[p * logits.experts], logits.experts}, capacity,
                           experts.subspan(p * logits.tokens * k, logits.tokens * k), mine, group);
-    ABSL_RETURN_IF_ERROR(assignment.Run(balanced.tokens));
+    ABSL_RETURN_IF_ERROR(assignment.Run(balanced.real_tokens[p]));
     balanced.load_imbalance = std::max(balanced.load_imbalance, assignment.LoadImbalance());
   }
   return balanced;

@@ -63,10 +63,6 @@ absl::StatusOr<bool> Shard::MakeKernel(Matrices<T>& matrices) {
                                       matrices.kernel, matrices.peaks.data());
   if (std::isnan(largest)) return Invalid("the logits hold a NaN");
   if (largest > kMaxLogit) return Invalid("a logit is +infinity, or above ", kMaxLogit);
-  if (const auto masked = std::ranges::find(matrices.peaks, -INFINITY);
-      masked != matrices.peaks.end()) {
-    return Invalid("token ", masked - matrices.peaks.begin(), " is masked for every expert");
-  }
   return !kIsSingle<T> || largest <= kMaxSingleLogit;
 }
 

@@ -24,7 +24,7 @@ class Shard {
   // memory that WriteLogPlan is later given.
   Shard(TensorView logits, size_t experts, float* scratch);
 
-  // The log of each expert's mass. Refuses NaN, +infinity and a row that is all masked.
+  // The log of each expert's mass. Refuses NaN and +infinity. Requires that no row is all masked.
   absl::Status LogMasses(std::span<const double> u, std::span<double> log_masses);
 
   // ln S + constant, for the u of the last LogMasses. The shard is then used up.

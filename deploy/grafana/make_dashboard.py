@@ -34,6 +34,10 @@ def rate(name: str, *matchers: str, by: str = "") -> str:
     return f"sum by ({labels}) (rate({series}[$__rate_interval]))"
 
 
+def mean(histogram: str, by: str) -> str:
+    return f"{rate(f'{histogram}_sum', by=by)} / ({rate(f'{histogram}_count', by=by)} > 0)"
+
+
 def bits_panel(direction: str) -> Panel:
     way = f'direction="{direction}"'
     queries = {
@@ -57,6 +61,7 @@ def simple(title: str, unit: str, description: str, query: str, legend: str = ""
 
 
 TABLE = JOB + "/{{table}}"
+PUBLICATION = JOB + " {{publication}}"
 ROWS = {
     "Bits on the wire": [
         bits_panel("up"),
@@ -132,6 +137,44 @@ ROWS = {
         ),
         simple("Reward", "none", "As the actors report it.", gauge("reward")),
         service_bits("replay"),
+    ],
+    "Reinforcement learning": [
+        Panel(
+            "Queue",
+            "short",
+            "Groups that wait for a learner, and appends that wait for room.",
+            {
+                f"{TABLE} groups": gauge("replay_groups"),
+                f"{TABLE} waiting appends": gauge("replay_waiting_appends"),
+            },
+        ),
+        Panel(
+            "Groups",
+            "ops",
+            "A stale group was dropped for its version.",
+            {
+                f"{TABLE} {fate}": rate(f"replay_{fate}_groups_total", by="table")
+                for fate in ("taken", "stale")
+            },
+        ),
+        Panel(
+            "Staleness",
+            "none",
+            "In versions: of groups when they are taken, and of followers when they pull.",
+            {
+                TABLE: mean("replay_staleness_versions", "table"),
+                f"{PUBLICATION} followers": mean("follower_lag_versions", "publication"),
+            },
+        ),
+        Panel(
+            "Published models",
+            "short",
+            "The newest version, and the followers that are connected.",
+            {
+                f"{PUBLICATION} version": gauge("published_version"),
+                f"{PUBLICATION} followers": gauge("followers"),
+            },
+        ),
     ],
     "Routing": [
         simple(

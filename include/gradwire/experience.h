@@ -97,10 +97,16 @@ inline constexpr int kMaxListDepth = 8;
 
 using Fields = std::map<std::string, Value, std::less<>>;
 
+// What a field of the user's own has an entry for, along its first dimension within an item. The
+// numbers are stored and sent, and never change.
+enum class Per : uint8_t { kToken = 0, kAction = 1, kItem = 2 };
+using Declared = std::map<std::string, Per, std::less<>>;
+
 // A batch, or one item of it; docs/replay.md lists the fields.
 struct Experience {
   Fields fields;
   Fields info;
+  Declared declared = {};
 };
 
 enum class Packing : uint8_t {
@@ -119,6 +125,13 @@ absl::StatusOr<std::vector<Experience>> Split(const Experience& batch, Packing p
 // in it are then not copied.
 absl::StatusOr<Experience> Collate(std::span<const Experience> items, Packing packing,
                                    const std::shared_ptr<std::string>& memory = nullptr);
+
+// (reward - its group's mean) / (its group's sample standard deviation + epsilon), or without
+// `scale` the difference alone. Equal `groups` mark a group. One whose rewards are equal gets
+// zeros.
+absl::StatusOr<std::vector<double>> GroupAdvantages(std::span<const double> rewards,
+                                                    std::span<const int64_t> groups,
+                                                    bool scale = true, double epsilon = 1e-6);
 
 // A copy whose every array has an owner.
 Experience Owned(const Experience& experience);

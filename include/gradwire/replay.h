@@ -19,6 +19,9 @@ namespace client {
 class TableClient;
 }
 
+// What an append does to a table that is at a limit.
+enum class WhenFull : uint8_t { kEvict, kWait };
+
 struct ReplayOptions {
   int sample_batch_size = 8;
   // The table's limits; 0 or less is unbounded. The first worker to give one fixes it, another
@@ -28,6 +31,28 @@ struct ReplayOptions {
   experience::Packing packing = experience::Packing::kPadded;
   // Makes this worker's draws repeatable. Ranks that share a seed still draw differently.
   std::optional<uint64_t> seed = std::nullopt;
+  // Fixed for the table as its limits are. A table for which nobody gives it evicts.
+  std::optional<WhenFull> when_full = std::nullopt;
+  // Fields of the user's own, beyond those that a batch declares.
+  experience::Declared fields = {};
+};
+
+struct AppendOptions {
+  // One an item. Without them, the items get the highest in the table.
+  std::span<const double> priorities = {};
+  // One label an item. The items of this batch that share one are a group, and are stored side by
+  // side. Without them, each item is a group.
+  std::span<const int64_t> groups = {};
+  std::optional<uint64_t> version = std::nullopt;  // Of the policy that made the items.
+  // How long to wait for room. By default, the group's timeout.
+  std::optional<double> wait_seconds = std::nullopt;
+};
+
+struct TakeOptions {
+  int groups = 1;
+  uint64_t min_version = 0;  // Groups of lower versions are dropped.
+  // How long to wait for that many. By default, the group's timeout.
+  std::optional<double> wait_seconds = std::nullopt;
 };
 
 struct SampleOptions {
@@ -55,6 +80,9 @@ struct TableStats {
   uint64_t sampled = 0;
   uint64_t evicted = 0;
   uint64_t waits = 0;
+  uint64_t groups = 0;
+  uint64_t taken_groups = 0;
+  uint64_t stale_groups = 0;
 };
 
 // Thread-safe. A change is applied once, however often the connection breaks, and one that is
@@ -70,6 +98,13 @@ class ReplayBuffer {
   // they get the highest in the table.
   absl::StatusOr<uint64_t> Append(const experience::Experience& batch,
                                   std::span<const double> priorities = {});
+  absl::StatusOr<uint64_t> AppendGroups(const experience::Experience& batch,
+                                        const AppendOptions& options);
+
+  // Takes the oldest groups out of the table, whole. The batch's info gains each item's group_id,
+  // its group_index within the batch, and its policy_version or -1. If the answer is lost, the next
+  // call gets the same groups.
+  absl::StatusOr<Sampled> Take(const TakeOptions& options);
 
   absl::StatusOr<Sampled> Sample(const SampleOptions& options = {});
   // Oldest first; a negative index counts from the newest. kOutOfRange beyond either end.

@@ -16,7 +16,10 @@ struct BalanceOptions {
 struct RouteOptions {
   int k = 1;
   double capacity_factor = 1;
+  // Its `start` is passed over, so that the same logits always get the same experts.
   BalanceOptions balance = {};
+  // Gives each token its k highest logits, with no balancing, no capacity and no other rank.
+  bool inference = false;
 };
 
 struct Convergence {
@@ -33,6 +36,7 @@ struct Balanced {
   uint64_t tokens = 0;  // Of all ranks.
   // After routing: the heaviest expert's load against the mean, in the worst problem.
   double load_imbalance = 0;
+  std::vector<uint64_t> real_tokens = {};  // For each problem, those that are not padding.
 };
 
 }  // namespace gradwire

@@ -45,12 +45,13 @@ std::vector<Reply> CatchUp::Answer(Reader reader, const v1::Fetch& fetch,
                                    const v1::Partial& partial, absl::Time now) {
   const uint64_t version = ledger_.version();
   std::vector<Reply> replies;
-  if (fetch.release()) {
+  const bool follows = reader.observer && fetch.follows();
+  if (fetch.release() || (follows && !ledger_.Checksum())) {
     Release(reader);
-  } else if (!reader.observer && HasBase(fetch) &&
+  } else if ((follows || !reader.observer) && HasBase(fetch) &&
              (fetch.version() == version || Find(fetch.version() + 1))) {
     for (uint64_t round = fetch.version() + 1; round <= version; ++round) {
-      replies.emplace_back(ResultReply(*Find(round))).catch_up = true;
+      replies.emplace_back(ResultReply(*Find(round))).catch_up = !follows;
     }
     if (const auto pin = pins_.find(reader); pin != pins_.end()) {
       pin->second.snapshot.reset();

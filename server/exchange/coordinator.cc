@@ -235,8 +235,10 @@ absl::Status Coordinator::OnPush(Stream& stream, Whole<v1::RunRequest> request, 
 absl::Status Coordinator::OnFetch(Stream& stream, const v1::Fetch& fetch) {
   if (ledger_->spec().kind != ExchangeKind::kWeights)
     return Refused("a reduce exchange holds no weights");
-  if (!stream.rank && ledger_->needs_weights()) return Refused("the exchange has no weights yet");
-  if (fetch.version() > ledger_->version())
+  const bool follows = !stream.rank && fetch.follows();
+  if (!stream.rank && !follows && ledger_->needs_weights())
+    return Refused("the exchange has no weights yet");
+  if (!follows && fetch.version() > ledger_->version())
     return AheadOfServer(fetch.version(), ledger_->version());
   stream.fetch = fetch;
   return absl::OkStatus();

@@ -14,10 +14,11 @@ Job::Job(stored::v1::Job record, absl::Duration lease, Membership::Origin origin
       last_attended_(now),
       last_tick_(now) {}
 
-std::vector<std::shared_ptr<JobPart>> Job::Parts() const {
+std::vector<std::shared_ptr<JobPart>> Job::Parts(std::string_view only_kind) const {
   const absl::ReaderMutexLock lock(mutex_);
   std::vector<std::shared_ptr<JobPart>> parts;
   for (const auto& [kind, of_kind] : parts_) {
+    if (!only_kind.empty() && kind != only_kind) continue;
     for (const auto& [name, part] : of_kind) parts.push_back(part);
   }
   return parts;

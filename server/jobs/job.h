@@ -74,7 +74,8 @@ class Job {
   absl::Status Explain(const absl::Status& failure) const;
 
   v1::JobInfo Describe(absl::Time now) const;
-  std::vector<std::shared_ptr<JobPart>> Parts() const;
+  // Those of one kind, or all.
+  std::vector<std::shared_ptr<JobPart>> Parts(std::string_view only_kind = {}) const;
   std::vector<uint32_t> LiveRanks(absl::Time now) const;
 
  private:

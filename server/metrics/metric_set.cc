@@ -25,6 +25,14 @@ prometheus::Histogram& MetricSet::Durations(const char* name, const char* help,
                                                                                std::move(seconds));
 }
 
+prometheus::Histogram& MetricSet::Versions(const char* name, const char* help,
+                                           const prometheus::Labels& labels) {
+  prometheus::Histogram::BucketBoundaries versions = {0, 1, 2, 4, 8, 16, 64};
+  auto builder = prometheus::BuildHistogram();
+  return builder.Name(name).Help(help).Labels(labels_).Register(registry_).Add(labels,
+                                                                               std::move(versions));
+}
+
 prometheus::Gauge& MetricSet::MeasureGauge(v1::Measure measure) {
   constexpr std::array<std::pair<const char*, const char*>, v1::Measure_MAX> kMeasures = {{
       {"gradwire_loss", "The mean of the workers' last reports of their training loss."},

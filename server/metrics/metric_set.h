@@ -25,6 +25,8 @@ class MetricSet {
                            const prometheus::Labels& labels = {});
   prometheus::Histogram& Durations(const char* name, const char* help,
                                    const prometheus::Labels& labels = {});
+  prometheus::Histogram& Versions(const char* name, const char* help,
+                                  const prometheus::Labels& labels);
   // Requires a known measure.
   prometheus::Gauge& MeasureGauge(v1::Measure measure);
 

@@ -15,7 +15,6 @@ namespace {
 // What the table's own structures take for an item.
 constexpr uint64_t kItemOverheadBytes = 200;
 constexpr size_t kMaxRememberedWriters = 16'384;
-constexpr int kMaxOpenPasses = 256;
 
 absl::Status CheckPriorities(const google::protobuf::RepeatedField<double>& priorities,
                              size_t count) {
@@ -38,6 +37,35 @@ absl::Status CheckCallSize(size_t items) {
 
 }  // namespace
 
+uint64_t Table::Cost(std::string_view item) { return item.size() + kItemOverheadBytes; }
+
+absl::Status Table::CheckGroups(const v1::Append& append, size_t items) {
+  if (append.groups().empty() || std::cmp_equal(append.groups_size(), items))
+    return absl::OkStatus();
+  return Invalid("there are ", append.groups_size(), " groups for ", items, " items");
+}
+
+Table::Item Table::MakeItem(const stored::v1::TableEntry& entry, size_t index,
+                            std::string_view bytes) {
+  const v1::Append& append = entry.change().append();
+  const auto i = static_cast<int>(index);
+  const bool labelled = !append.groups().empty();
+  return {CopyOfItem(bytes), entry.outcome().first_id() + index,
+          append.has_version() ? std::optional(append.version()) : std::nullopt,
+          labelled ? std::optional(append.groups(i)) : std::nullopt,
+          !labelled || i == 0 || append.groups(i) != append.groups(i - 1)};
+}
+
+absl::Status Table::CheckBatch(size_t items, uint64_t bytes) const {
+  if (bytes <= limits_.max_batch_bytes) return CheckCallSize(items);
+  return OverLimit("the batch is over the server's --max-batch-bytes of ", limits_.max_batch_bytes);
+}
+
+bool Table::IsOverLimit(size_t items, uint64_t bytes) const {
+  const auto over = [](uint64_t amount, uint64_t limit) { return limit != 0 && amount > limit; };
+  return over(items, limits().items()) || over(bytes, limits().bytes());
+}
+
 const v1::Changed* Table::Repeated(const v1::Change& change) const {
   const auto mark = marks_.find(change.writer());
   return mark != marks_.end() && change.sequence() <= mark->second.sequence()
@@ -55,18 +83,54 @@ absl::Status Table::PrepareLimits(const v1::TableLimits& wanted) const {
   if (wanted.has_bytes() && limits().has_bytes() && wanted.bytes() != limits().bytes()) {
     return other("limit_bytes", wanted.bytes(), limits().bytes());
   }
+  if (wanted.has_waits() && limits().has_waits() && wanted.waits() != limits().waits())
+    return Refused("when_full is not the table's, which is ", limits().waits() ? "wait" : "evict");
   return absl::OkStatus();
+}
+
+absl::Status Table::CheckRoom(const v1::Append& append,
+                              std::span<const std::string_view> items) const {
+  uint64_t all_bytes = 0;
+  uint64_t group_bytes = 0;
+  for (int i = 0, first = 0; i < std::ssize(items); ++i) {
+    all_bytes += items[i].size();
+    if (append.groups().empty()) continue;
+    if (append.groups(i) != append.groups(first)) first = i;
+    group_bytes = (first == i ? 0 : group_bytes) + items[i].size();
+    if (IsOverLimit(i - first + 1, group_bytes))
+      return Invalid("group ", append.groups(i), " is over the table's limit or limit_bytes");
+  }
+  if (!limits().waits() || !IsOverLimit(size() + items.size(), bytes_ + all_bytes))
+    return absl::OkStatus();
+  const std::string batch = absl::StrCat(items.size(), " items of ", all_bytes, " bytes");
+  if (IsOverLimit(items.size(), all_bytes))
+    return Invalid(batch, " are over the table's limit or limit_bytes, and could never fit");
+  return absl::UnavailableError(
+      absl::StrCat("the table is full: it holds ", size(), " items, and has no room for ", batch));
+}
+
+// At most; what an append evicts pays for what it adds.
+uint64_t Table::GrowthBytes(std::span<const std::string_view> items) const {
+  size_t count = size() + items.size();
+  uint64_t bytes = bytes_;
+  for (std::string_view item : items) bytes += item.size();
+  for (size_t place = 0; IsOverLimit(count, bytes); ++place, --count)
+    bytes -= place < size() ? items_[place].bytes->size() : items[place - size()].size();
+  const uint64_t before = bytes_ + size() * kItemOverheadBytes;
+  return std::max(bytes + count * kItemOverheadBytes, before) - before;
 }
 
 absl::Status Table::PrepareItems(std::span<const std::string_view> items,
                                  Prepared& prepared) const {
+  ABSL_RETURN_IF_ERROR(CheckGroups(prepared.entry.change().append(), items.size()));
   if (!items_.empty()) prepared.schema = schema_;
   for (std::string_view bytes : items) {
     ABSL_ASSIGN_OR_RETURN(const experience::Experience item, experience::DecodeItem(bytes));
     ABSL_RETURN_IF_ERROR(prepared.schema.Admit(item));
-    ABSL_ASSIGN_OR_RETURN(auto memory, memory_.Reserve(bytes.size() + kItemOverheadBytes));
-    prepared.items.push_back({CopyOfItem(bytes), std::move(memory)});
   }
+  ABSL_ASSIGN_OR_RETURN(prepared.growth, memory_.Reserve(GrowthBytes(items)));
+  for (size_t i = 0; i < items.size(); ++i)
+    prepared.items.push_back(MakeItem(prepared.entry, i, items[i]));
   return absl::OkStatus();
 }
 
@@ -88,6 +152,8 @@ absl::Status Table::PrepareAppend(std::string_view payload, Prepared& prepared) 
                       priorities_.highest() > 0 ? priorities_.highest() : 1);
   }
   ABSL_RETURN_IF_ERROR(CheckPriorities(priorities, items.size()));
+  ABSL_RETURN_IF_ERROR(CheckGroups(prepared.entry.change().append(), items.size()));
+  ABSL_RETURN_IF_ERROR(CheckRoom(prepared.entry.change().append(), items));
   prepared.entry.mutable_outcome()->set_first_id(next_id());
   prepared.entry.mutable_outcome()->set_count(items.size());
   return PrepareItems(items, prepared);
@@ -105,30 +171,6 @@ absl::Status Table::PrepareNormalize(const v1::Normalize& request, v1::Changed& 
   return absl::OkStatus();
 }
 
-int Table::PassFor(const v1::BeginPass& request) const {
-  const auto joinable = [&](const stored::v1::Pass& pass) {
-    return pass.learners() == request.learners() &&
-           std::ranges::find(pass.begun(), request.learner()) == pass.begun().end();
-  };
-  return static_cast<int>(std::ranges::find_if(state_.passes(), joinable) -
-                          state_.passes().begin());
-}
-
-absl::Status Table::PreparePass(const v1::BeginPass& request, v1::Changed& outcome) const {
-  if (request.learner() >= request.learners() || request.learners() > limits_.max_workers) {
-    return Invalid("learner ", request.learner(), " of ", request.learners(),
-                   " is out of range; there may be up to ", limits_.max_workers, " learners");
-  }
-  if (const int open = PassFor(request); open < state_.passes_size()) {
-    outcome = state_.passes(open).outcome();
-  } else {
-    outcome.set_first_id(first_id_);
-    outcome.set_count(size());
-    outcome.set_seed(request.seed());
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Table::Prepared> Table::Prepare(v1::Change change, std::string_view payload) const {
   Prepared prepared;
   const v1::Change& held = *prepared.entry.mutable_change() = std::move(change);
@@ -137,7 +179,10 @@ absl::StatusOr<Table::Prepared> Table::Prepare(v1::Change change, std::string_vi
   if (held.has_limits()) ABSL_RETURN_IF_ERROR(PrepareLimits(held.limits()));
   if (held.has_append()) ABSL_RETURN_IF_ERROR(PrepareAppend(payload, prepared));
   if (held.has_normalize()) ABSL_RETURN_IF_ERROR(PrepareNormalize(held.normalize(), outcome));
-  if (held.has_begin_pass()) ABSL_RETURN_IF_ERROR(PreparePass(held.begin_pass(), outcome));
+  if (held.has_begin_pass()) ABSL_RETURN_IF_ERROR(PreparePass(held.begin_pass(), prepared.entry));
+  if (held.has_take() && held.take().groups() > 0 && held.writer() == 0)
+    return Invalid("a take needs a writer");
+  if (held.has_take()) ABSL_RETURN_IF_ERROR(PrepareTake(held.take(), outcome));
   ABSL_RETURN_IF_ERROR(CheckPriorities(held.prioritize().priorities(),
                                        static_cast<size_t>(held.prioritize().ids_size())));
   return prepared;
@@ -145,15 +190,21 @@ absl::StatusOr<Table::Prepared> Table::Prepare(v1::Change change, std::string_vi
 
 void Table::Push(Item item, double priority) {
   bytes_ += item.bytes->size();
+  if (item.starts_group) ++groups_;
+  if (item.starts_group && item.version) ++groups_by_version_[*item.version];
   items_.push_back(std::move(item));
   priorities_.PushBack(priority);
 }
 
-void Table::Pop() {
-  bytes_ -= items_.front().bytes->size();
+Table::Item Table::Pop() {
+  Item item = std::move(items_.front());
   items_.pop_front();
   priorities_.PopFront();
-  ++first_id_;
+  bytes_ -= item.bytes->size();
+  if (item.starts_group) --groups_;
+  if (item.starts_group && item.version && --groups_by_version_[*item.version] == 0)
+    groups_by_version_.erase(*item.version);
+  return item;
 }
 
 void Table::Normalize(const v1::Changed& moments) {
@@ -166,20 +217,6 @@ void Table::Normalize(const v1::Changed& moments) {
   }
 }
 
-void Table::BeginPass(const v1::BeginPass& request, const v1::Changed& outcome) {
-  auto& passes = *state_.mutable_passes();
-  const int place = PassFor(request);
-  if (place == passes.size()) {
-    passes.Add()->set_learners(request.learners());
-    *passes[place].mutable_outcome() = outcome;
-  }
-  passes[place].add_begun(request.learner());
-  if (static_cast<uint32_t>(passes[place].begun_size()) == request.learners()) {
-    passes.DeleteSubrange(place, 1);
-  }
-  if (passes.size() > kMaxOpenPasses) passes.DeleteSubrange(0, 1);
-}
-
 void Table::Remember(stored::v1::WriterMark mark) {
   if (mark.writer() == 0) return;
   mark.set_age(writers_by_age_.empty() ? 1 : writers_by_age_.rbegin()->first + 1);
@@ -188,47 +225,62 @@ void Table::Remember(stored::v1::WriterMark mark) {
   writers_by_age_[mark.age()] = mark.writer();
   held = std::move(mark);
   if (marks_.size() > kMaxRememberedWriters) {
-    marks_.erase(writers_by_age_.extract(writers_by_age_.begin()).mapped());
+    const uint64_t oldest = writers_by_age_.extract(writers_by_age_.begin()).mapped();
+    marks_.erase(oldest);
+    Release(oldest);
   }
 }
 
-size_t Table::Apply(Prepared prepared) {
+Table::Removed Table::Apply(Prepared prepared) {
   const v1::Change& change = prepared.entry.change();
+  Removed removed;
+  Release(change.writer());
+  MemoryBudget::Merge(std::move(prepared.growth), memory_held_);
+  next_id_ += prepared.items.size();
   if (change.has_limits()) state_.mutable_limits()->MergeFrom(change.limits());
   if (change.has_append()) schema_ = std::move(prepared.schema);
   for (int i = 0; i < std::ssize(prepared.items); ++i) {
     Push(std::move(prepared.items[i]), change.append().priorities(i));
   }
   if (change.has_clear()) {
-    first_id_ = next_id();
     items_ = std::deque<Item>();
-    bytes_ = 0;
+    bytes_ = groups_ = 0;
+    groups_by_version_.clear();
     priorities_ = {};
     state_.clear_passes();
   }
   if (change.has_normalize()) Normalize(prepared.entry.outcome());
   for (int i = 0; i < change.prioritize().ids_size(); ++i) {
-    const uint64_t place = change.prioritize().ids(i) - first_id_;
+    const size_t place = PlaceOf(change.prioritize().ids(i));
     if (place < size()) priorities_.Set(place, change.prioritize().priorities(i));
   }
-  if (change.has_begin_pass()) BeginPass(change.begin_pass(), prepared.entry.outcome());
+  if (change.has_begin_pass()) BeginPass(prepared.entry);
+  if (change.has_take()) Take(change, prepared.entry.outcome(), removed);
   stored::v1::WriterMark mark;
   mark.set_writer(change.writer());
   mark.set_sequence(change.sequence());
   *mark.mutable_outcome() = prepared.entry.outcome();
   Remember(std::move(mark));
 
-  const size_t before = size();
-  const auto over = [](uint64_t amount, uint64_t limit) { return limit != 0 && amount > limit; };
-  while (over(size(), limits().items()) || over(bytes_, limits().bytes())) Pop();
-  return before - size();
+  // A group goes whole.
+  for (; IsOverLimit(size(), bytes_) || (size() > 0 && !items_.front().starts_group); Pop())
+    ++removed.evicted_items;
+  MemoryBudget::Shrink(memory_held_, bytes_ + size() * kItemOverheadBytes + taken_bytes_);
+  return removed;
+}
+
+size_t Table::PlaceOf(uint64_t id) const {
+  // Ids are consecutive unless stale groups have gone from between them.
+  if (const uint64_t place = id - first_id(); place < size() && items_[place].id == id)
+    return place;
+  const auto found = std::ranges::lower_bound(items_, id, {}, &Item::id);
+  return found != items_.end() && found->id == id ? found - items_.begin() : size();
 }
 
 absl::Status Table::Select(size_t place, uint64_t& bytes, Selection& selection) const {
-  selection.head.add_ids(first_id_ + place);
+  selection.head.add_ids(items_[place].id);
   bytes += selection.items.emplace_back(items_[place].bytes)->size();
-  if (bytes <= limits_.max_batch_bytes) return absl::OkStatus();
-  return OverLimit("the batch is over the server's --max-batch-bytes of ", limits_.max_batch_bytes);
+  return CheckBatch(selection.items.size(), bytes);
 }
 
 absl::StatusOr<Selection> Table::Sample(const v1::Sample& request) const {
@@ -280,7 +332,8 @@ absl::StatusOr<Selection> Table::Read(const v1::ReadItems& request) const {
   Selection selection;
   uint64_t bytes = 0;
   for (uint64_t id : request.ids()) {
-    if (id - first_id_ < size()) ABSL_RETURN_IF_ERROR(Select(id - first_id_, bytes, selection));
+    if (const size_t place = PlaceOf(id); place < size())
+      ABSL_RETURN_IF_ERROR(Select(place, bytes, selection));
   }
   return selection;
 }

@@ -1,5 +1,6 @@
 #include "server/replay/table_host.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/base/clock.h"
@@ -26,7 +27,18 @@ TableHost::Series::Series(MetricSet& set, const std::string& table)
       waits(set.Counter("gradwire_replay_waits_total", "Samples that found too few items.",
                         {{"table", table}})),
       wait_seconds(set.Counter("gradwire_replay_wait_seconds_total", "How long those waited.",
-                               {{"table", table}})) {}
+                               {{"table", table}})),
+      groups(
+          set.Gauge("gradwire_replay_groups", "Groups that wait to be taken.", {{"table", table}})),
+      waiting_appends(set.Gauge("gradwire_replay_waiting_appends",
+                                "Appends that wait for room now.", {{"table", table}})),
+      taken_groups(set.Counter("gradwire_replay_taken_groups_total", "Groups that learners took.",
+                               {{"table", table}})),
+      stale_groups(set.Counter("gradwire_replay_stale_groups_total",
+                               "Groups that were dropped as too stale.", {{"table", table}})),
+      staleness(set.Versions("gradwire_replay_staleness_versions",
+                             "How far groups were behind the newest version when they were taken.",
+                             {{"table", table}})) {}
 
 absl::StatusOr<std::shared_ptr<TableHost>> TableHost::Find(Runtime& runtime,
                                                            const std::shared_ptr<Job>& job,
@@ -63,8 +75,11 @@ TableHost::TableHost(Runtime& runtime, const std::shared_ptr<Job>& job, std::str
 absl::Status TableHost::Load() {
   ABSL_ASSIGN_OR_RETURN(auto log,
                         runtime().store->OpenLog(job().generation(), LogKind::kTable, name_));
-  const absl::Status loaded =
-      log_.emplace(std::move(log)).Load(table_.emplace(runtime().limits, runtime().replay_memory));
+  const auto replaced = [this](const v1::Process& process) {
+    return !job().membership().CheckHolder(process.rank(), process.incarnation()).ok();
+  };
+  table_.emplace(runtime().limits, runtime().replay_memory, replaced);
+  const absl::Status loaded = log_.emplace(std::move(log)).Load(*table_);
   if (!loaded.ok()) {
     Unload();
     return InContext(absl::StrCat("job ", Quote(job().name()), ", table ", Quote(name_)), loaded);
@@ -96,12 +111,45 @@ absl::StatusOr<v1::Changed> TableHost::ApplyChange(const v1::Change& change,
   }
   v1::Changed outcome = prepared.entry.outcome();
   series_.appended.Increment(static_cast<double>(prepared.items.size()));
-  series_.evicted.Increment(static_cast<double>(table_->Apply(std::move(prepared))));
+  const Table::Removed removed = table_->Apply(std::move(prepared));
+  series_.evicted.Increment(static_cast<double>(removed.evicted_items));
+  series_.stale_groups.Increment(static_cast<double>(removed.stale_groups));
+  newest_version_ =
+      std::max({newest_version_, change.append().version(), change.take().min_version()});
+  CountTaken(outcome);
   Publish();
-  // The change is safe whether or not the log can be shortened now.
-  if (log_->durable())
+  // The change is safe whether or not the log can be shortened now. Right after a take, a snapshot
+  // would have to hold its items.
+  if (log_->durable() && !change.has_take())
     runtime().Report(InContext("cannot compact a table", log_->CompactIfDue(*table_)));
   return outcome;
+}
+
+void TableHost::CountTaken(const v1::Changed& outcome) {
+  if (outcome.groups().empty()) return;
+  v1::JobInfo info;
+  for (const auto& part : job().Parts("publication")) part->Describe(info);
+  uint64_t newest = newest_version_;
+  if (info.publications_size() == 1) newest = std::max(newest, info.publications(0).version());
+  series_.taken_groups.Increment(outcome.groups_size());
+  for (const v1::TakenGroup& group : outcome.groups()) {
+    if (group.has_version())
+      series_.staleness.Observe(static_cast<double>(newest - std::min(newest, group.version())));
+  }
+}
+
+absl::StatusOr<Selection> TableHost::Take(const v1::Change& change) {
+  if (change.take().groups() == 0) return Invalid("a take needs at least one group");
+  const absl::StatusOr<v1::Changed> outcome = ApplyChange(change, {});
+  // Stale groups go while the take waits, or they could keep the room from fresh ones.
+  if (absl::IsUnavailable(outcome.status()) &&
+      table_->StaleGroups(change.take().min_version()) > 0) {
+    v1::Change drop;
+    drop.mutable_take()->set_min_version(change.take().min_version());
+    ABSL_RETURN_IF_ERROR(ApplyChange(drop, {}).status());
+  }
+  ABSL_RETURN_IF_ERROR(outcome.status());
+  return table_->Taken(change.writer(), *outcome);
 }
 
 absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& request) {
@@ -112,13 +160,14 @@ absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& reques
   TableAnswer answer;
   if (head.has_open() || head.has_describe()) {
     *answer.head.mutable_table() = Info();
-  } else if (head.has_change()) {
+  } else if (head.has_change() && !head.change().has_take()) {
     ABSL_ASSIGN_OR_RETURN(*answer.head.mutable_changed(),
                           ApplyChange(head.change(), request.bytes()));
   } else {
-    ABSL_ASSIGN_OR_RETURN(Selection selection, head.has_sample() ? table_->Sample(head.sample())
-                                               : head.has_read() ? table_->Read(head.read())
-                                                                 : table_->At(head.index()));
+    ABSL_ASSIGN_OR_RETURN(Selection selection, head.has_change()   ? Take(head.change())
+                                               : head.has_sample() ? table_->Sample(head.sample())
+                                               : head.has_read()   ? table_->Read(head.read())
+                                                                   : table_->At(head.index()));
     series_.sampled.Increment(static_cast<double>(selection.items.size()));
     *answer.head.mutable_items() = std::move(selection.head);
     answer.items = std::move(selection.items);
@@ -127,33 +176,48 @@ absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& reques
   return answer;
 }
 
+bool TableHost::Waits(const v1::UseRequest& request, const absl::Status& status) const {
+  if (!absl::IsUnavailable(status) || !job().closed().ok()) return false;
+  return request.has_sample() || request.change().has_take() ||
+         (request.change().has_append() && table_ && table_->limits().waits());
+}
+
 void TableHost::Handle(TableCall call) {
   Post([this, call = std::move(call)]() mutable {
+    const v1::UseRequest& head = call.request.head;
     absl::StatusOr<TableAnswer> answer = Serve(call.request);
-    if (call.request.head.has_sample() && absl::IsUnavailable(answer.status())) {
-      series_.waits.Increment();
+    if (Waits(head, answer.status())) {
+      if (!head.change().has_append()) series_.waits.Increment();
       waiting_.push_back({std::move(call), SteadyNow()});
     } else {
       call.answer(std::move(answer));
-      if (!call.request.head.has_change()) return;
+      if (!head.has_change()) return;
     }
     ServeWaiting();
   });
 }
 
 void TableHost::ServeWaiting() {
-  std::erase_if(waiting_, [this](const Waiting& waiting) {
+  const auto serve = [this](const Waiting& waiting) {
+    const v1::UseRequest& head = waiting.call.request.head;
     absl::StatusOr<TableAnswer> answer = Serve(waiting.call.request);
     const double waited = SecondsSince(waiting.since);
-    if (absl::IsUnavailable(answer.status()) && job().closed().ok()) {
-      if (waited < waiting.call.request.head.sample().wait_seconds()) return false;
+    if (Waits(head, answer.status())) {
+      if (waited < (head.has_sample() ? head.sample().wait_seconds() : head.wait_seconds()))
+        return false;
       answer = absl::DeadlineExceededError(answer.status().message());
     }
-    series_.wait_seconds.Increment(waited);
+    if (!head.change().has_append()) series_.wait_seconds.Increment(waited);
     waiting.call.answer(std::move(answer));
     return true;
-  });
-  series_.waiting.Set(static_cast<double>(waiting_.size()));
+  };
+  // A take makes room for appends, which bring groups for other takes.
+  while (std::erase_if(waiting_, serve) > 0) {
+  }
+  const auto appends = std::ranges::count_if(
+      waiting_, [](const Waiting& w) { return w.call.request.head.change().has_append(); });
+  series_.waiting_appends.Set(static_cast<double>(appends));
+  series_.waiting.Set(static_cast<double>(std::ssize(waiting_) - appends));
 }
 
 void TableHost::Withdraw(const void* stream) {
@@ -172,6 +236,7 @@ void TableHost::OnClose(const absl::Status& /*status*/) {
 void TableHost::Publish() {
   const v1::TableLimits& limits = table_->limits();
   series_.items.Set(static_cast<double>(table_->size()));
+  series_.groups.Set(static_cast<double>(table_->groups()));
   series_.bytes.Set(static_cast<double>(table_->bytes()));
   series_.limit_items.Set(static_cast<double>(limits.items()));
   series_.limit_bytes.Set(static_cast<double>(
@@ -191,6 +256,9 @@ v1::TableInfo TableHost::Info() const {
   info.set_sampled(whole(series_.sampled));
   info.set_evicted(whole(series_.evicted));
   info.set_waits(whole(series_.waits));
+  info.set_groups(whole(series_.groups));
+  info.set_taken_groups(whole(series_.taken_groups));
+  info.set_stale_groups(whole(series_.stale_groups));
   return info;
 }
 

@@ -1,4 +1,4 @@
-// Runs one table of a job: moves it between memory and its log, holds the samples that wait, and
+// Runs one table of a job: moves it between memory and its log, holds the calls that wait, and
 // counts.
 #pragma once
 
@@ -54,6 +54,9 @@ class TableHost : public HostedPart {
 
     prometheus::Gauge &items, &bytes, &limit_items, &limit_bytes, &waiting;
     prometheus::Counter &appended, &sampled, &evicted, &waits, &wait_seconds;
+    prometheus::Gauge &groups, &waiting_appends;
+    prometheus::Counter &taken_groups, &stale_groups;
+    prometheus::Histogram& staleness;
   };
 
   bool WantsTicks() const override { return !waiting_.empty(); }
@@ -66,6 +69,10 @@ class TableHost : public HostedPart {
   void Unload();
   absl::StatusOr<TableAnswer> Serve(const Whole<v1::UseRequest>& request);
   absl::StatusOr<v1::Changed> ApplyChange(const v1::Change& change, std::string_view payload);
+  absl::StatusOr<Selection> Take(const v1::Change& change);
+  void CountTaken(const v1::Changed& outcome);
+  // Whether the request is to wait, and not to fail, with that status.
+  bool Waits(const v1::UseRequest& request, const absl::Status& status) const;
   void ServeWaiting();
   v1::TableInfo Info() const;
   void Publish();
@@ -77,6 +84,7 @@ class TableHost : public HostedPart {
   std::optional<Table> table_;
   std::optional<TableLog> log_;
   std::list<Waiting> waiting_;
+  uint64_t newest_version_ = 0;  // That a change has named since the server started.
 };
 
 }  // namespace gradwire::server

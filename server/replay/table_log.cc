@@ -4,9 +4,7 @@
 #include <array>
 
 #include "absl/status/status_macros.h"
-#include "common/base/bytes.h"
 #include "common/base/errors.h"
-#include "proto/policy.h"
 
 namespace gradwire::server {
 namespace {
@@ -38,11 +36,10 @@ absl::Status TableLog::Load(Table& table) {
   };
   const auto visit = [&](uint64_t number, Log::Parts parts) -> absl::Status {
     if (number == 0) {
-      if (parts.size() != 1 || !snapshot.ParseFromString(parts[0])) {
+      if (parts.empty() || !snapshot.ParseFromString(parts[0])) {
         return Damaged("its snapshot is unreadable");
       }
-      table.Restore(snapshot);
-      return absl::OkStatus();
+      return table.Restore({snapshot, {parts.begin() + 1, parts.end()}});
     }
     stored::v1::TableEntry entry;
     if (parts.size() != 2 || !entry.ParseFromString(parts[0])) {
@@ -72,27 +69,26 @@ absl::Status TableLog::Append(const Table& table, const stored::v1::TableEntry& 
   return absl::OkStatus();
 }
 
+absl::Status TableLog::WriteSnapshot(const Table& table, std::span<const uint64_t> spent) {
+  auto [record, parts] = table.MakeSnapshot();
+  record.set_last_entry(last_number_);
+  const std::string bytes = record.SerializeAsString();
+  parts.insert(parts.begin(), bytes);
+  return log_->Compact(parts, spent);
+}
+
 absl::Status TableLog::Rewrite(const Table& table) {
-  constexpr size_t kEntryBytes = 1 << 20;
-  stored::v1::Table snapshot = table.Snapshot();
   ABSL_RETURN_IF_ERROR(log_->Replace({}));
+  last_number_ = 0;
   for (size_t place = 0; place < table.size();) {
     stored::v1::TableEntry entry;
-    entry.mutable_outcome()->set_first_id(table.first_id() + place);
     std::string items;
-    for (size_t count = 0;
-         place < table.size() && items.size() < kEntryBytes && count < kMaxItemsInCall; ++count) {
-      const std::string_view item = table.item(place++);
-      AppendVarint(item.size(), items);
-      items.append(item);
-    }
-    snapshot.set_last_entry(snapshot.last_entry() + 1);
+    place = table.Reappend(place, entry, items);
     const std::string record = entry.SerializeAsString();
     ABSL_RETURN_IF_ERROR(
-        log_->Append(snapshot.last_entry(), std::array<std::string_view, 2>{record, items}));
+        log_->Append(++last_number_, std::array<std::string_view, 2>{record, items}));
   }
-  const std::string record = snapshot.SerializeAsString();
-  return log_->Compact(std::array<std::string_view, 1>{record}, {});
+  return WriteSnapshot(table, {});
 }
 
 absl::Status TableLog::CompactIfDue(const Table& table) {
@@ -102,10 +98,7 @@ absl::Status TableLog::CompactIfDue(const Table& table) {
   }
   // A snapshot takes 8 bytes an item, so this keeps its cost in proportion to what was written.
   if (spent_bytes_ < kLeastBytesToCompact + 32 * table.size()) return absl::OkStatus();
-  stored::v1::Table snapshot = table.Snapshot();
-  snapshot.set_last_entry(last_number_);
-  const std::string record = snapshot.SerializeAsString();
-  ABSL_RETURN_IF_ERROR(log_->Compact(std::array<std::string_view, 1>{record}, spent_));
+  ABSL_RETURN_IF_ERROR(WriteSnapshot(table, spent_));
   spent_.clear();
   spent_bytes_ = 0;
   return absl::OkStatus();

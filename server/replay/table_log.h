@@ -40,6 +40,7 @@ class TableLog {
     uint64_t bytes;
   };
 
+  absl::Status WriteSnapshot(const Table& table, std::span<const uint64_t> spent);
   void Note(uint64_t next_id, const stored::v1::TableEntry& entry, uint64_t bytes);
 
   std::unique_ptr<Log> log_;

@@ -11,7 +11,9 @@ namespace {
 void CountSweep(const sinkhorn::Share& all, RoutingMetrics& metrics) {
   const sinkhorn::Terms& terms = all.terms;
   for (size_t begin = 0; begin < all.values.size(); begin += terms.experts) {
-    const double error = sinkhorn::BalanceError({&all.values[begin], terms.experts}, all.tokens);
+    const std::span log_masses(&all.values[begin], terms.experts);
+    const double error =
+        sinkhorn::BalanceError(log_masses, sinkhorn::RealTokens(log_masses, all.tokens));
     metrics.CountSweeps(1);
     if (error <= terms.tolerance || terms.step + 1 >= terms.max_sweeps) {
       metrics.CountProblem(error, error <= terms.tolerance);

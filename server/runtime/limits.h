@@ -27,12 +27,15 @@ struct Limits {
   uint64_t max_memory_bytes = uint64_t{1} << 34;  // The buffered and the replay bytes together.
 
   absl::Status Check(const Layout& layout) const {
-    if (layout.size() > max_tensors) {
-      return OverLimit(layout.size(), " tensors are over the server's --max-tensors of ",
-                       max_tensors);
+    return Check(layout.size(), ElementCount(layout));
+  }
+
+  absl::Status Check(size_t tensors, uint64_t elements) const {
+    if (tensors > max_tensors) {
+      return OverLimit(tensors, " tensors are over the server's --max-tensors of ", max_tensors);
     }
-    if (ElementCount(layout) > max_elements) {
-      return OverLimit(ElementCount(layout), " elements are over the server's --max-elements of ",
+    if (elements > max_elements) {
+      return OverLimit(elements, " elements are over the server's --max-elements of ",
                        max_elements);
     }
     return absl::OkStatus();

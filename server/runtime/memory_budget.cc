@@ -1,5 +1,7 @@
 #include "server/runtime/memory_budget.h"
 
+#include <utility>
+
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
 
@@ -34,6 +36,19 @@ absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes) 
     return taken;
   }
   return Reservation(this, {bytes});
+}
+
+void MemoryBudget::Merge(Reservation part, Reservation& whole) {
+  if (!whole) {
+    whole = std::move(part);
+  } else if (part) {
+    whole.get_deleter().bytes += std::exchange(part.get_deleter().bytes, 0);
+  }
+}
+
+void MemoryBudget::Shrink(Reservation& reservation, uint64_t bytes) {
+  uint64_t& held = reservation.get_deleter().bytes;
+  if (reservation && held > bytes) reservation->Give(std::exchange(held, bytes) - bytes);
 }
 
 void MemoryBudget::Give(uint64_t bytes) {

@@ -35,6 +35,11 @@ class MemoryBudget {
   // free.
   absl::StatusOr<Reservation> Reserve(uint64_t bytes);
 
+  // Both are of one budget, or null.
+  static void Merge(Reservation part, Reservation& whole);
+  // Gives back what it has beyond `bytes`.
+  static void Shrink(Reservation& reservation, uint64_t bytes);
+
   uint64_t used_bytes() const { return used_bytes_; }
   bool IsWithin(const MemoryBudget& other) const { return this == &other || whole_ == &other; }
 

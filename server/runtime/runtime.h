@@ -24,6 +24,7 @@ struct Runtime : StreamHost {
         idle_after(absl::Seconds(options.idle_seconds)),
         needs_client_certificate(!options.tls_client_ca.empty()),
         insecure(options.insecure),
+        threads(static_cast<int>(options.threads)),
         store(std::move(store_in)),
         whole_memory(limits.max_memory_bytes,
                      [this](const MemoryBudget& budget) { return EvictOne(budget); }),
@@ -52,13 +53,15 @@ struct Runtime : StreamHost {
   const absl::Duration idle_after;
   const bool needs_client_certificate;
   const bool insecure;
+  const int threads;
   const std::unique_ptr<Store> store;
   MemoryBudget whole_memory;
   MemoryBudget memory;
   MemoryBudget replay_memory;
   ServerMetrics metrics;
   JobTable jobs;
-  // Tables and whole matrices have threads of their own, so that they cannot starve a round.
+  // Tables, publications and whole matrices have threads of their own, so that they cannot starve a
+  // round.
   Executor executor;
   Executor replay_executor;
   Executor solver_executor;

@@ -17,7 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kLogKinds = {LogKind::kExchange, LogKind::kTable};
+constexpr std::array kLogKinds = {LogKind::kExchange, LogKind::kTable, LogKind::kPublication};
+constexpr std::array kLogSuffixes = {".exchanges.db", ".tables.db", ".versions.db"};
 // `files` tells a file that is missing from one that was never made, and one that a crash kept from
 // being removed from one whose job is missing.
 constexpr std::array kCatalogTables = {
@@ -28,12 +29,13 @@ constexpr std::array kCatalogTables = {
 
 bool HoldsLogs(const fs::path& folder) {
   std::error_code error;
-  return std::ranges::any_of(fs::directory_iterator(folder, error),
-                             [](const fs::directory_entry& file) {
-                               const std::string name = file.path().filename();
-                               return name == "state.db-wal" || name.ends_with(".exchanges.db") ||
-                                      name.ends_with(".tables.db");
-                             });
+  return std::ranges::any_of(
+      fs::directory_iterator(folder, error), [](const fs::directory_entry& file) {
+        const std::string name = file.path().filename();
+        return name == "state.db-wal" || std::ranges::any_of(kLogSuffixes, [&](const char* suffix) {
+                 return name.ends_with(suffix);
+               });
+      });
 }
 
 }  // namespace
@@ -98,17 +100,19 @@ absl::Status Store::ReadJobs() {
 absl::Status Store::FindFiles() {
   std::set<FileKey> listed;
   std::vector<FileKey> removed;
-  ABSL_RETURN_IF_ERROR(catalog_->Query(
-      "SELECT generation, kind, removed FROM files", {}, [&](const Database::Row& row) {
-        const FileKey key(row.Integer(0),
-                          row.Integer(1) == 0 ? LogKind::kExchange : LogKind::kTable);
-        if (row.Integer(2) != 0) {
-          removed.push_back(key);
-        } else {
-          listed.insert(key);
-        }
-        return absl::OkStatus();
-      }));
+  ABSL_RETURN_IF_ERROR(catalog_->Query("SELECT generation, kind, removed FROM files", {},
+                                       [&](const Database::Row& row) {
+                                         const auto kind = static_cast<size_t>(row.Integer(1));
+                                         if (kind >= kLogKinds.size())
+                                           return Damaged("it lists a file of an unknown kind");
+                                         const FileKey key(row.Integer(0), kLogKinds.at(kind));
+                                         if (row.Integer(2) != 0) {
+                                           removed.push_back(key);
+                                         } else {
+                                           listed.insert(key);
+                                         }
+                                         return absl::OkStatus();
+                                       }));
   leftovers_ = std::move(removed);
   for (const stored::v1::Job& job : recovered_jobs_) {
     for (LogKind kind : kLogKinds) {
@@ -129,6 +133,7 @@ absl::Status Store::FindFilesOfFormat1() {
   for (const stored::v1::Job& job : recovered_jobs_) {
     AddFile({job.generation(), LogKind::kExchange}, false, catalog_.get());
     AddFile({job.generation(), LogKind::kTable}, false, shared_tables_.get());
+    AddFile({job.generation(), LogKind::kPublication});
   }
   return absl::OkStatus();
 }
@@ -175,7 +180,7 @@ absl::Status Store::Accept() {
 std::string Store::PathOf(FileKey key) const {
   if (!durable()) return "";
   return folder_ / absl::StrCat(absl::Hex(key.first, absl::kZeroPad16),
-                                key.second == LogKind::kExchange ? ".exchanges.db" : ".tables.db");
+                                kLogSuffixes.at(static_cast<size_t>(key.second)));
 }
 
 absl::Status Store::ListFile(FileKey key) {

@@ -20,7 +20,7 @@ namespace gradwire::server {
 
 // A job has a file for each, so that writing its tables never holds up its rounds. The numbers are
 // stored.
-enum class LogKind : uint8_t { kExchange = 0, kTable = 1 };
+enum class LogKind : uint8_t { kExchange = 0, kTable = 1, kPublication = 2 };
 
 // Thread-safe. Calls may block on the disk, but never on a log's write. Errors are kInternal.
 class Store {

@@ -90,6 +90,10 @@ std::string ServiceLines(const v1::JobInfo& info) {
     absl::StrAppend(&html, "<p>table ", Escaped(table.name()), ": ", table.items(), " items, ",
                     WithPrefix(static_cast<double>(table.bytes())), "B</p>");
   }
+  for (const v1::PublicationInfo& publication : info.publications()) {
+    absl::StrAppend(&html, "<p>published ", Escaped(publication.name()), ": version ",
+                    publication.version(), ", ", publication.followers(), " following</p>");
+  }
   for (const v1::MeetingInfo& meeting : info.meetings()) {
     absl::StrAppend(&html, "<p>", Escaped(meeting.topic()), ": awaiting rank ",
                     absl::StrJoin(meeting.awaited_ranks(), ", rank "), "</p>");

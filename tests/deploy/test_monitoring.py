@@ -73,11 +73,26 @@ def shows_data(prometheus, target):
     )
 
 
+ACTOR_AND_LEARNER = """
+import itertools, sys, time, torch, gradwire
+group = gradwire.connect(sys.argv[1], "grpo", 0, 1)
+weights = {"weight": torch.zeros(1000)}
+publisher, table = gradwire.Publisher(group, weights), gradwire.ReplayBuffer(group, "rollouts")
+follower = gradwire.Follower({"weight": torch.zeros(1000)}, sys.argv[1], "grpo")
+for step in itertools.count():
+    weights["weight"][0] = step
+    table.append({"sequences": torch.ones(2, 3)}, version=follower.pull(publisher.publish()))
+    table.take(2)
+    time.sleep(0.1)
+"""
+
+
 def test_every_panel_and_rule_has_data_from_a_real_run(cluster, server):
     prometheus = start_prometheus(cluster, server)
     wait_until(prometheus.is_scraping)
     for task in ("train", "rlhf", "experts", "gossip"):
         cluster.workers(server, 2, task=task, job=task, rounds=10**6)
+    cluster.spawn([sys.executable, "-c", ACTOR_AND_LEARNER, server.address])
     empty = [target for panel in GRAPHS for target in panel["targets"]]
     deadline = time.monotonic() + 120
     while empty := [target for target in empty if not shows_data(prometheus, target)]:
@@ -87,7 +102,7 @@ def test_every_panel_and_rule_has_data_from_a_real_run(cluster, server):
     (variable,) = DASHBOARD["templating"]["list"]
     metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
     jobs = {labels[label] for labels, _ in prometheus.query(metric)}
-    assert jobs == {"train", "rlhf", "experts", "gossip"}
+    assert jobs == {"train", "rlhf", "experts", "gossip", "grpo"}
     rules = [rule for group in prometheus.get("rules")["groups"] for rule in group["rules"]]
     assert len(rules) == 12
     for rule in rules:

@@ -1,6 +1,8 @@
 // Whatever decodes must be safe to use, and must survive being encoded again.
 #include "absl/log/check.h"
+#include "common/base/bytes.h"
 #include "common/compression/bit_counts.h"
+#include "common/publication/changes.h"
 #include "tests/support/tensors.h"
 
 namespace gradwire {
@@ -21,10 +23,23 @@ void FuzzPayload(std::string_view bytes) {
   }
 }
 
+void FuzzChanges(std::string_view bytes) {
+  using experience::ElementType;
+  static const auto kLayout = publication::VersionLayout::Create(
+      {{"a", {9000}, ElementType::kBFloat16}, {"b", {70}, ElementType::kInt64}});
+  const std::string before(kLayout->bytes(), '=');
+  std::string version = before;
+  std::string payload = "\1";
+  AppendVarint(bytes.size(), payload);
+  payload += bytes;
+  if (!ApplyChanges(*kLayout, payload, 0, version.data(), 1).ok()) CHECK(version == before);
+}
+
 }  // namespace
 }  // namespace gradwire
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   gradwire::FuzzPayload({reinterpret_cast<const char*>(data), size});
+  gradwire::FuzzChanges({reinterpret_cast<const char*>(data), size});
   return 0;
 }

@@ -156,7 +156,7 @@ def test_everything_acknowledged_survives_kill_9_and_the_disk_stays_bounded(clus
             assert snapshot_of(buffer) == before
             rest = [numbers_in(batch) for batch in buffer.shuffled_pass(1, 2)]
             assert sorted(n for batch in begun + rest for n in batch) == sorted(before[0])
-        assert sum(file.stat().st_size for file in tmp_path.glob("state/replay/*")) < 12e6
+        assert 0 < sum(file.stat().st_size for file in tmp_path.glob("state/*.tables.db*")) < 12e6
         buffer.clear()
         server.process.kill()
         server.start()

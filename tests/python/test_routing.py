@@ -207,7 +207,7 @@ MASKED_EXPERT = torch.tensor([[0, -torch.inf, 0]])
     [
         ({"logits": torch.tensor([[0, torch.nan, 0]])}, {}, "rank 1: the logits hold a NaN"),
         ({"logits": torch.tensor([[0, torch.inf, 0]])}, {}, "rank 1: a logit is .infinity"),
-        ({"logits": torch.full((1, 3), -torch.inf)}, {}, "rank 1: token 0 is masked"),
+        ({"mask": torch.ones(99)}, {}, "rank 1: mask has the shape"),
         ({"logits": MASKED_EXPERT}, {"logits": MASKED_EXPERT}, "expert 1 is masked"),
         ({"logits": torch.zeros(2, 4)}, {}, "number of experts: rank 0 has 3 and rank 1 has 4"),
         ({"logits": torch.zeros(3)}, {}, "rank 1: the logits must be"),

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "gradwire/group_options.h"
+#include "gradwire/stats.h"
 #include "pybind11/pybind11.h"
 #include "pybind11/stl.h"
 
@@ -41,8 +43,13 @@ inline std::string_view BytesOf(const py::buffer_info& info) {
   return {static_cast<const char*>(info.ptr), static_cast<size_t>(info.size * info.itemsize)};
 }
 
+// Lets Ctrl-C end a wait, and sends the lines for people to the logger "gradwire".
+void ServePython(GroupOptions& options);
+py::dict StatsDict(const Stats& stats);
+
 void BindCodec(py::module_& module);
 void BindClient(py::module_& module);
+void BindPublication(py::module_& module);
 void BindReplay(py::module_& module);
 void BindRouting(py::module_& module);
 void BindTopology(py::module_& module);

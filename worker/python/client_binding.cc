@@ -43,7 +43,9 @@ std::function<void(std::string_view)> LogAt(const char* level) {
   };
 }
 
-std::unique_ptr<Group> Connect(GroupOptions options) {
+}  // namespace
+
+void ServePython(GroupOptions& options) {
   // Python runs signal handlers on its main thread alone, so no other needs to take the GIL.
   options.interrupted = [main_thread = MainThread()] {
     if (PyThread_get_thread_ident() != main_thread) return false;
@@ -52,7 +54,6 @@ std::unique_ptr<Group> Connect(GroupOptions options) {
   };
   options.on_wait = LogAt("warning");
   options.on_choice = LogAt("info");
-  return Check(Unlocked([&] { return Group::Connect(options); }));
 }
 
 py::dict StatsDict(const Stats& stats) {
@@ -81,6 +82,13 @@ py::dict StatsDict(const Stats& stats) {
   out["codec_seconds"] = stats.codec_seconds;
   out["wait_seconds"] = stats.wait_seconds;
   return out;
+}
+
+namespace {
+
+std::unique_ptr<Group> Connect(GroupOptions options) {
+  ServePython(options);
+  return Check(Unlocked([&] { return Group::Connect(options); }));
 }
 
 // A struct that Python makes from keywords, each of which must name a field that the caller binds.

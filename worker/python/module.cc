@@ -26,6 +26,7 @@ PYBIND11_MODULE(_native, module) {
   gradwire::python::BindCodec(module);
   gradwire::python::BindClient(module);
   gradwire::python::BindReplay(module);
+  gradwire::python::BindPublication(module);
   gradwire::python::BindRouting(module);
   gradwire::python::BindTopology(module);
 }

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "gradwire/replay.h"
+#include "pybind11/native_enum.h"
 #include "worker/python/binding.h"
 
 namespace gradwire::python {
@@ -78,9 +79,10 @@ py::tuple ToPython(const Sampled& sampled, const py::function& make_tensor) {
 Packing PackingOf(bool packed) { return packed ? Packing::kPacked : Packing::kPadded; }
 
 py::dict CollateItems(const std::vector<std::pair<py::dict, py::dict>>& given, bool packed,
-                      const py::function& make_tensor) {
+                      const experience::Declared& declared, const py::function& make_tensor) {
   std::vector<Experience> items;
-  for (const auto& [fields, info] : given) items.push_back(ExperienceFrom(fields, info));
+  for (const auto& [fields, info] : given)
+    items.emplace_back(ExperienceFrom(fields, info)).declared = declared;
   return ToPython(Check(Unlocked([&] { return Collate(items, PackingOf(packed)); })), make_tensor);
 }
 
@@ -95,6 +97,9 @@ py::dict DescribeTable(ReplayBuffer& buffer) {
   out["sampled"] = stats.sampled;
   out["evicted"] = stats.evicted;
   out["waits"] = stats.waits;
+  out["groups"] = stats.groups;
+  out["taken_groups"] = stats.taken_groups;
+  out["stale_groups"] = stats.stale_groups;
   return out;
 }
 
@@ -110,23 +115,47 @@ void BindReplay(py::module_& module) {
   py::class_<Array>(module, "Memory", py::buffer_protocol()).def_buffer([](const Array& array) {
     return py::buffer_info(array.owner.get(), std::ssize(array.bytes()));
   });
+  py::native_enum<experience::Per>(module, "Per", "enum.Enum")
+      .value("token", experience::Per::kToken)
+      .value("action", experience::Per::kAction)
+      .value("item", experience::Per::kItem)
+      .finalize();
+  py::native_enum<WhenFull>(module, "WhenFull", "enum.Enum")
+      .value("evict", WhenFull::kEvict)
+      .value("wait", WhenFull::kWait)
+      .finalize();
   module.def("collate", CollateItems);
+  module.def("group_advantages",
+             [](const std::vector<double>& rewards, const std::vector<int64_t>& groups, bool scale,
+                double epsilon) {
+               return Check(experience::GroupAdvantages(rewards, groups, scale, epsilon));
+             });
 
   using Ids = std::vector<uint64_t>;
   using Priorities = std::vector<double>;
   py::class_<ReplayBuffer>(module, "ReplayBuffer")
       .def(py::init([](Group& group, const std::string& table, int sample_batch_size,
                        std::optional<int64_t> limit, std::optional<int64_t> limit_bytes,
-                       bool packed, std::optional<uint64_t> seed) {
-        const ReplayOptions options = {sample_batch_size, limit, limit_bytes, PackingOf(packed),
-                                       seed};
+                       bool packed, std::optional<uint64_t> seed, std::optional<WhenFull> when_full,
+                       const experience::Declared& fields) {
+        const ReplayOptions options = {
+            sample_batch_size, limit, limit_bytes, PackingOf(packed), seed, when_full, fields};
         return Check(Unlocked([&] { return ReplayBuffer::Open(group, table, options); }));
       }))
       .def("append",
            [](ReplayBuffer& buffer, const py::dict& fields, const py::dict& info,
-              const Priorities& priorities) {
+              const Priorities& priorities, const std::vector<int64_t>& groups,
+              std::optional<uint64_t> version, std::optional<double> wait) {
              const Experience batch = ExperienceFrom(fields, info);
-             return Check(Unlocked([&] { return buffer.Append(batch, priorities); }));
+             return Check(Unlocked(
+                 [&] { return buffer.AppendGroups(batch, {priorities, groups, version, wait}); }));
+           })
+      .def("take",
+           [](ReplayBuffer& buffer, int groups, uint64_t min_version, std::optional<double> wait,
+              const py::function& make_tensor) {
+             return ToPython(
+                 Check(Unlocked([&] { return buffer.Take({groups, min_version, wait}); })).batch,
+                 make_tensor);
            })
       .def("sample",
            [](ReplayBuffer& buffer, std::optional<int> count, std::optional<double> wait,

@@ -55,10 +55,10 @@ void BindSinkhorn(py::module_& module) {
       return LogPlanBackward(logits, balanced.scalings, incoming, GroupAccess::routing(group), out);
     }));
   });
-  module.def("route", [](const Logits& logits, int k, double capacity_factor,
+  module.def("route", [](const Logits& logits, int k, double capacity_factor, bool inference,
                          const BalanceOptions& options, Group* group, MutableTensorView experts) {
     Balanced balanced = Check(Unlocked([&] {
-      return Route(logits, {k, capacity_factor, options}, GroupAccess::routing(group),
+      return Route(logits, {k, capacity_factor, options, inference}, GroupAccess::routing(group),
                    Integers(experts));
     }));
     GroupAccess::ReportLoadImbalance(group, balanced.load_imbalance);

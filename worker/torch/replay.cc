@@ -81,14 +81,20 @@ at::Tensor TensorOf(const Value& value, at::Device device) {
 
 absl::StatusOr<uint64_t> Append(ReplayBuffer& buffer, const Batch& batch,
                                 std::span<const double> priorities) {
+  return AppendGroups(buffer, batch, {priorities});
+}
+
+absl::StatusOr<uint64_t> AppendGroups(ReplayBuffer& buffer, const Batch& batch,
+                                      const AppendOptions& options) {
   Lowering lowering;
   ABSL_ASSIGN_OR_RETURN(const Experience lowered, lowering.Lower(batch));
-  return buffer.Append(lowered, priorities);
+  return buffer.AppendGroups(lowered, options);
 }
 
 Batch ToBatch(const Experience& result, at::Device device) {
   const auto is_array = [](const Value& value) { return value.As<experience::Array>() != nullptr; };
   Batch batch;
+  batch.other.declared = result.declared;
   for (const auto& [name, value] : result.fields) {
     const auto* list = value.As<experience::List>();
     if (is_array(value)) {
@@ -116,6 +122,8 @@ absl::StatusOr<Batch> Collate(const ReplayBuffer& buffer, std::span<const Batch>
   std::vector<Experience> lowered;
   for (const Batch& item : items) {
     ABSL_ASSIGN_OR_RETURN(lowered.emplace_back(), lowering.Lower(item));
+    const experience::Declared& own = buffer.options().fields;
+    lowered.back().declared.insert(own.begin(), own.end());
   }
   ABSL_ASSIGN_OR_RETURN(const Experience batch,
                         experience::Collate(lowered, buffer.options().packing));

@@ -1,9 +1,11 @@
 #include "gradwire/torch/routing.h"
 
+#include <cmath>
 #include <functional>
 #include <stdexcept>
 #include <utility>
 
+#include "ATen/ExpandUtils.h"
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
 #include "common/sinkhorn/gradients.h"
@@ -76,6 +78,13 @@ std::span<int64_t> IntegersOf(const at::Tensor& tensor) {
 
 }  // namespace
 
+absl::StatusOr<at::Tensor> MaskTokens(const at::Tensor& logits, const at::Tensor& mask) {
+  if (!IsDenseFloats(logits) || !mask.defined() ||
+      !at::is_expandable_to(mask.unsqueeze(-1).sizes(), logits.sizes()))
+    return Invalid("the mask must have one entry for each token of the logits");
+  return logits.masked_fill(mask.to(logits.device()).eq(0).unsqueeze(-1), -INFINITY);
+}
+
 absl::StatusOr<BalancedTensor> LogSinkhorn(const at::Tensor& logits, Group* group,
                                            const BalanceOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const HostLogits host, StageLogits(logits, group));
@@ -114,6 +123,7 @@ absl::StatusOr<BalancedTensor> SinkhornBalanceLoss(const at::Tensor& logits, Gro
 }
 
 absl::StatusOr<Routed> Route(const at::Tensor& logits, Group* group, const RouteOptions& options) {
+  if (options.inference) group = nullptr;
   ABSL_ASSIGN_OR_RETURN(const HostLogits host, StageLogits(logits, group));
   sinkhorn::Collective& ranks = GroupAccess::routing(group);
   if (const absl::Status valid = sinkhorn::CheckRouteOptions(options, host.logits.experts);

@@ -29,6 +29,8 @@ struct Batch {
 // ReplayBuffer::Append, for tensors on any device and with any strides.
 absl::StatusOr<uint64_t> Append(ReplayBuffer& buffer, const Batch& batch,
                                 std::span<const double> priorities = {});
+absl::StatusOr<uint64_t> AppendGroups(ReplayBuffer& buffer, const Batch& batch,
+                                      const AppendOptions& options);
 
 // Takes over a result of ReplayBuffer. On the CPU nothing is copied.
 Batch ToBatch(const experience::Experience& result, at::Device device = at::kCPU);

@@ -2,7 +2,8 @@
 //
 // Logits have the shape (..., tokens, experts). With a `group`, the tokens are this rank's part,
 // and all ranks must make the same calls in the same order, backward passes included; the group
-// must outlive those. An error in a backward pass is thrown.
+// must outlive those. An error in a backward pass is thrown. A token whose logits are all -infinity
+// is padding, and takes no part in the plan, the loss or the capacity.
 #pragma once
 
 #include <optional>
@@ -14,6 +15,9 @@
 #include "gradwire/timesteps.h"
 
 namespace gradwire {
+
+// Makes padding of the tokens for which `mask`, of the shape (..., tokens), is false or 0.
+absl::StatusOr<at::Tensor> MaskTokens(const at::Tensor& logits, const at::Tensor& mask);
 
 struct BalancedTensor {
   at::Tensor tensor;

@@ -14,20 +14,34 @@ TableClient::TableClient(std::shared_ptr<Session> session, std::string table, ui
 
 TableClient::~TableClient() {
   if (!session_->forked()) return;
-  for (Connection& connection : idle_) std::ignore = connection.stream.release();
+  for (std::vector<Connection>& idle : idle_) {
+    for (Connection& connection : idle) std::ignore = connection.stream.release();
+  }
 }
 
 uint64_t TableClient::NextSeed() { return SeededRandom(seed_, draws_++).Next(); }
 
-TableClient::Connection TableClient::TakeConnection() {
+TableClient::Connection TableClient::TakeConnection(bool for_take) {
   const absl::MutexLock lock(mutex_);
-  if (idle_.empty()) return {RandomId()};
-  Connection connection = std::move(idle_.back());
-  idle_.pop_back();
+  std::vector<Connection>& idle = idle_.at(for_take ? 1 : 0);
+  if (idle.empty()) return {RandomId()};
+  Connection connection = std::move(idle.back());
+  idle.pop_back();
   return connection;
 }
 
+// It only frees the server's copy early, as the next take would, so nothing waits for its answer.
+void TableClient::Release(Connection& connection, Deadline& deadline) {
+  v1::UseRequest request;
+  request.mutable_change()->set_writer(connection.writer);
+  request.mutable_change()->set_sequence(connection.sequence += 2);
+  request.mutable_change()->mutable_release();
+  connection.release_unanswered = connection.stream->Write(request, deadline).ok();
+  if (!connection.release_unanswered) connection.stream.reset();
+}
+
 absl::Status TableClient::Connect(Connection& connection, Deadline& deadline) {
+  connection.release_unanswered = false;
   connection.stream = std::make_unique<CountedStream<v1::UseRequest, v1::UseResponse>>(
       session_->endpoint(), session_->lease(), "/gradwire.v1.ReplayService/Use", session_->meter(),
       TrafficKind::kReplay);
@@ -46,11 +60,14 @@ absl::StatusOr<Whole<v1::UseResponse>> TableClient::Call(Whole<v1::UseRequest> r
   ABSL_RETURN_IF_ERROR(session_->Check());
   const CallScope call = session_->EnterCall();
   const absl::Time start = SteadyNow();
-  const double wait_seconds = request.head.sample().wait_seconds();
-  Connection connection = TakeConnection();
+  const double wait_seconds =
+      std::max(request.head.wait_seconds(), request.head.sample().wait_seconds());
+  const bool takes = request.head.change().has_take();
+  Connection connection = TakeConnection(takes);
   if (request.head.has_change()) {
     request.head.mutable_change()->set_writer(connection.writer);
-    request.head.mutable_change()->set_sequence(++connection.sequence);
+    request.head.mutable_change()->set_sequence(takes ? connection.sequence + 1
+                                                      : ++connection.sequence);
   }
   Whole<v1::UseResponse> response;
   // The server's answer to a wait that ran out says why, so this one must last a little longer.
@@ -60,8 +77,12 @@ absl::StatusOr<Whole<v1::UseResponse>> TableClient::Call(Whole<v1::UseRequest> r
                                             absl::Seconds(std::max(0.0, beyond_timeout)));
   const auto attempt = [&]() -> absl::Status {
     if (!connection.stream) ABSL_RETURN_IF_ERROR(Connect(connection, deadline));
+    if (std::exchange(connection.release_unanswered, false))
+      ABSL_RETURN_IF_ERROR(connection.stream->Read(deadline).status());
     if (request.head.has_sample()) {
       request.head.mutable_sample()->set_wait_seconds(wait_seconds - SecondsSince(start));
+    } else if (wait_seconds > 0) {
+      request.head.set_wait_seconds(wait_seconds - SecondsSince(start));
     }
     ABSL_RETURN_IF_ERROR(connection.stream->Send(request, deadline));
     ABSL_ASSIGN_OR_RETURN(response, connection.stream->Receive(kMaxAnswerBytes, deadline));
@@ -70,8 +91,9 @@ absl::StatusOr<Whole<v1::UseResponse>> TableClient::Call(Whole<v1::UseRequest> r
   const absl::Status status =
       session_->Retry(deadline, attempt, [&] { connection.stream.reset(); });
   session_->meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+  if (takes && status.ok()) Release(connection, deadline);
   const absl::MutexLock lock(mutex_);
-  idle_.push_back(std::move(connection));
+  idle_.at(takes ? 1 : 0).push_back(std::move(connection));
   if (!status.ok()) return InContext("table " + Quote(table_), status);
   return response;
 }

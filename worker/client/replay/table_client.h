@@ -2,6 +2,7 @@
 // waits never holds up another thread's append.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <string>
@@ -21,10 +22,13 @@ class TableClient {
   TableClient& operator=(const TableClient&) = delete;
   ~TableClient();
 
-  // Reconnects as needed. Gives a change its writer and sequence, and counts down a sample's wait.
+  // Reconnects as needed. Gives a change its writer and sequence, and counts down a wait.
+  // A take that fails is made again under the same sequence, which gets any groups that it took.
   absl::StatusOr<Whole<v1::UseResponse>> Call(Whole<v1::UseRequest> request);
 
   uint64_t NextSeed();
+  // Says whether it is the first.
+  bool NotePass() { return passes_++ == 0; }
   const Session& session() const { return *session_; }
 
  private:
@@ -32,17 +36,21 @@ class TableClient {
     uint64_t writer;
     uint64_t sequence = 0;
     std::unique_ptr<CountedStream<v1::UseRequest, v1::UseResponse>> stream = nullptr;
+    bool release_unanswered = false;
   };
 
-  Connection TakeConnection();
+  Connection TakeConnection(bool for_take);
+  void Release(Connection& connection, Deadline& deadline);
   absl::Status Connect(Connection& connection, Deadline& deadline);
 
   const std::shared_ptr<Session> session_;
   const std::string table_;
   const uint64_t seed_;
   std::atomic<uint64_t> draws_ = 0;
+  std::atomic<uint64_t> passes_ = 0;
   absl::Mutex mutex_;
-  std::vector<Connection> idle_ ABSL_GUARDED_BY(mutex_);
+  // Those for takes are the second, since any other change would release a take that failed.
+  std::array<std::vector<Connection>, 2> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire::client

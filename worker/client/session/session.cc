@@ -38,9 +38,6 @@ absl::StatusOr<v1::Join> MakeJoin(const GroupOptions& options) {
   }
   if (options.rank.value_or(0) < 0) return Invalid("rank must not be negative");
   if (options.min_workers < 0) return Invalid("min_workers must not be negative");
-  if (!(options.timeout_seconds > 0)) {
-    return Invalid("timeout must be above 0 seconds, not ", options.timeout_seconds);
-  }
   v1::Join join;
   join.set_job(options.job);
   join.set_incarnation(RandomId());
@@ -63,15 +60,32 @@ Session::Session(GroupOptions options, Endpoint endpoint, v1::Join join)
       join_(std::move(join)),
       attendance_(endpoint_, meter_, join_) {}
 
+absl::StatusOr<std::shared_ptr<Session>> Session::Create(GroupOptions options, v1::Join join) {
+  if (!(options.timeout_seconds > 0)) {
+    return Invalid("timeout must be above 0 seconds, not ", options.timeout_seconds);
+  }
+  if (GrpcBelongsToAnotherProcess()) return UsedAfterFork();
+  ABSL_ASSIGN_OR_RETURN(Endpoint endpoint, Endpoint::Create(options.server, options.security));
+  return std::shared_ptr<Session>(
+      new Session(std::move(options), std::move(endpoint), std::move(join)),
+      [](const Session* old) {
+        if (!old->forked()) delete old;
+      });
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Session::WithoutRank(GroupOptions options) {
+  ABSL_RETURN_IF_ERROR(ValidateName("job", options.job));
+  options.server = ServerOrDefault(options.server);
+  options.security = WithEnvironment(options.security);
+  v1::Join join;
+  join.set_job(options.job);
+  return Create(std::move(options), std::move(join));
+}
+
 absl::StatusOr<std::shared_ptr<Session>> Session::Connect(const GroupOptions& options) {
   ABSL_ASSIGN_OR_RETURN(GroupOptions filled, WithEnvironment(options));
   ABSL_ASSIGN_OR_RETURN(v1::Join join, MakeJoin(filled));
-  if (GrpcBelongsToAnotherProcess()) return UsedAfterFork();
-  ABSL_ASSIGN_OR_RETURN(Endpoint endpoint, Endpoint::Create(filled.server, filled.security));
-  std::shared_ptr<Session> session(
-      new Session(std::move(filled), std::move(endpoint), std::move(join)), [](const Session* old) {
-        if (!old->forked()) delete old;
-      });
+  ABSL_ASSIGN_OR_RETURN(auto session, Create(std::move(filled), std::move(join)));
   ABSL_RETURN_IF_ERROR(session->Join());
   const absl::MutexLock lock(session->closing_);
   session->thread_ = std::thread(&Session::KeepAlive, session.get());
@@ -92,7 +106,7 @@ absl::Status Session::Join() {
       if (std::has_single_bit(static_cast<unsigned>(failures))) fault = endpoint_.Diagnose();
     }
     if (attendance_.welcome() || deadline.Continue()) continue;
-    return deadline.timed_out() ? Unreachable(attendance_.trouble()) : deadline.ended();
+    return deadline.timed_out() ? Unreachable(deadline, attendance_.trouble()) : deadline.ended();
   }
   join_ = attendance_.join();
   welcome_ = *attendance_.welcome();
@@ -160,7 +174,7 @@ void Session::Close() {
   if (forked()) return;
   {
     const absl::MutexLock lock(mutex_);
-    ended_ = Refused("the group is closed");
+    ended_ = Refused(join_.incarnation() != 0 ? "the group is closed" : "the follower is closed");
   }
   const absl::MutexLock lock(closing_);
   if (thread_.joinable()) thread_.join();
@@ -211,11 +225,12 @@ absl::Status Session::Retry(Deadline& deadline, absl::FunctionRef<absl::Status()
     if (!Endpoint::WorthRetrying(status)) return status;
     last_error = status;
   } while (deadline.BackOff());
-  return deadline.timed_out() ? Unreachable(last_error) : deadline.ended();
+  return deadline.timed_out() ? Unreachable(deadline, last_error) : deadline.ended();
 }
 
-absl::Status Session::Unreachable(const absl::Status& last_error) const {
-  return absl::DeadlineExceededError(absl::StrCat("timed out after ", options_.timeout_seconds,
+absl::Status Session::Unreachable(const Deadline& deadline, const absl::Status& last_error) const {
+  return absl::DeadlineExceededError(absl::StrCat("timed out after ",
+                                                  absl::ToDoubleSeconds(deadline.timeout()),
                                                   " s: ", endpoint_.Explain(last_error).message()));
 }
 

@@ -24,6 +24,8 @@ namespace gradwire::client {
 class Session {
  public:
   static absl::StatusOr<std::shared_ptr<Session>> Connect(const GroupOptions& options);
+  // For a follower, which joins nothing and sends no heartbeats. It makes no connection.
+  static absl::StatusOr<std::shared_ptr<Session>> WithoutRank(GroupOptions options);
   ~Session() { Close(); }
 
   // Leaves the job, and ends every wait.
@@ -62,8 +64,9 @@ class Session {
 
  private:
   Session(GroupOptions options, Endpoint endpoint, v1::Join join);
+  static absl::StatusOr<std::shared_ptr<Session>> Create(GroupOptions options, v1::Join join);
   absl::Status Join();
-  absl::Status Unreachable(const absl::Status& last_error) const;
+  absl::Status Unreachable(const Deadline& deadline, const absl::Status& last_error) const;
   void KeepAlive();
 
   const GroupOptions options_;

@@ -7,10 +7,12 @@ from gradwire.compressors import DGC, STC, Compressor, Dense, SignSGD
 from gradwire.ddp import HookState, ddp_hook
 from gradwire.decentralized import NeighborMixer, diffusion, exact_diffusion, gradient_tracking
 from gradwire.errors import ArgumentError, ConvergenceWarning, DataError, Error, OutOfRange, Timeout
+from gradwire.follower import Follower
 from gradwire.group import Group, connect
 from gradwire.optimizer import DistributedOptimizer
+from gradwire.publisher import Publisher
 from gradwire.recipes import Auto, RoundPlan
-from gradwire.replay import ReplayBuffer
+from gradwire.replay import ReplayBuffer, group_advantages
 from gradwire.routing import SinkhornState, log_sinkhorn, route, sinkhorn_balance_loss
 from gradwire.timesteps import TimestepSampler
 
@@ -26,10 +28,12 @@ __all__ = [
     "DistributedOptimizer",
     "Error",
     "ErrorFeedback",
+    "Follower",
     "Group",
     "HookState",
     "NeighborMixer",
     "OutOfRange",
+    "Publisher",
     "ReplayBuffer",
     "RoundPlan",
     "SignSGD",
@@ -44,6 +48,7 @@ __all__ = [
     "encode",
     "exact_diffusion",
     "gradient_tracking",
+    "group_advantages",
     "log_sinkhorn",
     "nominal_bits",
     "route",

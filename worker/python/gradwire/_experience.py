@@ -62,9 +62,7 @@ class Lowered:
         )
 
     def _lower_tensor(self, name: str, tensor: torch.Tensor) -> tuple[int, torch.Size, int]:
-        number = _TYPE_NUMBERS.get(tensor.dtype)
-        if number is None or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-            raise ArgumentError(f"{name} must be a dense tensor of a plain dtype, with data")
+        number = type_number(name, tensor)
         if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         address = tensor.data_ptr()
@@ -72,6 +70,13 @@ class Lowered:
             raise ArgumentError(f"{name} has no data that gradwire can read")
         self._hosts.append(tensor)
         return number, tensor.shape, address
+
+
+def type_number(name: str, tensor: torch.Tensor) -> int:
+    number = _TYPE_NUMBERS.get(tensor.dtype)
+    if number is None or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise ArgumentError(f"{name} must be a dense tensor of a plain dtype, with data")
+    return number
 
 
 def _text(name: str, text: str) -> str:

@@ -218,11 +218,37 @@ Fields: TypeAlias = dict[str, Any]
 MakeTensor: TypeAlias = Callable[[int, list[int], Memory], Any]
 Sampled: TypeAlias = tuple[Fields, list[int], list[float]]
 
-def collate(items: list[tuple[Fields, Fields]], packed: bool, make: MakeTensor, /) -> Fields: ...
+class Per(enum.Enum):
+    token = 0
+    action = 1
+    item = 2
+
+class WhenFull(enum.Enum):
+    evict = 0
+    wait = 1
+
+def collate(
+    items: list[tuple[Fields, Fields]], packed: bool, declared: dict[str, Per], make: MakeTensor, /
+) -> Fields: ...
+def group_advantages(
+    rewards: list[float], groups: list[int], scale: bool, epsilon: float, /
+) -> list[float]: ...
 
 class ReplayBuffer:
-    def __init__(self, group: Group, table: str, *options: int | None) -> None: ...
-    def append(self, fields: Fields, info: Fields, priorities: list[float], /) -> int: ...
+    def __init__(self, group: Group, table: str, *options: Any) -> None: ...
+    def append(
+        self,
+        fields: Fields,
+        info: Fields,
+        priorities: list[float],
+        groups: list[int],
+        version: int | None,
+        wait: float | None,
+        /,
+    ) -> int: ...
+    def take(
+        self, groups: int, min_version: int, wait: float | None, make: MakeTensor, /
+    ) -> Fields: ...
     def sample(
         self, count: int | None, wait: float | None, exponent: float | None, make: MakeTensor, /
     ) -> Sampled: ...
@@ -263,6 +289,7 @@ def route(
     logits: Logits,
     k: int,
     factor: float,
+    inference: bool,
     options: BalanceOptions,
     group: Group | None,
     out: View,
@@ -334,3 +361,22 @@ class DiffusionOptions:
 def diffuse(
     group: Group, options: DiffusionOptions, gradient: Callable[[], View], weights: View, /
 ) -> list[float]: ...
+
+Described: TypeAlias = list[tuple[str, Any, int, bool]]
+
+class Publisher:
+    def __init__(self, group: Group, model: Described, name: str, threads: int, /) -> None: ...
+    def publish(self, values: list[tuple[int, Any, int]], /) -> int: ...
+
+class WeightsSource(enum.Enum):
+    either = 0
+    publisher = 1
+    training = 2
+
+class Follower:
+    def __init__(self, model: Described, **options: Any) -> None: ...
+    def download(self, number: int, exact: bool, timeout: float | None, /) -> int: ...
+    def downloaded(self) -> int | None: ...
+    def swap(self, write: Callable[[Any], None], /) -> int: ...
+    def stats(self) -> dict[str, float]: ...
+    def close(self) -> None: ...

@@ -176,6 +176,18 @@ def _path(name: str, path: Path | None) -> str:
     return os.fspath(path or "")
 
 
+def _security(
+    token: str | None, tls: bool, ca: Path | None, cert: Path | None, key: Path | None
+) -> _native.Security:
+    return _native.Security(
+        token=_text("token", token),
+        tls=bool(tls),
+        tls_ca=_path("tls_ca", ca),
+        tls_cert=_path("tls_cert", cert),
+        tls_key=_path("tls_key", key),
+    )
+
+
 def connect(
     server: str | None = None,
     job: str | None = None,
@@ -203,13 +215,6 @@ def connect(
     """
     if job is None:
         raise ArgumentError('job must be given, as in connect(job="name")')
-    security = _native.Security(
-        token=_text("token", token),
-        tls=bool(tls),
-        tls_ca=_path("tls_ca", tls_ca),
-        tls_cert=_path("tls_cert", tls_cert),
-        tls_key=_path("tls_key", tls_key),
-    )
     options = _native.GroupOptions(
         server=_text("server", server),
         job=_text("job", job),
@@ -219,7 +224,7 @@ def connect(
         straggler_seconds=real("straggler_seconds", straggler_seconds),
         participation=real("participation", participation),
         timeout_seconds=real("timeout", timeout),
-        security=security,
+        security=_security(token, tls, tls_ca, tls_cert, tls_key),
         peer_address=_text("peer_address", peer_address),
         peer_listen=_text("peer_listen", peer_listen),
     )

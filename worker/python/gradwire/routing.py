@@ -1,7 +1,8 @@
 """Sinkhorn-balanced expert routing, in one process or with the tokens spread over a group.
 
-Logits have the shape (..., tokens, experts), and -inf masks a pair. With a group, all ranks must
-make the same calls in the same order, backward passes included.
+Logits have the shape (..., tokens, experts), and -inf masks a pair. A token is padding if all its
+pairs are masked, or if `mask`, of the shape (..., tokens), is false for it. With a group, all ranks
+must make the same calls in the same order, backward passes included.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from gradwire.group import Group
 class SinkhornState:
     """Gets the outcome of each call that it is given to, and starts the next from its scalings.
 
+    `route` never starts from them, so that the same logits always get the same experts.
     `error` and `sweeps` are the highest of the problems in the batch. `load_imbalance` is the
     heaviest expert's load against the mean, after `route`.
     """
@@ -32,6 +34,20 @@ class SinkhornState:
     sweeps: int = 0
     converged: bool = True
     load_imbalance: float = 0.0
+
+
+def _mask_tokens(logits: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    if not instance("logits", logits, torch.Tensor).is_floating_point():
+        raise ArgumentError(f"logits must hold floating-point numbers, not {logits.dtype}")
+    tokens, given = logits.shape[:-1], instance("mask", mask, torch.Tensor).shape
+    pairs = zip(reversed(given), reversed(tokens), strict=False)
+    if len(given) > len(tokens) or any(own not in (1, wanted) for own, wanted in pairs):
+        raise ArgumentError(f"mask has the shape {[*given]}, but the tokens have {[*tokens]}")
+    padding = mask == 0
+    # An additive mask has zeros for the real tokens, and would be read the wrong way round.
+    if mask.dtype != torch.bool and not (padding | (mask == 1)).all():
+        raise ArgumentError("mask must hold 1 for each real token, and 0 for padding")
+    return logits.masked_fill(padding.to(logits.device).unsqueeze(-1), -torch.inf)
 
 
 class _Call:
@@ -46,11 +62,13 @@ class _Call:
         group: Group | None,
         max_sweeps: int,
         state: SinkhornState | None,
+        mask: torch.Tensor | None,
     ) -> None:
         self.group = None if group is None else instance("group", group, Group)
         with self.checking():
             self.state = state if state is None else instance("state", state, SinkhornState)
-            self.host = _tensors.floats_on_host("logits", logits)
+            self.masked = logits if mask is None else _mask_tokens(logits, mask)
+            self.host = _tensors.floats_on_host("logits", self.masked)
             self.logits = _native.Logits(_tensors.view(self.host), self.host.shape)
             start = [real("scalings", x) for x in (state and state.scalings) or []]
             self.tol = real("tol", tol)
@@ -175,14 +193,15 @@ def log_sinkhorn(
     *,
     max_sweeps: int = 10_000,
     state: SinkhornState | None = None,
+    mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """This rank's rows of the log plan, whose rows sum to 1/tokens and columns to 1/experts.
 
     Over a group, the gradient is that of the sum of all ranks' losses. Stopping at `max_sweeps`
     gives a ConvergenceWarning.
     """
-    call = _Call(logits, tol, group, max_sweeps, state)
-    plan = _apply(_LogPlan, logits, call)
+    call = _Call(logits, tol, group, max_sweeps, state, mask)
+    plan = _apply(_LogPlan, call.masked, call)
     call.report()
     return plan
 
@@ -194,15 +213,16 @@ def sinkhorn_balance_loss(
     *,
     max_sweeps: int = 10_000,
     state: SinkhornState | None = None,
+    mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """For each problem, the mean over this rank's tokens of KL(balanced plan || softmax).
 
     The plan is held constant. The group's loss is the mean of the ranks', weighted by their tokens.
     """
-    call = _Call(logits, tol, group, max_sweeps, state)
+    call = _Call(logits, tol, group, max_sweeps, state, mask)
     call.balance(None)
     call.report()
-    return _apply(_BalanceLoss, logits, call)
+    return _apply(_BalanceLoss, call.masked, call)
 
 
 def route(
@@ -214,20 +234,30 @@ def route(
     tol: float = 1e-4,
     max_sweeps: int = 10_000,
     state: SinkhornState | None = None,
+    mask: torch.Tensor | None = None,
+    inference: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's k experts, best first, and their gates. A dropped slot is -1 with gate 0.
 
     Over all ranks, no expert gets more than ceil(capacity_factor * k * tokens / experts). Gates are
-    the sigmoid of the raw logits for k = 1 and otherwise their softmax, and carry gradient.
+    the sigmoid of the raw logits for k = 1 and otherwise their softmax, and carry gradient. With
+    `inference`, each token gets its k highest logits, without balancing, capacity or other ranks.
     """
-    call = _Call(logits, tol, group, max_sweeps, state)
+    call = _Call(logits, tol, None if inference else group, max_sweeps, state, mask)
     with call.checking():
         k, capacity_factor = whole("k", k), real("capacity_factor", capacity_factor)
         _native.check_route(k, capacity_factor, logits.size(-1))
     experts = call.empty(*logits.shape[:-1], k, dtype=torch.int64)
     with call.ranks() as ranks:
         call.balanced = _native.route(
-            call.logits, k, capacity_factor, call.options, ranks, _tensors.view(experts)
+            call.logits,
+            k,
+            capacity_factor,
+            bool(inference),
+            call.options,
+            ranks,
+            _tensors.view(experts),
         )
-    call.report()
-    return experts.to(logits.device), _apply(_Gates, logits, experts, call)
+    if not inference:
+        call.report()
+    return experts.to(logits.device), _apply(_Gates, call.masked, experts, call)

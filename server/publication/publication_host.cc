@@ -1,0 +1,249 @@
+#include "server/publication/publication_host.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/base/clock.h"
+#include "proto/policy.h"
+#include "server/exchange/catch_up.h"
+
+namespace gradwire::server {
+
+PublicationHost::Series::Series(MetricSet& set, const std::string& name)
+    : version(set.Gauge("gradwire_published_version", "The number of the newest version.",
+                        {{"publication", name}})),
+      bytes(set.Gauge("gradwire_published_bytes", "The newest version and the kept changes.",
+                      {{"publication", name}})),
+      followers(set.Gauge("gradwire_followers", "Followers that are connected.",
+                          {{"publication", name}})),
+      lag(set.Versions("gradwire_follower_lag_versions",
+                       "How far behind followers were when they were sent a newer version.",
+                       {{"publication", name}})) {}
+
+absl::StatusOr<std::shared_ptr<PublicationHost>> PublicationHost::Find(
+    Runtime& runtime, const std::shared_ptr<Job>& job, const std::string& name, bool add) {
+  ABSL_RETURN_IF_ERROR(ValidateName("publication", name));
+  const auto make = [&](size_t others) -> absl::StatusOr<std::shared_ptr<PublicationHost>> {
+    if (!add) return absl::NotFoundError("there is no publication " + Quote(name));
+    if (others >= runtime.limits.max_exchanges) {
+      return OverLimit("job ", Quote(job->name()), " has as many publications as the server's ",
+                       "--max-exchanges of ", runtime.limits.max_exchanges);
+    }
+    return std::make_shared<PublicationHost>(runtime, job, name);
+  };
+  return job->FindOrAdd<PublicationHost>("publication", name, make);
+}
+
+absl::Status PublicationHost::Recover(Runtime& runtime) {
+  for (const auto& job : runtime.jobs.All()) {
+    ABSL_ASSIGN_OR_RETURN(const auto names,
+                          runtime.store->LogNames(job->generation(), LogKind::kPublication));
+    for (const std::string& name : names) {
+      ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name, /*add=*/true));
+      ABSL_RETURN_IF_ERROR(host->AfterRecovery(host->Load(nullptr)));
+      host->Unload();
+    }
+  }
+  return absl::OkStatus();
+}
+
+PublicationHost::PublicationHost(Runtime& runtime, const std::shared_ptr<Job>& job,
+                                 std::string name)
+    : HostedPart(runtime, job, runtime.replay_executor),
+      name_(std::move(name)),
+      series_(job->metrics(), name_) {}
+
+absl::Status PublicationHost::Load(const publication::VersionLayout* layout) {
+  ABSL_RETURN_IF_ERROR(job().closed());
+  NoteUse();
+  if (publication_) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(log_,
+                        runtime().store->OpenLog(job().generation(), LogKind::kPublication, name_));
+  const Publication::Context context = {*log_, runtime().memory, runtime().threads};
+  auto loaded = Publication::Load(context);
+  if (loaded.ok() && !*loaded && layout != nullptr) loaded = Publication::Create(context, *layout);
+  ABSL_ASSIGN_OR_RETURN(publication_, InContext(absl::StrCat("job ", Quote(job().name()),
+                                                             ", publication ", Quote(name_)),
+                                                std::move(loaded)));
+  if (publication_) NoteLoaded(runtime().memory);
+  UpdateSeries();
+  return absl::OkStatus();
+}
+
+void PublicationHost::Unload() {
+  uploads_.clear();
+  publication_.reset();
+  log_.reset();
+  NoteUnloaded();
+}
+
+bool PublicationHost::InUse(bool /*attended*/) const {
+  return !waiting_.empty() || std::ranges::any_of(uploads_, [](const auto& upload) {
+    return upload.second.transfer.in_progress();
+  });
+}
+
+absl::Status PublicationHost::MoveToDisk() {
+  if (!log_->durable()) ABSL_RETURN_IF_ERROR(publication_->Rewrite());
+  Unload();
+  return absl::OkStatus();
+}
+
+void PublicationHost::Open(const void* stream, uint64_t publisher,
+                           publication::VersionLayout layout, PublishAnswer answer) {
+  Post([this, stream, publisher, layout = std::move(layout), answer = std::move(answer)] {
+    if (const absl::Status loaded = Load(&layout); !loaded.ok()) return answer(loaded);
+    if (const absl::Status same = publication_->layout().CheckSame(layout); !same.ok()) {
+      return answer(Refused("this model does not match the published one: ", same.message(),
+                            "; publish it under another name"));
+    }
+    Incoming& incoming = uploads_[publisher];
+    incoming.stream = stream;
+    incoming.transfer.Interrupt();
+    v1::PublishResponse response;
+    *response.mutable_newest() = publication_->newest();
+    *response.mutable_partial() = incoming.transfer.partial();
+    answer(response);
+  });
+}
+
+void PublicationHost::Upload(const void* stream, uint64_t publisher, v1::PublishRequest chunk,
+                             PublishAnswer answer) {
+  Post([this, stream, publisher, chunk = std::move(chunk), answer = std::move(answer)]() mutable {
+    const auto found = uploads_.find(publisher);
+    if (found == uploads_.end() || found->second.stream != stream)
+      return answer(absl::UnavailableError("the stream has lost its upload"));
+    NoteUse();
+    const auto response = Receive(found->second, std::move(chunk));
+    if (absl::IsInternal(response.status())) Unload();
+    answer(response);
+    if (!response.ok() || *response)
+      std::erase_if(waiting_, [this](auto& w) { return TryAnswer(w); });
+  });
+}
+
+absl::StatusOr<std::optional<v1::PublishResponse>> PublicationHost::Receive(
+    Incoming& incoming, v1::PublishRequest chunk) {
+  incoming.last_used = SteadyNow();
+  if (!incoming.transfer.in_progress()) {
+    if (!chunk.has_version() || !chunk.has_digest())
+      return Invalid("a publisher sends versions, each with its digest");
+    ABSL_RETURN_IF_ERROR(
+        Assembler<v1::PublishRequest>::CheckLength(chunk, publication_->layout().bytes()).status());
+    for (auto& [publisher, other] : uploads_) {
+      if (&other == &incoming) continue;
+      if (other.transfer.in_progress() && SteadyNow() - other.last_used < runtime().lease)
+        return absl::UnavailableError("another publisher is sending a version of this name");
+      if (other.transfer.in_progress()) other.stream = nullptr;
+      other.transfer.Forget();
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto whole, incoming.transfer.Add(std::move(chunk)));
+  if (!whole) return std::nullopt;
+  incoming.transfer.Forget();
+  const v1::Version& version = whole->head.version();
+  if (whole->bytes().empty()) return Damaged("bad version: it has no payload");
+  job().metrics().CountPayload(Direction::kUp,
+                               CountBits(version, publication_->layout(), whole->bytes().size()));
+  ABSL_RETURN_IF_ERROR(publication_->Add({version, whole->payload, whole->head.digest()}).status());
+  UpdateSeries();
+  v1::PublishResponse response;
+  *response.mutable_newest() = publication_->newest();
+  return response;
+}
+
+absl::StatusOr<std::optional<FollowAnswer>> PublicationHost::Serve(const v1::FollowRequest& request,
+                                                                   bool may_wait) {
+  // The follower asks again, and finds the job that has taken this one's place.
+  if (!job().closed().ok()) return FollowAnswer();
+  ABSL_RETURN_IF_ERROR(Load(nullptr));
+  if (!publication_) return FollowAnswer();
+  FollowAnswer answer;
+  const uint64_t newest = publication_->newest().number();
+  *answer.newest.mutable_version() = publication_->newest();
+  if (!request.has_model_digest() || request.model_digest() != publication_->model_digest()) {
+    answer.model = publication_->model();
+    return answer;
+  }
+  ABSL_ASSIGN_OR_RETURN(Publication::Path path, publication_->PathFor(request, SteadyNow()));
+  const uint64_t held = request.held().number();
+  const bool news = !path.versions.empty() || (path.reached != 0 && path.reached != held);
+  if (may_wait && !news && newest < std::max<uint64_t>(request.wanted(), 1)) return std::nullopt;
+  if (held != 0 && held < newest) series_.lag.Observe(static_cast<double>(newest - held));
+  for (const EncodedVersion& version : path.versions) {
+    job().metrics().CountPayload(
+        Direction::kDown, CountBits(version.head, publication_->layout(), version.payload->size()));
+  }
+  answer.newest.set_reached(path.reached);
+  answer.versions = std::move(path.versions);
+  return answer;
+}
+
+bool PublicationHost::TryAnswer(const Waiting& waiting) {
+  const FollowCall& call = waiting.call;
+  auto answer = Serve(call.request, SecondsSince(waiting.since) < call.request.wait_seconds());
+  if (!answer.ok()) {
+    call.answer(answer.status());
+  } else if (*answer) {
+    call.answer(**std::move(answer));
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void PublicationHost::Follow(FollowCall call) {
+  Post([this, call = std::move(call)]() mutable {
+    followers_.insert(call.stream);
+    UpdateSeries();
+    Waiting waiting = {std::move(call), SteadyNow()};
+    if (!TryAnswer(waiting)) waiting_.push_back(std::move(waiting));
+  });
+}
+
+void PublicationHost::Detach(const void* stream) {
+  Post([this, stream] {
+    followers_.erase(stream);
+    UpdateSeries();
+    std::erase_if(waiting_, [&](const Waiting& w) { return w.call.stream == stream; });
+    for (auto& [publisher, incoming] : uploads_) {
+      if (incoming.stream != stream) continue;
+      incoming.stream = nullptr;
+      incoming.transfer.Interrupt();
+    }
+  });
+}
+
+void PublicationHost::OnTick() {
+  const absl::Time now = SteadyNow();
+  std::erase_if(waiting_, [this](const Waiting& w) {
+    return SecondsSince(w.since) >= w.call.request.wait_seconds() && TryAnswer(w);
+  });
+  std::erase_if(uploads_, [now](const auto& upload) {
+    return upload.second.stream == nullptr && now - upload.second.last_used > kTransferRetention;
+  });
+  if (publication_) publication_->Expire(now);
+}
+
+void PublicationHost::OnClose(const absl::Status& /*status*/) {
+  std::erase_if(waiting_, [this](const Waiting& w) { return TryAnswer(w); });
+  Unload();
+}
+
+void PublicationHost::UpdateSeries() {
+  series_.followers.Set(static_cast<double>(followers_.size()));
+  if (!publication_) return;
+  series_.version.Set(static_cast<double>(publication_->newest().number()));
+  series_.bytes.Set(static_cast<double>(publication_->bytes()));
+}
+
+// From the series, which any thread may read.
+void PublicationHost::Describe(v1::JobInfo& info) const {
+  v1::PublicationInfo& added = *info.add_publications();
+  added.set_name(name_);
+  added.set_version(static_cast<uint64_t>(series_.version.Value()));
+  added.set_bytes(static_cast<uint64_t>(series_.bytes.Value()));
+  added.set_followers(static_cast<uint32_t>(series_.followers.Value()));
+}
+
+}  // namespace gradwire::server

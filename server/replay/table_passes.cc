@@ -1,0 +1,66 @@
+// The shuffled passes that some learners have begun, and others not yet.
+#include <algorithm>
+
+#include "server/replay/table.h"
+
+namespace gradwire::server {
+namespace {
+
+constexpr int kMaxOpenPasses = 256;
+
+bool Awaits(const stored::v1::Pass& pass, const v1::BeginPass& request) {
+  return pass.learners() == request.learners() &&
+         std::ranges::find(pass.begun(), request.learner()) == pass.begun().end();
+}
+
+}  // namespace
+
+// Learners that have been started again never make the calls that their forerunners missed.
+bool Table::IsAbandoned(const stored::v1::Pass& pass, const v1::BeginPass& request) const {
+  const uint64_t end = pass.outcome().first_id() + pass.outcome().count();
+  const bool emptied = pass.outcome().count() > 0 && end <= first_id();
+  return (emptied && request.first() && Awaits(pass, request)) ||
+         std::ranges::any_of(pass.processes(), replaced_);
+}
+
+absl::Status Table::PreparePass(const v1::BeginPass& request, stored::v1::TableEntry& entry) const {
+  if (request.learner() >= request.learners() || request.learners() > limits_.max_workers) {
+    return Invalid("learner ", request.learner(), " of ", request.learners(),
+                   " is out of range; there may be up to ", limits_.max_workers, " learners");
+  }
+  v1::Changed& outcome = *entry.mutable_outcome();
+  outcome.set_first_id(first_id());
+  outcome.set_count(next_id_ - first_id());
+  outcome.set_seed(request.seed());
+  for (int place = state_.passes_size() - 1; place >= 0; --place) {
+    const stored::v1::Pass& pass = state_.passes(place);
+    if (IsAbandoned(pass, request)) {
+      entry.add_abandoned_passes(static_cast<uint32_t>(place));
+    } else if (Awaits(pass, request)) {
+      outcome = pass.outcome();
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Table::BeginPass(const stored::v1::TableEntry& entry) {
+  const v1::BeginPass& request = entry.change().begin_pass();
+  auto& passes = *state_.mutable_passes();
+  for (const uint32_t place : entry.abandoned_passes()) {
+    if (std::cmp_less(place, passes.size())) passes.DeleteSubrange(static_cast<int>(place), 1);
+  }
+  const auto awaits = [&](const stored::v1::Pass& pass) { return Awaits(pass, request); };
+  const auto place = static_cast<int>(std::ranges::find_if(passes, awaits) - passes.begin());
+  if (place == passes.size()) {
+    passes.Add()->set_learners(request.learners());
+    *passes[place].mutable_outcome() = entry.outcome();
+  }
+  passes[place].add_begun(request.learner());
+  if (request.has_process()) *passes[place].add_processes() = request.process();
+  if (static_cast<uint32_t>(passes[place].begun_size()) == request.learners()) {
+    passes.DeleteSubrange(place, 1);
+  }
+  if (passes.size() > kMaxOpenPasses) passes.DeleteSubrange(0, 1);
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,52 @@
+// Publishers and followers against a real server. The Python tests cover their behaviour in full;
+// this puts their threads and memory under the sanitizers.
+#include "gradwire/publication.h"
+
+#include <thread>
+
+#include "tests/support/checks.h"
+#include "tests/support/local_cluster.h"
+#include "tests/support/tensors.h"
+
+namespace gradwire {
+namespace {
+
+TEST(Publication, SwapsSeeOnlyWholeVersionsWhileAThreadDownloadsAndTheServerRestarts) {
+  constexpr uint64_t kVersions = 30;
+  const auto values_of = [](uint64_t version) {
+    Values values = Gaussian(30'000, 0);
+    for (size_t i = 0; i < values.size(); i += 7) values[i] += static_cast<float>(version);
+    return values;
+  };
+  const ScratchFolder state;
+  LocalCluster cluster({.state_dir = state.path(), .durability = "process"});
+  const auto group = cluster.Join(0, 1);
+  const std::vector<ModelTensor> model = {{"weight", {30'000}}};
+  const auto publisher = Publisher::Open(*group, model).value();
+  const auto follower = Follower::Open(model, {.connection = cluster.Options(0, 1)}).value();
+  std::jthread downloads([&] {
+    for (uint64_t held = 0; held < kVersions;) held = follower->Download({held + 1}).value();
+  });
+  const auto swap = [&] {
+    std::string seen;
+    const absl::StatusOr<uint64_t> version =
+        follower->Swap([&](std::span<const FollowedTensor> tensors) {
+          seen = tensors[0].values.bytes();
+          return absl::OkStatus();
+        });
+    EXPECT_TRUE(!version.ok() || seen == View(values_of(*version)).bytes());
+    return version.value_or(0);
+  };
+  for (uint64_t version = 1; version <= kVersions; ++version) {
+    const Values values = values_of(version);
+    const experience::Array array = {model[0].type, model[0].shape, View(values).bytes().data()};
+    EXPECT_EQ(publisher->Publish({&array, 1}).value(), version);
+    if (version == kVersions / 2) cluster.Restart();
+    swap();
+  }
+  downloads.join();
+  EXPECT_EQ(swap(), kVersions);
+}
+
+}  // namespace
+}  // namespace gradwire

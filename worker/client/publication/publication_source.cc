@@ -1,0 +1,167 @@
+#include "worker/client/publication/publication_source.h"
+
+#include <utility>
+
+#include "common/publication/changes.h"
+
+namespace gradwire::client {
+namespace {
+
+bool HoldsExactly(experience::ElementType own, experience::ElementType published) {
+  return own == published || (AsFloatType(own) && AsFloatType(published) &&
+                              ElementBytes(own) > ElementBytes(published));
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Newest> PublicationSource::Refresh(const WantedVersion& wanted,
+                                                      double wait_seconds, Deadline& deadline) {
+  v1::Newest newest;
+  const auto attempt = [&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(Ask(wanted, wait_seconds, deadline));
+    for (bool adopted = false;;) {
+      ABSL_ASSIGN_OR_RETURN(const auto response, Receive(deadline));
+      const v1::FollowResponse& head = response.head;
+      if (head.has_model()) {
+        ABSL_RETURN_IF_ERROR(Adopt(head.model()));
+        deadline.Renew();
+        adopted = true;
+      } else if (head.has_version()) {
+        ABSL_RETURN_IF_ERROR(Take(head.version(), response.payload));
+        deadline.Renew();
+      } else if (std::exchange(adopted, false)) {
+        ABSL_RETURN_IF_ERROR(Ask(wanted, wait_seconds, deadline));
+      } else {
+        newest = head.newest();
+        return absl::OkStatus();
+      }
+    }
+  };
+  ABSL_RETURN_IF_ERROR(session_.Retry(deadline, attempt, [this] {
+    stream_.reset();
+    transfer_.Interrupt();
+  }));
+  if (held_ && newest.reached() != 0) {
+    const absl::MutexLock lock(downloaded_.mutex);
+    held_->set_number(newest.reached());
+    Show(std::vector<bool>(places_.size()));
+  }
+  return newest;
+}
+
+absl::Status PublicationSource::Ask(const WantedVersion& wanted, double wait_seconds,
+                                    Deadline& deadline) {
+  if (!stream_) {
+    stream_ = std::make_unique<RpcStream<v1::FollowRequest, v1::FollowResponse>>(
+        session_.endpoint(), session_.lease(), "/gradwire.v1.PublicationService/Follow");
+  }
+  v1::FollowRequest request;
+  request.set_job(session_.join().job());
+  request.set_name(options_.name);
+  if (layout_) request.set_model_digest(model_digest_);
+  if (held_) *request.mutable_held() = *held_;
+  if (transfer_.received_bytes() > 0) *request.mutable_partial() = transfer_.partial();
+  request.set_wanted(wanted.number);
+  request.set_exact(wanted.exact);
+  request.set_wait_seconds(wait_seconds);
+  session_.meter().CountMessage(Direction::kUp, TrafficKind::kControl, request.ByteSizeLong());
+  return stream_->Write(request, deadline);
+}
+
+absl::StatusOr<Whole<v1::FollowResponse>> PublicationSource::Receive(Deadline& deadline) {
+  Meter& meter = session_.meter();
+  while (true) {
+    const absl::Time start = SteadyNow();
+    ABSL_ASSIGN_OR_RETURN(v1::FollowResponse chunk, stream_->Read(deadline));
+    meter.Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+    meter.CountMessage(Direction::kDown, KindOf(transfer_.in_progress() ? transfer_.head() : chunk),
+                       chunk.ByteSizeLong());
+    if (!transfer_.in_progress()) {
+      const uint64_t most = layout_ ? layout_->bytes() : 0;
+      ABSL_RETURN_IF_ERROR(Assembler<v1::FollowResponse>::CheckLength(chunk, most).status());
+    }
+    if (transfer_.in_progress()) deadline.Renew();
+    ABSL_ASSIGN_OR_RETURN(auto whole, transfer_.Add(std::move(chunk)));
+    if (whole && whole->head.has_version()) transfer_.Forget();
+    if (whole) return *std::move(whole);
+    if (!deadline.Continue()) return deadline.ended();
+  }
+}
+
+absl::Status PublicationSource::Adopt(const v1::PublishedModel& published) {
+  ABSL_ASSIGN_OR_RETURN(publication::VersionLayout layout, FromProto(published));
+  ABSL_ASSIGN_OR_RETURN(
+      std::vector<size_t> places,
+      MatchTensors(layout.tensors(), model_, options_.strict ? Unsourced::kNone : Unsourced::kAny));
+  for (size_t i = 0; i < places.size(); ++i) {
+    const ModelTensor& tensor = layout.tensors()[i];
+    if (HoldsExactly(model_[places[i]].type, tensor.type)) continue;
+    return Invalid("tensor ", Quote(tensor.name), " is published as ", ElementTypeName(tensor.type),
+                   ", which the follower's ", ElementTypeName(model_[places[i]].type),
+                   " cannot hold exactly; convert the model, or publish in its type");
+  }
+  if (std::exchange(shown_, false)) downloaded_.Drop();
+  layout_.reset();
+  held_.reset();
+  copy_.reset();
+  if (options_.read_model) {
+    copy_ = std::make_shared<std::string>(layout.bytes(), '\0');
+    for (size_t i = 0; i < places.size(); ++i)
+      ABSL_RETURN_IF_ERROR(options_.read_model(places[i], layout.TensorIn(copy_->data(), i)));
+    held_.emplace().set_checksum(layout.Checksum(*copy_, options_.threads));
+  }
+  layout_ = std::move(layout);
+  model_digest_ = ModelDigest(published);
+  places_ = std::move(places);
+  return absl::OkStatus();
+}
+
+absl::Status PublicationSource::Take(const v1::Version& version, const SharedBytes& payload) {
+  const CodecTimer timer(session_.meter());
+  if (!layout_ || !payload) return Damaged("the server sent a version without its model or bytes");
+  session_.meter().CountPayload(Direction::kDown, CountBits(version, *layout_, payload->size()));
+  const absl::MutexLock lock(downloaded_.mutex);
+  std::vector<bool> changed(places_.size(), true);
+  if (version.has_base_checksum()) {
+    if (!held_ || held_->checksum() != version.base_checksum())
+      return Damaged("the server sent changes to another version than the follower's");
+    ABSL_ASSIGN_OR_RETURN(changed, publication::ApplyChanges(*layout_, *payload, version.checksum(),
+                                                             copy_->data(), options_.threads));
+  } else {
+    if (payload->size() != layout_->bytes() ||
+        layout_->Checksum(*payload, options_.threads) != version.checksum())
+      return Damaged("version ", version.number(), " does not match its checksum");
+    // Nothing else holds the payload.
+    const auto before = std::exchange(copy_, std::const_pointer_cast<std::string>(payload));
+    for (size_t i = 0; shown_ && i < changed.size(); ++i) {
+      changed[i] = layout_->TensorIn(before->data(), i).bytes() !=
+                   layout_->TensorIn(copy_->data(), i).bytes();
+    }
+  }
+  held_.emplace().set_number(version.number());
+  held_->set_checksum(version.checksum());
+  session_.meter().Update([](Stats& stats) { ++stats.rounds; });
+  Show(changed);
+  return absl::OkStatus();
+}
+
+void PublicationSource::Show(const std::vector<bool>& changed) {
+  if (!std::exchange(shown_, true)) {
+    downloaded_.tensors.clear();
+    for (const size_t place : places_) downloaded_.tensors.push_back({place, {}, true});
+  }
+  for (size_t i = 0; i < places_.size(); ++i) {
+    FollowedTensor& tensor = downloaded_.tensors[i];
+    tensor.values = layout_->TensorIn(copy_->data(), i);
+    tensor.changed = tensor.changed || changed[i];
+  }
+  downloaded_.number = held_->number();
+}
+
+std::string PublicationSource::DescribeTransfer() const {
+  if (!transfer_.in_progress()) return "";
+  return absl::StrCat("receiving version ", transfer_.head().version().number(), ", ",
+                      transfer_.received_bytes() >> 20, " MiB of ", transfer_.total_bytes() >> 20);
+}
+
+}  // namespace gradwire::client
