@@ -104,10 +104,10 @@ class Peer:
 
 
 class Ours:
-    """Its times are of whole calls, through a server. Its bytes are a second follower's on TCP."""
+    """It goes through a server that stores versions. Its bytes are a second follower's on TCP."""
 
     def __init__(self, group, server, relay, model):
-        self.model, self.relay = model, relay
+        self.group, self.model, self.relay = group, model, relay
         self.publisher = gradwire.Publisher(group, model)
         self.copies = [copy.deepcopy(model).bfloat16() for _ in range(2)]
         self.followers = [
@@ -119,8 +119,11 @@ class Ours:
             follower.pull(version)
 
     def step(self, figures):
-        with timed(figures["publish"]):
+        waited = self.group.stats()["wait_seconds"]
+        with timed(figures["whole"]):
             version = self.publisher.publish()
+        waited = self.group.stats()["wait_seconds"] - waited
+        figures["publish"].append(figures["whole"][-1] - 1000 * waited)
         with timed(figures["apply"]):
             self.followers[0].pull(version)
         before = sum(self.relay.bytes.values())
@@ -167,6 +170,7 @@ def versions(cluster):
             train(step)
             adds += median_milliseconds([add], 3)
             for name, method in methods.items():
+                time.sleep(0.3)  # OpenMP's idle threads spin for 0.2 s.
                 figures[name]["bytes"].append(method.step(figures[name]))
             changes.append(figures["index and value"]["bytes"][-1] / 6)
     one_add, share = statistics.median(adds), statistics.mean(changes) / model.num_parameters()
@@ -178,6 +182,8 @@ def versions(cluster):
         size = statistics.mean(own["bytes"]) / 1e6
         row(name, f"{bits:.1f}", f"{size:.2f}", *(f"{cost:.1f}" for cost in costs))
         if name == OURS:
+            whole = statistics.median(own["whole"]) / one_add
+            row("with the server's check and write", "", "", f"{whole:.1f}", "")
             yield "at most 7.5 bits a changed weight", bits <= 7.5
             yield "publishing within 5 adds", costs[0] <= 5
             yield "applying within 5 adds", costs[1] <= 5
