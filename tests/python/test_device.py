@@ -96,9 +96,10 @@ def test_a_failure_on_the_device_stops_all_further_use(group, monkeypatch):
         raise MemoryError("out of memory")
 
     vector = Vector(group, torch.zeros(4), STC(0.25))
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+    with monkeypatch.context() as patch:
         patch.setattr(_shard.Shard, "select", out_of_memory)
-        vector.step()
+        with pytest.raises(MemoryError):
+            vector.step()
     for call in (vector.step, vector.optimizer.sync, vector.optimizer.state_dict):
         with pytest.raises(gradwire.Error, match=r"half done on the device \(out of memory\)"):
             call()
@@ -116,9 +117,10 @@ def test_ctrl_c_waits_for_the_device_and_loses_nothing(group, monkeypatch):
             return select(*arguments)
 
         if interrupt:
-            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            with monkeypatch.context() as patch:
                 patch.setattr(_shard.Shard, "select", pressed)
-                train(net, optimizer, range(1))
+                with pytest.raises(KeyboardInterrupt):
+                    train(net, optimizer, range(1))
             optimizer.sync()
         train(net, optimizer, range(interrupt, 5))
         return flat(net)

@@ -113,15 +113,15 @@ class GroupOptions:
         *,
         server: str,
         job: str,
-        rank: int | None,
-        world_size: int | None,
-        min_workers: int,
-        straggler_seconds: float,
-        participation: float,
+        rank: int | None = ...,
+        world_size: int | None = ...,
+        min_workers: int = ...,
+        straggler_seconds: float = ...,
+        participation: float = ...,
         timeout_seconds: float,
         security: Security,
-        peer_address: str,
-        peer_listen: str,
+        peer_address: str = ...,
+        peer_listen: str = ...,
     ) -> None: ...
 
 class Group:

@@ -42,6 +42,7 @@ _server: _Server | None = None
 def _answer(child: Connection) -> None:
     with child, contextlib.suppress(EOFError, OSError):
         number, method, arguments, keywords = pickle.loads(child.recv_bytes())
+        outcome: tuple[Any, Exception | None]
         try:
             if (target := _owned.get(number)) is None:
                 raise Error("the process that made this ReplayBuffer no longer has it")
@@ -59,7 +60,7 @@ def _own_server() -> _Server:
 
 
 class Owner:
-    """A reference to `target` that stays valid in child processes, for as long as `target` lives."""
+    """A reference to `target` that stays valid in child processes, while `target` lives."""
 
     def __init__(self, target: object) -> None:
         self._process, self._number = os.getpid(), next(_numbers)

@@ -53,7 +53,7 @@ class ShardedStore(DeviceStore):
         return heard
 
     def save(self, kept: Kept) -> dict[str, Any]:
-        """Every state has the same "shards", because torch.distributed.checkpoint loads into one."""
+        """Every state has the same "shards", as torch.distributed.checkpoint loads into one."""
         shards = {}
         for place, (name, tensor) in enumerate(self._tensors):
             shard = self.shards[place]
@@ -98,8 +98,8 @@ class ShardedStore(DeviceStore):
         for place, is_foreign in zip(parts, foreign, strict=True):
             if is_foreign:
                 raise ArgumentError(
-                    f"the state of {self._tensors[place][0]} is missing, or for another shard; load "
-                    "it with torch.distributed.checkpoint, which cuts it anew"
+                    f"the state of {self._tensors[place][0]} is missing, or for another shard; "
+                    "load it with torch.distributed.checkpoint, which cuts it anew"
                 )
         return {place: part for place, part in parts.items() if part is not None}
 
