@@ -22,6 +22,8 @@ set_property(SOURCE ${exact_kernels} PROPERTY COMPILE_DEFINITIONS
   HWY_COMPILE_ALL_ATTAINABLE "HWY_DISABLED_TARGETS=(${unused_targets})")
 set_property(SOURCE sinkhorn/matrix_kernels.cc PROPERTY COMPILE_DEFINITIONS
   "HWY_DISABLED_TARGETS=(${unused_targets}|HWY_SSE4|HWY_AVX3_ZEN4)")
+# Its targets differ from the others', so Highway's dispatch must be inlined, which -O0 does not do.
+set_property(SOURCE sinkhorn/matrix_kernels.cc PROPERTY COMPILE_OPTIONS $<$<NOT:$<CONFIG:Release>>:-O1>)
 
 # Channels, transfers and the serving of streams, for both ends.
 gradwire_sources(sources rpc)

@@ -231,11 +231,13 @@ class PartDecoder {
     for (size_t word_class = 0; word_class < kExponentClasses; ++word_class) {
       Statistics& statistics = model_.Of(top, word_class);
       const uint64_t count = coder_.Number(model_.count) - 1;
-      if ((total += count) > words || coder_.overrun()) return false;
+      total += count;
+      if (total > words || coder_.overrun()) return false;
       changes_[word_class].resize(count);
       uint64_t next = 0;
       for (auto& [rank, move] : changes_[word_class]) {
-        if ((next += coder_.Number(statistics.gap)) > words) return false;
+        next += coder_.Number(statistics.gap);
+        if (next > words) return false;
         rank = static_cast<uint32_t>(next - 1);
         const bool down = coder_.Bit(statistics.down);
         const uint64_t distance =

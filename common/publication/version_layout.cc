@@ -58,7 +58,8 @@ absl::StatusOr<VersionLayout> VersionLayout::Create(std::vector<ModelTensor> ten
     ABSL_RETURN_IF_ERROR(InContext("tensor " + Quote(tensor.name), CheckTensor(tensor)));
     if (!names.insert(tensor.name).second) return Invalid("two tensors are ", Quote(tensor.name));
     const size_t elements = Array{tensor.type, tensor.shape}.size();
-    if ((layout.elements_ += elements) > kMaxElements)
+    layout.elements_ += elements;
+    if (layout.elements_ > kMaxElements)
       return OverLimit("the model has over ", kMaxElements, " elements");
     const kernels::WordFormat format = WordFormatOf(tensor.type);
     const size_t words = elements * ElementBytes(tensor.type) / format.bytes;

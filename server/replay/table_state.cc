@@ -43,7 +43,8 @@ size_t Table::Reappend(size_t place, stored::v1::TableEntry& entry, std::string&
     if (item.label) append.add_groups(*item.label);
     AppendVarint(item.bytes->size(), payload);
     payload.append(*item.bytes);
-  } while (place + ++count < size() && belongs(items_[place + count], count));
+    ++count;
+  } while (place + count < size() && belongs(items_[place + count], count));
   return place + count;
 }
 

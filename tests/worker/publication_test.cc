@@ -39,7 +39,8 @@ TEST(Publication, SwapsSeeOnlyWholeVersionsWhileAThreadDownloadsAndTheServerRest
   };
   for (uint64_t version = 1; version <= kVersions; ++version) {
     const Values values = values_of(version);
-    const experience::Array array = {model[0].type, model[0].shape, View(values).bytes().data()};
+    const experience::Array array = {model[0].type, model[0].shape,
+                                     reinterpret_cast<const char*>(values.data())};
     EXPECT_EQ(publisher->Publish({&array, 1}).value(), version);
     if (version == kVersions / 2) cluster.Restart();
     swap();

@@ -385,7 +385,7 @@ absl::StatusOr<bool> Participant::OfferFirstWeights(std::span<const Slot> slots)
   const auto loaded = [&](size_t i) { return store().EditedThroughout(slots, i, kParts); };
   if (std::ranges::none_of(store().Edited(slots, parameters), loaded)) return false;
   StopSupplier();
-  if (const absl::Status published = store().Publish(slots); !published.ok()) {
+  if (absl::Status published = store().Publish(slots); !published.ok()) {
     ABSL_RETURN_IF_ERROR(SupplyIfLacking());
     return published;
   }

@@ -32,7 +32,7 @@ class TrainingSource : private Conversation {
   void Disconnect() override;
   void Count(const ChunkCount& count) override;
 
-  absl::Status Adopt(const v1::ExchangeSpec& spec);
+  absl::Status Adopt(const v1::ExchangeSpec& given);
   absl::Status TakeSnapshot(const Whole<v1::RunResponse>& response);
   absl::Status ApplyResults(const v1::Current& current);
   void DropWeights();
