@@ -150,14 +150,14 @@ def test_a_follower_may_start_before_the_server_and_makes_no_job(cluster):
 
 def test_a_pull_that_fails_leaves_the_model_and_a_cut_transfer_resumes(server, follow):
     own, copy = weights(size=1_000_000), weights(5, size=1_000_000)
-    with Link(server, 200, cut_after_bytes=700_000) as up, Link(server, 20) as down:
+    with Link(server, 200, cut_after_bytes=700_000) as up, Link(server, 6) as down:
         with gradwire.connect(up.address, "test", 0, 1) as group:
             gradwire.Publisher(group, own).publish()
         assert 2e6 < up.delivered["up"] < 2.5e6
         follower, before = follow(copy, down.address), bits_of(copy)
         with ThreadPoolExecutor() as threads:
             pulled = threads.submit(follower.pull, timeout=0)
-            wait_until(lambda: down.delivered["down"] > 1e6)
+            wait_until(lambda: down.delivered["down"] > 5e5)
             down.swallow()
             with pytest.raises(gradwire.Timeout):
                 pulled.result()
