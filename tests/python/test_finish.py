@@ -1,10 +1,10 @@
-"""finish() with explicit settings. Each step of a Vector subtracts its gradient."""
+"""finish(). Each step of a Vector subtracts its gradient."""
 
 import pytest
 import torch
 
 import gradwire
-from tests.python.models import Vector, together
+from tests.python.models import Vector, flat, small_net, together, train
 
 
 def finish_after(group, steps, **options):
@@ -64,3 +64,13 @@ def test_after_a_timeout_that_names_the_missing_rank_it_can_be_repeated(server):
         together(hasty.optimizer.finish, slow.optimizer.finish)
         assert hasty.optimizer.round == slow.optimizer.round == 1
         assert hasty.values.tolist() == slow.values.tolist() == [2.0] * 4
+
+
+def test_under_auto_a_last_round_with_room_for_everything_does_not_move_a_lone_model(group):
+    net = small_net()
+    adamw = torch.optim.AdamW(net.parameters(), lr=0.02)
+    optimizer = gradwire.DistributedOptimizer(adamw, net, group, recipe=gradwire.Auto(ratio=1))
+    start = flat(net)
+    trained = train(net, optimizer, [0] * 40)
+    optimizer.finish()
+    assert (flat(net) - trained).norm() < 0.01 * (trained - start).norm()

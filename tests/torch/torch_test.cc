@@ -264,7 +264,8 @@ TEST(Torch, AccumulationClippingAndLocalStepsMakeOneExchangeARound) {
 }
 
 TEST(Torch, UnderAutoRanksLearnAndFinishWithTheSameWeightsAfterUnequalSteps) {
-  for (const Auto recipe : {Auto(), Auto{.ratio = 2}}) {
+  // These steps are so short that all of them would fit into one slice of the scheduler.
+  for (const Auto recipe : {Auto{.max_lag_steps = 16}, Auto{.ratio = 2}}) {
     LocalCluster().Run(2, [&](Group& group) {
       nn::Sequential net = SmallNet();
       torch::optim::AdamW adamw(net->parameters(), 0.02);

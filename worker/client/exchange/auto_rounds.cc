@@ -116,11 +116,15 @@ TurnPlan AutoRounds::Plan(std::span<const Slot> model, Steps steps, bool last) {
   }
   // A change is the sum of its steps already, so the mean weighs it by the examples of one.
   if (steps.count > 0) state_.set_examples((steps.examples + steps.count - 1) / steps.count);
-  const Tempo tempo = {steps.count, state_.cycle_steps()};
+  // A last round that carries every entry shares the model as it is. The rest of the residual, and
+  // the server's larger step, make up for what sparse rounds leave out, and would overshoot here.
+  const bool whole = last && sparsity.density == 1 && rule_ == Rule::kAutoAdaptive && plan_;
+  const Tempo tempo = {steps.count, whole ? 1 : state_.cycle_steps()};
   TurnPlan plan = {.head = {},
                    .sparsity = sparsity,
                    .with_buffers = with_buffers,
-                   .residual_decay = ResidualDecay(rule_, tempo),
+                   .residual_decay = whole ? participant_.store().shares().residual
+                                           : ResidualDecay(rule_, tempo),
                    .shares = AnchorSharesFor(rule_, tempo)};
   plan.head.set_examples(state_.examples());
   plan.head.set_last(last);
@@ -128,7 +132,7 @@ TurnPlan AutoRounds::Plan(std::span<const Slot> model, Steps steps, bool last) {
   v1::Pace& pace = *plan.head.mutable_pace();
   pace.set_result_bytes(Saturated<uint64_t>(allowance.down));
   pace.set_steps(Saturated<uint32_t>(static_cast<double>(steps.count)));
-  pace.set_cycle_steps(state_.cycle_steps());
+  pace.set_cycle_steps(static_cast<uint32_t>(tempo.cycle_steps));
   pace.set_timed(!repeatable_);
   if (allowance.usual || (last && !plan_)) {
     Announce({steps.count, sparsity.density, static_cast<int>(BitsPerValue(sparsity.coding)),
