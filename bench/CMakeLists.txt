@@ -9,3 +9,6 @@ endif()
 
 gradwire_program(load_bench load_bench.cc)
 target_link_libraries(load_bench PRIVATE gradwire_client gradwire_rpc nlohmann_json::nlohmann_json)
+
+gradwire_program(coding_bench coding_bench.cc)
+target_link_libraries(coding_bench PRIVATE gradwire_common absl::time)

@@ -41,4 +41,5 @@ endforeach()
 set_source_files_properties(${message_sources} PROPERTIES HEADER_FILE_ONLY ON)
 
 gradwire_library(gradwire_proto convert.cc piece.cc policy.cc publication.cc)
-target_link_libraries(gradwire_proto PUBLIC gradwire_common gradwire_schema)
+target_link_libraries(gradwire_proto PUBLIC gradwire_common gradwire_schema
+  PRIVATE utf8_range::utf8_validity)

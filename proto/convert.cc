@@ -134,6 +134,7 @@ v1::ExchangeSpec ToProto(const ExchangeSpec& spec) {
   proto.set_outer_rate(spec.recipe.outer_rate);
   proto.set_outer_momentum(spec.recipe.outer_momentum);
   proto.set_rule(static_cast<v1::Rule>(spec.recipe.rule));
+  proto.set_guard(spec.recipe.guard);
   for (const FrozenTensor& tensor : spec.frozen) {
     v1::FrozenTensor& frozen = *proto.add_frozen();
     frozen.set_name(tensor.name);
@@ -166,7 +167,8 @@ absl::StatusOr<ExchangeSpec> FromProto(const v1::ExchangeSpec& proto) {
                  .aggregation = EnumFromProto<Aggregation>(proto.aggregation()),
                  .outer_rate = proto.outer_rate(),
                  .outer_momentum = proto.outer_momentum(),
-                 .rule = static_cast<Rule>(std::min<uint32_t>(proto.rule(), UINT8_MAX))};
+                 .rule = static_cast<Rule>(std::min<uint32_t>(proto.rule(), UINT8_MAX)),
+                 .guard = proto.guard()};
   for (const v1::FrozenTensor& tensor : proto.frozen())
     spec.frozen.push_back({tensor.name(), tensor.checksum()});
   ABSL_RETURN_IF_ERROR(Validate(spec));

@@ -6,11 +6,13 @@
 #include "absl/strings/ascii.h"
 #include "common/base/errors.h"
 #include "common/compression/selection.h"
+#include "utf8_validity.h"
 
 namespace gradwire {
 
+constexpr size_t kMaxNameBytes = 128;
+
 absl::Status ValidateName(std::string_view what, std::string_view name) {
-  constexpr size_t kMaxNameBytes = 128;
   const auto plain = [](char c) {
     return absl::ascii_isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '_' || c == '-';
   };
@@ -21,15 +23,36 @@ absl::Status ValidateName(std::string_view what, std::string_view name) {
   return absl::OkStatus();
 }
 
+absl::Status ValidateSiteName(std::string_view name) {
+  const auto control = [](char c) { return absl::ascii_iscntrl(static_cast<unsigned char>(c)); };
+  if (name.empty() || name.size() > kMaxNameBytes || std::ranges::any_of(name, control) ||
+      !utf8_range::IsStructurallyValid(name)) {
+    return Invalid("site name ", Quote(name), " must be 1 to ", kMaxNameBytes,
+                   " bytes of UTF-8 without control characters");
+  }
+  return absl::OkStatus();
+}
+
+std::string_view RoleName(v1::SiteRole role) {
+  return role == v1::SITE_ROLE_ADMIN    ? "admin"
+         : role == v1::SITE_ROLE_WORKER ? "worker"
+                                        : "follower";
+}
+
 absl::Status ValidateJoin(const v1::Join& join) {
   const v1::JobPolicy& policy = join.policy();
-  constexpr double kYearSeconds = 365 * 86400;
-  if (policy.world_size() == 0) return Invalid("world_size must be at least 1");
+  ABSL_RETURN_IF_ERROR(ValidatePolicy(policy));
   ABSL_RETURN_IF_ERROR(ValidateName("job", join.job()));
   if (join.rank() >= policy.world_size()) {
     return Invalid("rank must be below the world_size of ", policy.world_size(), ", not ",
                    join.rank());
   }
+  return join.site_name().empty() ? absl::OkStatus() : ValidateSiteName(join.site_name());
+}
+
+absl::Status ValidatePolicy(const v1::JobPolicy& policy) {
+  constexpr double kYearSeconds = 365 * 86400;
+  if (policy.world_size() == 0) return Invalid("world_size must be at least 1");
   if (!(policy.participation() > 0 && policy.participation() <= 1)) {
     return Invalid("participation must be above 0 and at most 1, not ", policy.participation());
   }

@@ -17,7 +17,14 @@ inline constexpr size_t kMaxItemsInCall = experience::kMaxBatchItems;
 // letters, digits and the marks "._-". `what` is one of those words.
 absl::Status ValidateName(std::string_view what, std::string_view name);
 
-// Checks the name, the policy and the rank.
+// A site's name is for people: 1 to 128 bytes of UTF-8 without control characters.
+absl::Status ValidateSiteName(std::string_view name);
+
+// "follower", "worker" or "admin".
+std::string_view RoleName(v1::SiteRole role);
+
+absl::Status ValidatePolicy(const v1::JobPolicy& policy);
+// Checks the names, the policy and the rank.
 absl::Status ValidateJoin(const v1::Join& join);
 
 // Names the first field in which `actual` differs from `expected`.

@@ -3,7 +3,7 @@ find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 
 # Each of these groups is compiled as one unit.
 gradwire_sources(rounds exchange jobs)
-gradwire_sources(services meetings neighbors publication replay routing)
+gradwire_sources(services access meetings neighbors publication replay routing)
 gradwire_sources(support metrics runtime storage web)
 list(REMOVE_ITEM support web/http_server.cc)
 list(APPEND support server.cc)
@@ -15,7 +15,8 @@ endforeach()
 target_include_directories(gradwire_server_core SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 target_link_libraries(gradwire_server_core
   PUBLIC gradwire_rpc absl::log prometheus-cpp::core
-  PRIVATE gRPC::grpc++_reflection OpenSSL::Crypto SQLite3::SQLite3)
+  PRIVATE gRPC::grpc++_reflection OpenSSL::Crypto OpenSSL::SSL SQLite3::SQLite3
+    $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 gradwire_program(gradwire-server main.cc)
 target_link_libraries(gradwire-server PRIVATE gradwire_program gradwire_server_core)

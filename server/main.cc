@@ -45,6 +45,12 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
                  "Require client certificates signed by this authority (PEM)");
   app.add_option("--token-file", options.token_file,
                  "Require the bearer token in this file; GRADWIRE_TOKEN stands in for it");
+  app.add_option(
+      "--audit-log", options.audit_log,
+      "Who joined, exported, changed or was refused; else audit.log in the state folder");
+  app.add_flag("--http-tls", options.http_tls, "Serve the HTTP port with --tls-cert too");
+  app.add_option("--http-token-file", options.http_token_file,
+                 "Require the token in this file for the status page and the metrics");
   app.add_flag("--insecure", options.insecure,
                "Listen beyond loopback without TLS and authentication");
 
@@ -79,6 +85,12 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-ring-bytes", limits.max_ring_bytes,
                  "Recent results that an exchange keeps for catching up")
       ->transform(CLI::AsSizeValue(true).description("SIZE"));
+  app.add_option("--history-rounds", limits.history_rounds,
+                 "Rounds between the checkpoints that are kept for a rollback")
+      ->check(count);
+  app.add_option("--max-history-bytes", limits.max_history_bytes, "Disk for those of one model")
+      ->transform(CLI::AsSizeValue(true).description("SIZE"))
+      ->default_str("8 times its weights, or 64 MiB");
 }
 
 // A limit that was given for a part raises the whole's default, up to what the process may use.
@@ -100,12 +112,13 @@ absl::Status FillMemoryLimits(const CLI::App& app, ServerOptions& options) {
 }
 
 int Main(int argc, char** argv) {
-  // Blocked before any thread starts, so that only sigwait receives them.
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGINT);
-  sigaddset(&stop_signals, SIGTERM);
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  // Blocked before any thread starts, so that only sigtimedwait receives them.
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGHUP);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 
   ServerOptions options;
   options.threads = std::clamp(std::thread::hardware_concurrency(), 2U, 16U);
@@ -119,12 +132,16 @@ int Main(int argc, char** argv) {
 
   const auto server = Server::Start(options);
   if (!server.ok()) return ExitStatus(app.get_name(), server.status());
-  std::cout << "listening on " << (*server)->grpc_address() << ", status at http://"
-            << (*server)->http_address() << "/\n"
+  std::cout << "listening on " << (*server)->grpc_address() << ", status at "
+            << (options.http_tls ? "https://" : "http://") << (*server)->http_address() << "/\n"
             << std::flush;
-  int signal = 0;
-  sigwait(&stop_signals, &signal);
-  return 0;
+  // Files that Kubernetes renews come with no signal.
+  constexpr timespec kReloadInterval = {.tv_sec = 2};
+  while (true) {
+    const int signal = sigtimedwait(&signals, nullptr, &kReloadInterval);
+    if (signal == SIGINT || signal == SIGTERM) return 0;
+    (*server)->ReloadSecrets();
+  }
 }
 
 }  // namespace

@@ -17,6 +17,9 @@ struct ServerOptions {
   std::string tls_client_ca = "";
   std::string token_file = "";
   std::string token = "";
+  std::string audit_log = "";
+  bool http_tls = false;
+  std::string http_token_file = "";
   bool insecure = false;
   double lease_seconds = 10;
   double idle_seconds = 600;

@@ -8,11 +8,13 @@
 #include "absl/status/status_macros.h"
 #include "absl/synchronization/notification.h"
 #include "common/base/clock.h"
+#include "common/base/file.h"
 #include "common/rpc/grpc_server.h"
 #include "common/rpc/listen.h"
 #include "grpc/health/v1/health.pb.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
+#include "server/access/secrets.h"
 #include "server/exchange/exchange_host.h"
 #include "server/exchange/exchange_service.h"
 #include "server/jobs/job_service.h"
@@ -41,6 +43,8 @@ absl::Status CheckOptions(const ServerOptions& options, const Address& address) 
   if (!options.tls_client_ca.empty() && !encrypted) {
     return Invalid("--tls-client-ca needs --tls-cert and --tls-key");
   }
+  if (options.http_tls && !encrypted) return Invalid("--http-tls needs --tls-cert and --tls-key");
+  if (!options.audit_log.empty()) ABSL_RETURN_IF_ERROR(CheckWritable(options.audit_log));
   if (!(options.lease_seconds >= 0.1 && options.lease_seconds <= 86400)) {
     return Invalid("--lease-seconds must be from 0.1 to 86400, not ", options.lease_seconds);
   }
@@ -55,11 +59,6 @@ absl::Status CheckOptions(const ServerOptions& options, const Address& address) 
                  "with --token-file or --tls-client-ca; on a network you trust, give --insecure");
 }
 
-absl::StatusOr<std::string> FindToken(const ServerOptions& options) {
-  if (!options.token_file.empty()) return ReadToken(options.token_file);
-  return options.token.empty() ? options.token : CleanToken(options.token);
-}
-
 absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServerOptions& options) {
   if (options.state_dir.empty()) return Store::OpenTemporary();
   return Store::Open(options.state_dir,
@@ -68,8 +67,10 @@ absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServerOptions& options) {
 
 class RunningServer : public Server {
  public:
-  RunningServer(const ServerOptions& options, std::string_view token, std::unique_ptr<Store> store)
-      : runtime_(options, token, std::move(store)),
+  RunningServer(const ServerOptions& options, Secrets secrets, std::unique_ptr<Store> store)
+      : secrets_(std::move(secrets)),
+        http_tls_(options.http_tls),
+        runtime_(options, std::move(store)),
         job_service_(runtime_),
         exchange_service_(runtime_),
         publication_service_(runtime_),
@@ -97,6 +98,8 @@ class RunningServer : public Server {
 
   absl::Status Recover() {
     runtime_.jobs.Recover();
+    ABSL_RETURN_IF_ERROR(runtime_.identities.Recover());
+    runtime_.jobs.FreeRanksOfOthersThan(runtime_.identities.Sites());
     ABSL_RETURN_IF_ERROR(ExchangeHost::Recover(runtime_));
     ABSL_RETURN_IF_ERROR(RecoverTopologies(runtime_));
     ABSL_RETURN_IF_ERROR(TableHost::Recover(runtime_));
@@ -104,9 +107,9 @@ class RunningServer : public Server {
     return runtime_.store->Accept();
   }
 
-  absl::Status Listen(Address grpc, Address http,
-                      const std::shared_ptr<grpc::ServerCredentials>& credentials) {
-    ABSL_ASSIGN_OR_RETURN(http_, HttpServer::Start(http, MakePages(runtime_)));
+  absl::Status Listen(Address grpc, Address http) {
+    runtime_.identities.SetServerToken(secrets_.token());
+    ABSL_ASSIGN_OR_RETURN(http_, HttpServer::Start(http, MakePages(runtime_), OfHttp()));
     http.port = http_->port();
     grpc::EnableDefaultHealthCheckService(true);
     google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
@@ -114,8 +117,8 @@ class RunningServer : public Server {
     const std::vector<grpc::Service*> services = {
         &job_service_,     &exchange_service_, &replay_service_,     &routing_service_,
         &meeting_service_, &relay_service_,    &publication_service_};
-    ABSL_ASSIGN_OR_RETURN(grpc_,
-                          StartGrpcServer(grpc, credentials, runtime_, runtime_.lease, services));
+    ABSL_ASSIGN_OR_RETURN(grpc_, StartGrpcServer(grpc, secrets_.tls().credentials(), runtime_,
+                                                 runtime_.lease, services));
     grpc_address_ = grpc.ToString();
     http_address_ = http.ToString();
     ticker_ = std::thread([this] {
@@ -130,10 +133,22 @@ class RunningServer : public Server {
     return absl::OkStatus();
   }
 
+  void ReloadSecrets() override {
+    if (!secrets_.Reload()) return;
+    if (runtime_.identities.SetServerToken(secrets_.token())) runtime_.streams.EndRevoked();
+    runtime_.Report(http_->Secure(OfHttp()));
+  }
+
   std::string grpc_address() const override { return grpc_address_; }
   std::string http_address() const override { return http_address_; }
 
  private:
+  HttpSecurity OfHttp() const {
+    return {http_tls_ ? secrets_.tls().key_pair() : KeyPair(), secrets_.http_token()};
+  }
+
+  Secrets secrets_;
+  const bool http_tls_;
   Runtime runtime_;
   JobService job_service_;
   ExchangeService exchange_service_;
@@ -156,18 +171,15 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   ABSL_ASSIGN_OR_RETURN(const Address grpc, InContext("--listen", ParseAddress(options.listen)));
   ABSL_ASSIGN_OR_RETURN(const Address http, InContext("--http", ParseAddress(options.http)));
   ABSL_RETURN_IF_ERROR(CheckOptions(options, grpc));
-  ABSL_ASSIGN_OR_RETURN(const std::string token, FindToken(options));
-  ABSL_ASSIGN_OR_RETURN(
-      const auto credentials,
-      ReadServerCredentials(options.tls_cert, options.tls_key, options.tls_client_ca));
+  ABSL_ASSIGN_OR_RETURN(Secrets secrets, Secrets::Read(options));
   const std::string folder = "state folder " + Quote(options.state_dir);
   ABSL_ASSIGN_OR_RETURN(auto store, InContext(folder, OpenStore(options)));
   // A taken port is worth knowing about before a long recovery.
   ABSL_RETURN_IF_ERROR(CheckCanListen(grpc));
   ABSL_RETURN_IF_ERROR(CheckCanListen(http));
-  auto server = std::make_unique<RunningServer>(options, token, std::move(store));
+  auto server = std::make_unique<RunningServer>(options, std::move(secrets), std::move(store));
   ABSL_RETURN_IF_ERROR(InContext(folder, server->Recover()));
-  ABSL_RETURN_IF_ERROR(server->Listen(grpc, http, credentials));
+  ABSL_RETURN_IF_ERROR(server->Listen(grpc, http));
   return server;
 }
 

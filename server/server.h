@@ -16,6 +16,9 @@ class Server {
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
   virtual ~Server() = default;
 
+  // Reads the files of tokens and certificates again. For one thread at a time.
+  virtual void ReloadSecrets() = 0;
+
   // With the real port where 0 was asked for.
   virtual std::string grpc_address() const = 0;
   virtual std::string http_address() const = 0;

@@ -141,6 +141,23 @@ double Peak(const CompressedTensor& tensor) {
   return 0;
 }
 
+double SquaredNorm(const CompressedTensor& tensor) {
+  if (const auto* signs = std::get_if<SignForm>(&tensor.form))
+    return double{signs->scale} * signs->scale *
+           static_cast<double>(kernels::CountBits(signs->nonzero));
+  TensorView values = View(std::span<const float>());
+  if (const auto* dense = std::get_if<DenseForm>(&tensor.form)) values = dense->values;
+  if (const auto* sparse = std::get_if<SparseForm>(&tensor.form)) values = View(sparse->values);
+  std::array<double, kBlockSize> block;
+  std::array<double, 4> sums = {};
+  for (size_t begin = 0; begin < values.size; begin += kBlockSize) {
+    const std::span part(block.data(), std::min(kBlockSize, values.size - begin));
+    Convert(values.Slice(begin, part.size()), MutableView(part));
+    for (size_t i = 0; i < part.size(); ++i) sums[i % sums.size()] += part[i] * part[i];
+  }
+  return sums[0] + sums[1] + sums[2] + sums[3];
+}
+
 size_t HeapBytes(const CompressedTensor& tensor) {
   if (const auto* sparse = std::get_if<SparseForm>(&tensor.form)) return sparse->indices.size() * 8;
   if (const auto* signs = std::get_if<SignForm>(&tensor.form)) return signs->nonzero.size() * 16;

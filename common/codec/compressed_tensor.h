@@ -80,6 +80,9 @@ void Expand(const CompressedTensor& tensor, MutableTensorView out);
 // The largest magnitude.
 double Peak(const CompressedTensor& tensor);
 
+// In time that follows the entries that the form holds, and the same on every processor.
+double SquaredNorm(const CompressedTensor& tensor);
+
 // The memory that the tensor holds, not counting dense values, which it shares.
 size_t HeapBytes(const CompressedTensor& tensor);
 

@@ -5,20 +5,15 @@
 
 #include "common/base/bytes.h"
 #include "common/base/errors.h"
+#include "common/codec/context_record.h"
 #include "common/codec/golomb.h"
 #include "common/codec/payload.h"
+#include "common/codec/record_parts.h"
 #include "common/codec/record_tag.h"
 #include "common/tensor/bit_kernels.h"
 
 namespace gradwire {
 namespace {
-
-absl::StatusOr<float> ReadLevel(ByteReader& in) {
-  ABSL_ASSIGN_OR_RETURN(const float level, in.Fixed<float>());
-  if (!std::isfinite(level)) return Damaged("a magnitude is not finite");
-  if (level <= 0) return Damaged("a magnitude is not positive");
-  return level;
-}
 
 // Moves `in` past a bit stream that began at its front.
 absl::Status EndBits(BitReader& bits, ByteReader& in) {
@@ -28,41 +23,23 @@ absl::Status EndBits(BitReader& bits, ByteReader& in) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<TensorView> ReadFloats(ValueCoding coding, size_t count, ByteReader& in) {
-  const DType dtype = coding == ValueCoding::kFloat64    ? DType::kFloat64
-                      : coding == ValueCoding::kBFloat16 ? DType::kBFloat16
-                                                         : DType::kFloat32;
-  ABSL_ASSIGN_OR_RETURN(const std::string_view bytes, in.Take(count * ByteWidth(dtype)));
-  const TensorView values = View(bytes, dtype);
-  if (!std::isfinite(Peak(values))) return Damaged("a value is not finite");
-  return values;
-}
-
 absl::StatusOr<SparseForm> ReadListed(ValueCoding coding, int parameter, size_t size,
                                       ByteReader& in) {
   const bool has_levels = coding == ValueCoding::kSign || coding == ValueCoding::kTwoBit;
   ABSL_ASSIGN_OR_RETURN(const uint64_t count, in.Varint());
-  float small = 0;
-  float large = 0;
-  if (has_levels) {
-    ABSL_ASSIGN_OR_RETURN(small, ReadLevel(in));
-  }
-  if (coding == ValueCoding::kTwoBit) {
-    ABSL_ASSIGN_OR_RETURN(large, ReadLevel(in));
-  }
+  ABSL_ASSIGN_OR_RETURN(const auto levels, record::ReadLevels(coding, in));
   SparseForm sparse;
   sparse.coding = coding;
   BitReader bits(in.rest());
   ABSL_ASSIGN_OR_RETURN(sparse.indices, ReadRice(count, size, parameter, bits));
   sparse.values.resize(count);
   if (has_levels) {
-    const std::array<float, 4> levels = {small, -small, large, -large};
     const size_t width = BitsPerValue(coding);
     for (float& value : sparse.values) value = levels[bits.Get(width)];
   }
   ABSL_RETURN_IF_ERROR(EndBits(bits, in));
   if (!has_levels) {
-    ABSL_ASSIGN_OR_RETURN(const TensorView values, ReadFloats(coding, count, in));
+    ABSL_ASSIGN_OR_RETURN(const TensorView values, record::ReadFloats(coding, count, in));
     Convert(values, MutableView(sparse.values));
   }
   return sparse;
@@ -94,7 +71,7 @@ absl::StatusOr<SignForm> ReadSignPlanes(int positions, size_t size, ByteReader& 
     ABSL_ASSIGN_OR_RETURN(zero_count, in.Varint());
   }
   SignForm signs;
-  ABSL_ASSIGN_OR_RETURN(signs.scale, ReadLevel(in));
+  ABSL_ASSIGN_OR_RETURN(signs.scale, record::ReadLevel(in));
   BitReader bits(in.rest());
   // Each of these forms spends at least a bit on every entry.
   if (bits.remaining_bits() < size) return Damaged("the data is truncated");
@@ -108,11 +85,15 @@ absl::StatusOr<SignForm> ReadSignPlanes(int positions, size_t size, ByteReader& 
   return signs;
 }
 
-absl::StatusOr<CompressedTensor> ReadRecord(const TensorSpec& spec, ByteReader& in) {
+absl::StatusOr<CompressedTensor> ReadRecord(const TensorSpec& spec, uint8_t version,
+                                            ByteReader& in) {
   const size_t size = spec.size();
   ABSL_ASSIGN_OR_RETURN(const uint8_t tag, in.Fixed<uint8_t>());
   if (tag == record::kAbsentTag) return CompressedTensor{size, AbsentForm{}};
   if (tag == record::kZeroTag) return CompressedTensor{size, SparseForm{}};
+  if (version == kContextPayloadVersion && tag >= record::kFirstContextTag)
+    return context::ReadRecord(tag, spec, in);
+
   const auto coding = static_cast<ValueCoding>(tag >> 5);
   const int positions = tag & 31;
   const bool known = coding >= ValueCoding::kFloat32 && coding <= ValueCoding::kTwoBit;
@@ -128,7 +109,7 @@ absl::StatusOr<CompressedTensor> ReadRecord(const TensorSpec& spec, ByteReader& 
     return CompressedTensor{size, std::move(signs)};
   }
   if (known && positions == record::kAll && coding != ValueCoding::kTwoBit) {
-    ABSL_ASSIGN_OR_RETURN(const TensorView values, ReadFloats(coding, size, in));
+    ABSL_ASSIGN_OR_RETURN(const TensorView values, record::ReadFloats(coding, size, in));
     return CompressedTensor{size, DenseForm{values, nullptr}};
   }
   return Damaged("tag ", int{tag}, " is unknown");
@@ -140,14 +121,14 @@ absl::StatusOr<std::vector<CompressedTensor>> DecodePayload(std::string_view pay
                                                             const Layout& layout) {
   ByteReader in(payload);
   ABSL_ASSIGN_OR_RETURN(const uint8_t version, InContext("bad payload", in.Fixed<uint8_t>()));
-  if (version == 0 || version > kPayloadVersion) {
-    return Damaged("bad payload: it has format ", int{version}, " and this release reads format ",
-                   int{kPayloadVersion});
+  if (version == 0 || version > kContextPayloadVersion) {
+    return Damaged("bad payload: it has format ", int{version},
+                   " and this release reads up to format ", int{kContextPayloadVersion});
   }
   std::vector<CompressedTensor> tensors;
   tensors.reserve(layout.size());
   for (const TensorSpec& spec : layout) {
-    absl::StatusOr<CompressedTensor> tensor = ReadRecord(spec, in);
+    absl::StatusOr<CompressedTensor> tensor = ReadRecord(spec, version, in);
     if (!tensor.ok()) {
       return InContext(absl::StrCat("bad payload: tensor ", Quote(spec.name)), tensor.status());
     }

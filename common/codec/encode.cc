@@ -4,8 +4,10 @@
 #include <cmath>
 
 #include "common/base/bytes.h"
+#include "common/codec/context_record.h"
 #include "common/codec/golomb.h"
 #include "common/codec/payload.h"
+#include "common/codec/record_parts.h"
 #include "common/codec/record_tag.h"
 #include "common/tensor/bit_kernels.h"
 
@@ -40,13 +42,7 @@ void AppendSparseFloats(const CompressedTensor& tensor, const SparseForm& sparse
     BitWriter bits(code.bits, out);
     WriteRice(sparse.indices, code.parameter, bits);
   }
-  if (dtype == DType::kFloat32) {
-    out.append(View(sparse.values).bytes());
-  } else {
-    Tensor narrow(count, dtype);
-    Convert(View(sparse.values), narrow.mutable_view());
-    out.append(narrow.view().bytes());
-  }
+  record::AppendFloats(sparse.values, sparse.coding, out);
 }
 
 // Writes `width` bits for each value, a word at a time.
@@ -65,23 +61,13 @@ void AppendSparseLevels(const SparseForm& sparse, size_t size, std::string& out)
   const size_t count = sparse.indices.size();
   const size_t width = BitsPerValue(sparse.coding);
   const RiceCode code = CheapestRiceCode(sparse.indices, size);
-  float small = std::fabs(sparse.values[0]);
-  float large = small;
-  if (sparse.coding == ValueCoding::kTwoBit) {
-    for (float value : sparse.values) {
-      small = std::min(small, std::fabs(value));
-      large = std::max(large, std::fabs(value));
-    }
-  }
   AppendFixed(record::Tag(sparse.coding, code.parameter), out);
   AppendVarint(count, out);
-  AppendFixed(small, out);
-  if (sparse.coding == ValueCoding::kTwoBit) AppendFixed(large, out);
+  const float small = record::AppendLevels(sparse, out);
   BitWriter bits(code.bits + count * width, out);
   WriteRice(sparse.indices, code.parameter, bits);
-  PutCodes(sparse.values, width, bits, [small](float value) {
-    return uint64_t{value < 0} | uint64_t{std::fabs(value) > small} << 1;
-  });
+  PutCodes(sparse.values, width, bits,
+           [small](float value) { return uint64_t{record::CodeOf(value, small)}; });
 }
 
 // Requires a size above 0.
@@ -219,6 +205,21 @@ std::string EncodePayload(std::span<const CompressedTensor> tensors) {
   }
   std::string payload = StartPayload(1 + tensors.size() + dense_bytes);
   for (const CompressedTensor& tensor : tensors) AppendRecord(tensor, payload);
+  return payload;
+}
+
+std::string EncodeWithContexts(std::span<const CompressedTensor> tensors, const Layout& layout) {
+  std::string payload = StartPayload();
+  std::string rival;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const size_t start = payload.size();
+    AppendRecord(tensors[i], payload);
+    rival.clear();
+    context::AppendRecord(tensors[i], layout[i], static_cast<uint8_t>(payload[start]), rival);
+    if (rival.empty() || rival.size() >= payload.size() - start) continue;
+    payload.replace(start, std::string::npos, rival);
+    payload[0] = kContextPayloadVersion;
+  }
   return payload;
 }
 

@@ -16,6 +16,12 @@
 namespace gradwire {
 
 inline constexpr uint8_t kPayloadVersion = 1;
+// The same, with at least one record in context coding.
+inline constexpr uint8_t kContextPayloadVersion = 2;
+
+inline bool HasContextCoding(std::string_view payload) {
+  return payload.starts_with(kContextPayloadVersion);
+}
 
 // Immutable bytes that messages, rings and decoded tensors share.
 using SharedBytes = std::shared_ptr<const std::string>;
@@ -29,6 +35,8 @@ std::string StartPayload(size_t capacity = 0);
 void AppendRecord(const CompressedTensor& tensor, std::string& payload);
 
 std::string EncodePayload(std::span<const CompressedTensor> tensors);
+// With each tensor in context coding where that is smaller. It decodes to the same forms.
+std::string EncodeWithContexts(std::span<const CompressedTensor> tensors, const Layout& layout);
 
 // Checks everything: lengths, indices, padding and that every value is finite. It allocates no more
 // than a constant times the payload's length. Dense tensors point into `payload`, and keep it alive

@@ -41,12 +41,34 @@ struct NumberModel {
 
 inline constexpr int kMaxRawBits = 16;
 
+// For choosing without a branch, since a well-coded bit cannot be predicted.
+inline uint64_t MaskOf(bool bit) { return -static_cast<uint64_t>(bit); }
+
+// The part of `range` that a chance of 2^32 stands for.
+inline uint64_t PartOfRange(uint64_t range, uint64_t chance) {
+  return static_cast<uint64_t>((static_cast<__uint128_t>(range) * chance) >> 32);
+}
+
+// A stream can end after this many bytes of the 8 that `range` spans, whatever follows it.
+inline int ClosingBytes(uint64_t range) { return (std::countl_zero(range) + 9) / 8; }
+
 class RangeEncoder {
  public:
+  // `zero` is the chance of a 0, of 65,536.
+  void Bit(uint32_t zero, bool bit) {
+    const uint64_t bound = (range_ >> 16) * zero;
+    Narrow(bound & MaskOf(bit), bound + ((range_ - 2 * bound) & MaskOf(bit)));
+  }
+
   void Bit(BitModel& model, bool bit) {
-    const uint64_t bound = (range_ >> 16) * model.zero();
-    Narrow(bit ? bound : 0, bit ? range_ - bound : bound);
+    Bit(model.zero(), bit);
     model.Update(bit);
+  }
+
+  // A symbol that has the chances from `begin` to `end`, of 2^32.
+  void Span(uint64_t begin, uint64_t end) {
+    const uint64_t start = PartOfRange(range_, begin);
+    Narrow(start, PartOfRange(range_, end) - start);
   }
 
   // The low `count` bits of `bits`.
@@ -78,12 +100,27 @@ class RangeEncoder {
     return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(uint32_t)};
   }
 
+  // In place of that: the bytes from the highest, and only as many as delimit the stream.
+  void AppendShortest(std::string& out) && {
+    const int closing = ClosingBytes(range_);
+    Raise(UINT64_MAX >> (8 * closing));
+    const auto append = [&](uint64_t word, int bytes) {
+      for (; bytes > 0; --bytes, word <<= 8) out.push_back(static_cast<char>(word >> 56));
+    };
+    for (uint32_t word : words_) append(uint64_t{word} << 32, sizeof(word));
+    append(low_, closing);
+  }
+
  private:
-  void Narrow(uint64_t start, uint64_t width) {
+  void Raise(uint64_t start) {
     low_ += start;
     if (low_ < start) {
       for (auto word = words_.rbegin(); ++*word == 0;) ++word;
     }
+  }
+
+  void Narrow(uint64_t start, uint64_t width) {
+    Raise(start);
     range_ = width;
     if (range_ >> 32 != 0) return;
     words_.push_back(static_cast<uint32_t>(low_ >> 32));
@@ -97,19 +134,43 @@ class RangeEncoder {
 };
 
 // Any bytes decode to something, and zeros follow their end. Callers ask used_exactly() afterwards.
-class RangeDecoder {
+// `kOrder` is little for the bytes of Finish, and big for those of AppendShortest.
+template <std::endian kOrder>
+class BasicRangeDecoder {
  public:
-  explicit RangeDecoder(std::string_view bytes) : bytes_(bytes) {
+  explicit BasicRangeDecoder(std::string_view bytes) : bytes_(bytes) {
     code_ = NextWord() << 32;
     code_ |= NextWord();
   }
 
-  bool Bit(BitModel& model) {
-    const uint64_t bound = (range_ >> 16) * model.zero();
+  bool Bit(uint32_t zero) {
+    const uint64_t bound = (range_ >> 16) * zero;
     const bool bit = code_ >= bound;
-    Narrow(bit ? bound : 0, bit ? range_ - bound : bound);
+    Narrow(bound & MaskOf(bit), bound + ((range_ - 2 * bound) & MaskOf(bit)));
+    return bit;
+  }
+
+  bool Bit(BitModel& model) {
+    const bool bit = Bit(model.zero());
     model.Update(bit);
     return bit;
+  }
+
+  // Where among the chances of 2^32 the next symbol lies.
+  uint32_t ApproximateChance() const {
+    const int shift = std::countl_zero(range_);
+    return static_cast<uint32_t>((code_ << shift) / (((range_ << shift) >> 32) + 1));
+  }
+
+  // Takes the symbol and gives 0 if it is that of these chances. Otherwise -1 or 1 says where it
+  // is.
+  int TrySpan(uint64_t begin, uint64_t end) {
+    const uint64_t start = PartOfRange(range_, begin);
+    const uint64_t stop = PartOfRange(range_, end);
+    if (code_ < start) return -1;
+    if (code_ >= stop && stop < range_) return 1;
+    Narrow(start, stop - start);
+    return 0;
   }
 
   uint64_t Raw(int count) {
@@ -137,13 +198,24 @@ class RangeDecoder {
 
   bool overrun() const { return position_ > bytes_.size(); }
   bool used_exactly() const { return position_ == bytes_.size(); }
+  // After the last symbol: the length that AppendShortest gave, and whether these are its bytes.
+  size_t ShortestBytes() const { return position_ - sizeof(code_) + ClosingBytes(range_); }
+  bool EndsShortest() const {
+    const uint64_t unit = (UINT64_MAX >> (8 * ClosingBytes(range_))) + 1;
+    return code_ - (last_words_ & (unit - 1)) < unit;
+  }
 
  private:
   uint64_t NextWord() {
     uint32_t word = 0;
-    if (position_ + sizeof(word) <= bytes_.size())
+    if (position_ + sizeof(word) <= bytes_.size()) {
       std::memcpy(&word, bytes_.data() + position_, sizeof(word));
+    } else if (position_ < bytes_.size()) {
+      std::memcpy(&word, bytes_.data() + position_, bytes_.size() - position_);
+    }
     position_ += sizeof(word);
+    if constexpr (kOrder == std::endian::big) word = __builtin_bswap32(word);
+    last_words_ = last_words_ << 32 | word;
     return word;
   }
 
@@ -157,8 +229,11 @@ class RangeDecoder {
 
   std::string_view bytes_;
   size_t position_ = 0;
+  uint64_t last_words_ = 0;
   uint64_t code_ = 0;
   uint64_t range_ = UINT64_MAX;
 };
+
+using RangeDecoder = BasicRangeDecoder<std::endian::little>;
 
 }  // namespace gradwire

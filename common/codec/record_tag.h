@@ -10,6 +10,8 @@ namespace gradwire::record {
 
 inline constexpr uint8_t kAbsentTag = 0;
 inline constexpr uint8_t kZeroTag = 1;
+// From here on, a tag has the meaning that context_record.cc gives it.
+inline constexpr uint8_t kFirstContextTag = 192;
 
 // Lower numbers mean a list of indices, and give its Rice parameter.
 inline constexpr int kGroupedBitmap = 28;

@@ -36,11 +36,15 @@ absl::StatusOr<CompressedTensor> CompressOnce(TensorView values, const Compresso
 }
 
 void EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape, DType dtype,
-                  absl::FunctionRef<char*(size_t)> allocate) {
+                  Coding coding, absl::FunctionRef<char*(size_t)> allocate) {
   std::string header;
   AppendFixed(dtype, header);
   for (int64_t extent : shape) AppendVarint(static_cast<uint64_t>(extent), header);
-  const SharedBytes payload = Share(EncodePayload({&tensor, 1}));
+  Layout layout(1);
+  layout[0].shape.assign(shape.begin(), shape.end());
+  const SharedBytes payload =
+      Share(coding == Coding::kContext ? EncodeWithContexts({&tensor, 1}, layout)
+                                       : EncodePayload({&tensor, 1}));
   const std::array<std::string_view, 2> parts = {header, *payload};
   char* out = allocate(ArchiveBytes(kTensorFormat, parts));
   StreamArchive(kTensorFormat, parts,

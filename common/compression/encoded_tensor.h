@@ -20,7 +20,7 @@ absl::StatusOr<CompressedTensor> CompressOnce(TensorView values, const Compresso
 // Writes into the memory that `allocate` gives for that many bytes. Requires a valid shape that
 // matches the tensor's size.
 void EncodeTensor(const CompressedTensor& tensor, std::span<const int64_t> shape, DType dtype,
-                  absl::FunctionRef<char*(size_t)> allocate);
+                  Coding coding, absl::FunctionRef<char*(size_t)> allocate);
 
 struct DecodedTensor {
   TensorSpec spec;

@@ -64,7 +64,7 @@ SparseForm SparseMean(std::span<const Contribution> parts, double total_weight) 
   for (const Contribution& part : parts) {
     const auto* list = std::get_if<SparseForm>(&part.tensor->form);
     if (list == nullptr || list->indices.empty()) continue;
-    cursors.push_back({list->indices, list->values, part.weight, 0});
+    cursors.push_back({list->indices, list->values, part.weight * part.scale, 0});
     entries += list->indices.size();
     begin = std::min<uint64_t>(begin, list->indices[0]);
   }
@@ -103,7 +103,7 @@ Tensor DenseMean(std::span<const Contribution> parts, double total_weight, DType
     const auto sum = [&](double scale) {
       std::ranges::fill(sums, 0.0);
       for (const Contribution& part : parts) {
-        AddTo(*part.tensor, part.weight * scale, MutableView(sums), begin);
+        AddTo(*part.tensor, part.weight * part.scale * scale, MutableView(sums), begin);
       }
     };
     sum(1);
@@ -146,7 +146,7 @@ CompressedTensor MajorityVote(std::span<const Contribution> parts) {
   double rate_sum = 0;
   double voters = 0;
   for (const Contribution& part : parts) {
-    const double rate = Peak(*part.tensor);
+    const double rate = part.scale * Peak(*part.tensor);
     if (rate == 0) continue;
     rate_sum += rate;
     voters += 1;

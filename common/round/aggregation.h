@@ -12,6 +12,7 @@ namespace gradwire {
 struct Contribution {
   const CompressedTensor* tensor;
   double weight = 1;
+  double scale = 1;  // The tensor counts as if it had been multiplied by this.
 };
 
 // The weighted mean, held as `dtype` (float32 or float64). Requires weights with a positive sum.

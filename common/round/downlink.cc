@@ -20,7 +20,15 @@ std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, c
   std::vector<Contribution> parts(pushes.size());
   for (size_t i = 0; i < layout.size(); ++i) {
     for (size_t p = 0; p < pushes.size(); ++p) {
-      parts[p] = {&pushes[p].tensors[i], weighted ? static_cast<double>(pushes[p].examples) : 1};
+      const PushedTensors& push = pushes[p];
+      parts[p] = {&push.tensors[i], weighted ? static_cast<double>(push.examples) : 1,
+                  layout[i].role == Role::kParameter ? push.parameter_scale
+                  : layout[i].dtype == DType::kInt64 ? 1
+                                                     : push.buffer_scale};
+    }
+    if (pushes.empty()) {
+      aggregate.push_back({layout[i].size(), AbsentForm{}});
+      continue;
     }
     const bool votes = aggregation == Aggregation::kVote && layout[i].role == Role::kParameter;
     aggregate.push_back(votes ? MajorityVote(parts) : WeightedMean(parts, HeldAs(layout[i].dtype)));

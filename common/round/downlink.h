@@ -19,9 +19,12 @@ inline constexpr double kMaxPushMagnitude = 0x1p76;
 struct PushedTensors {
   std::span<const CompressedTensor> tensors;
   uint64_t examples = 1;
+  // What the guard scales its parameters by, and its buffers apart from counters.
+  double parameter_scale = 1;
+  double buffer_scale = 1;
 };
 
-// Aggregates at least one push, tensor by tensor. Buffers take the mean even when others vote. If
+// Aggregates the pushes, tensor by tensor. Buffers take the mean even when others vote. If
 // no push has an example, all weigh the same.
 std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
                                         Aggregation aggregation);

@@ -41,6 +41,7 @@ std::vector<std::pair<std::string, std::string>> Fields(const ExchangeSpec& spec
   fields.emplace_back("aggregation", kAggregations.at(static_cast<size_t>(recipe.aggregation)));
   fields.emplace_back("outer_rate", ExactText(recipe.outer_rate));
   fields.emplace_back("outer_momentum", ExactText(recipe.outer_momentum));
+  fields.emplace_back("guard", ExactText(recipe.guard));
   return fields;
 }
 
@@ -80,6 +81,9 @@ absl::Status Validate(const Recipe& recipe) {
     return Invalid("outer_momentum must be from 0 to ", kMaxMomentum, ", not ",
                    recipe.outer_momentum);
   }
+  constexpr double kMaxGuard = 1e6;
+  if (recipe.guard != 0 && !(recipe.guard > 1 && recipe.guard <= kMaxGuard))
+    return Invalid("guard must be above 1 and at most 1000000, not ", recipe.guard);
   return absl::OkStatus();
 }
 
@@ -103,11 +107,13 @@ bool ExchangeSpec::stateless() const {
 absl::Status Validate(const ExchangeSpec& spec) {
   if (spec.kind > ExchangeKind::kReduce) return Invalid("the kind of exchange is unknown");
   ABSL_RETURN_IF_ERROR(Validate(spec.recipe));
-  if (spec.recipe.automatic() &&
-      Fields(spec) != Fields({ExchangeKind::kWeights, {}, AutoRecipe(spec.recipe.rule)})) {
+  Recipe automatic = AutoRecipe(spec.recipe.rule);
+  automatic.guard = spec.recipe.guard;
+  if (spec.recipe.automatic() && Fields(spec) != Fields({ExchangeKind::kWeights, {}, automatic})) {
     return Invalid("an automatic rule needs a weights exchange, and takes no other setting");
   }
-  if (spec.layout.empty() && !spec.stateless()) return Invalid("the layout has no tensors");
+  if (spec.layout.empty() && (!spec.stateless() || spec.recipe.guard != 0))
+    return Invalid("the layout has no tensors");
   return ValidateLayout(spec.layout);
 }
 

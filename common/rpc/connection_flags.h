@@ -16,6 +16,8 @@ inline void AddPlaceFlags(CLI::App& app, GroupOptions& options) {
                  "Else GRADWIRE_RANK, RANK, SLURM_PROCID, or a free one from the server");
   app.add_option("--world-size", options.world_size,
                  "Else GRADWIRE_WORLD_SIZE, WORLD_SIZE or SLURM_NTASKS");
+  app.add_option("--site-name", options.site_name,
+                 "What the status page calls this worker; else GRADWIRE_SITE_NAME");
 }
 
 inline void AddConnectionFlags(CLI::App& app, GroupOptions& options, std::string& token_file) {

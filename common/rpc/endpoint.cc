@@ -25,6 +25,7 @@ absl::StatusOr<Endpoint> Endpoint::Create(const std::string& address, const Secu
   if (!security.tls_cert.empty()) {
     ABSL_ASSIGN_OR_RETURN(tls.identity, ReadKeyPair(security.tls_cert, security.tls_key));
   }
+  endpoint.security_ = security;
   tls.enabled = security.tls || !security.tls_ca.empty() || !security.tls_cert.empty();
   endpoint.credentials_ =
       tls.enabled
@@ -34,7 +35,9 @@ absl::StatusOr<Endpoint> Endpoint::Create(const std::string& address, const Secu
 }
 
 std::shared_ptr<grpc::Channel> Endpoint::NewChannel(absl::Duration keepalive) const {
-  return grpc::CreateCustomChannel("dns:///" + address_, credentials_,
+  // The files may have been renewed. While they cannot be read, the first ones serve.
+  const Endpoint fresh = encrypted() ? Create(address_, security_).value_or(*this) : *this;
+  return grpc::CreateCustomChannel("dns:///" + address_, fresh.credentials_,
                                    ClientChannelArguments(keepalive));
 }
 
@@ -44,8 +47,9 @@ void Endpoint::Authorize(grpc::ClientContext& context) const {
 }
 
 absl::Status Endpoint::Diagnose() const {
-  return InContext("cannot use the server at " + address_,
-                   ProbeTls(ParseAddress(address_).value(), tls_));
+  return InContext(
+      "cannot use the server at " + address_,
+      ProbeTls(ParseAddress(address_).value(), Create(address_, security_).value_or(*this).tls_));
 }
 
 absl::Status Endpoint::Explain(const absl::Status& status) const {

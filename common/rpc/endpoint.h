@@ -44,6 +44,7 @@ class Endpoint {
  private:
   std::string address_;
   std::string token_;
+  Security security_;
   TlsSettings tls_;
   std::shared_ptr<std::atomic<uint64_t>> black_holes_ = std::make_shared<std::atomic<uint64_t>>(0);
   std::shared_ptr<grpc::ChannelCredentials> credentials_;

@@ -53,6 +53,7 @@ Security WithEnvironment(Security security) {
 absl::StatusOr<GroupOptions> WithEnvironment(GroupOptions options) {
   options.server = ServerOrDefault(options.server);
   options.security = WithEnvironment(std::move(options.security));
+  FillText(options.site_name, "GRADWIRE_SITE_NAME");
   FillText(options.peer_address, "GRADWIRE_PEER_ADDRESS");
   FillText(options.peer_listen, "GRADWIRE_PEER_LISTEN");
   ABSL_RETURN_IF_ERROR(FillNumber(options.rank, {"GRADWIRE_RANK", "RANK", "SLURM_PROCID"}));

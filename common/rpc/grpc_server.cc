@@ -1,5 +1,7 @@
 #include "common/rpc/grpc_server.h"
 
+#include <grpcpp/support/server_interceptor.h>
+
 #include <vector>
 
 #include "common/rpc/channel.h"
@@ -8,18 +10,49 @@
 
 namespace gradwire {
 
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ReadServerCredentials(
-    const std::string& tls_cert, const std::string& tls_key, const std::string& client_ca) {
-  if (tls_cert.empty()) return grpc::InsecureServerCredentials();
-  ABSL_ASSIGN_OR_RETURN(const KeyPair pair, ReadKeyPair(tls_cert, tls_key));
-  grpc::SslServerCredentialsOptions tls;
-  tls.pem_key_cert_pairs.push_back({pair.key, pair.certificates});
-  if (!client_ca.empty()) {
-    ABSL_ASSIGN_OR_RETURN(tls.pem_root_certs, ReadCertificates(client_ca));
-    tls.client_certificate_request = GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
+namespace {
+
+namespace intercept = grpc::experimental;
+
+// Ends every call of a stranger, to gRPC's own services too. A handler may still run after that, so
+// each of ours authenticates again before it acts. Probes have no token, and may ask for health.
+class Authenticator : public intercept::Interceptor {
+ public:
+  Authenticator(StreamHost& host, intercept::ServerRpcInfo& call) : host_(host), call_(call) {}
+
+  void Intercept(intercept::InterceptorBatchMethods* batch) override {
+    const std::string_view method = absl::NullSafeStringView(call_.method());
+    if (batch->QueryInterceptionHookPoint(
+            intercept::InterceptionHookPoints::POST_RECV_INITIAL_METADATA) &&
+        method != "/grpc.health.v1.Health/Check") {
+      grpc::ServerContextBase& context = *call_.server_context();
+      if (const absl::Status status = host_.Authenticate(context).status(); !status.ok()) {
+        host_.ReportStranger(context, method, status);
+        grpc_call_cancel_with_status(context.c_call(), GRPC_STATUS_UNAUTHENTICATED,
+                                     std::string(status.message()).c_str(), nullptr);
+      }
+    }
+    batch->Proceed();
   }
-  return grpc::SslServerCredentials(tls);
-}
+
+ private:
+  StreamHost& host_;
+  intercept::ServerRpcInfo& call_;
+};
+
+class AuthenticatorFactory : public intercept::ServerInterceptorFactoryInterface {
+ public:
+  explicit AuthenticatorFactory(StreamHost& host) : host_(host) {}
+
+  intercept::Interceptor* CreateServerInterceptor(intercept::ServerRpcInfo* call) override {
+    return new Authenticator(host_, *call);
+  }
+
+ private:
+  StreamHost& host_;
+};
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<grpc::Server>> StartGrpcServer(
     Address& address, const std::shared_ptr<grpc::ServerCredentials>& credentials, StreamHost& host,
@@ -30,9 +63,9 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> StartGrpcServer(
   const std::string asked = address.ToString();
   builder.AddListeningPort(asked, credentials, &address.port);
   for (grpc::Service* service : services) builder.RegisterService(service);
-  std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
-  guards.push_back(host.token.MakeGuard([&host](const absl::Status& why) { host.Report(why); }));
-  builder.experimental().SetInterceptorCreators(std::move(guards));
+  std::vector<std::unique_ptr<intercept::ServerInterceptorFactoryInterface>> interceptors;
+  interceptors.push_back(std::make_unique<AuthenticatorFactory>(host));
+  builder.experimental().SetInterceptorCreators(std::move(interceptors));
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (!server) return Refused("cannot listen on ", asked, "; GRPC_VERBOSITY=error shows why");
   return server;

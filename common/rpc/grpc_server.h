@@ -14,11 +14,7 @@
 
 namespace gradwire {
 
-// Plain text without `tls_cert`. With `client_ca`, clients need a certificate that it signed.
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ReadServerCredentials(
-    const std::string& tls_cert, const std::string& tls_key, const std::string& client_ca);
-
-// Guards every call with the host's token, and replaces a port of 0 in `address` with the real one.
+// Has the host authenticate every call, and replaces a port of 0 in `address` with the real one.
 absl::StatusOr<std::unique_ptr<grpc::Server>> StartGrpcServer(
     Address& address, const std::shared_ptr<grpc::ServerCredentials>& credentials, StreamHost& host,
     absl::Duration keepalive, std::span<grpc::Service* const> services);

@@ -18,6 +18,8 @@ class Endable {
   virtual ~Endable() = default;
   // May be called from any thread, any number of times. The first status counts.
   virtual void End(const absl::Status& status) = 0;
+  // An error once its caller's identity has been revoked.
+  virtual absl::Status CheckCaller() const = 0;
 };
 
 // Thread-safe.
@@ -37,6 +39,18 @@ class OpenStreams {
   void Remove(const std::shared_ptr<Endable>& stream) {
     const absl::MutexLock lock(mutex_);
     streams_.erase(stream);
+  }
+
+  void EndRevoked() {
+    std::set<std::shared_ptr<Endable>> streams;
+    {
+      const absl::MutexLock lock(mutex_);
+      streams = streams_;
+    }
+    for (const auto& stream : streams) {
+      if (const absl::Status standing = stream->CheckCaller(); !standing.ok())
+        stream->End(standing);
+    }
   }
 
   // Ends the present streams and refuses later ones.

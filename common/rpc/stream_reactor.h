@@ -32,8 +32,10 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
   StreamReactor* Begin(grpc::CallbackServerContext& context) {
     context_ = &context;
     self_ = this->shared_from_this();
-    if (const absl::Status allowed = stream_host_.token.Check(context); !allowed.ok()) {
-      End(allowed);
+    absl::StatusOr<std::shared_ptr<Caller>> caller = stream_host_.Authenticate(context);
+    caller_ = caller.value_or(nullptr);
+    if (!caller.ok()) {
+      End(caller.status());
     } else if (const absl::Status files = CheckFileLimit(); !files.ok()) {
       End(files);
     } else if (const absl::Status added = stream_host_.streams.Add(self_); !added.ok()) {
@@ -50,7 +52,11 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
     Advance();
   }
 
+  absl::Status CheckCaller() const final { return caller_->CheckStanding(); }
+
  protected:
+  Caller& caller() const { return *caller_; }
+
   // Runs on a gRPC thread, and must lead to ReadNext or End.
   virtual void OnRequest(In request) = 0;
   // Runs once, when the call is over.
@@ -110,6 +116,8 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
 
   void OnReadDone(bool ok) final {
     if (ok) {
+      if (const absl::Status allowed = caller_->Authorize(incoming_); !allowed.ok())
+        return Refuse(allowed);
       const BufferPool::Scope buffers(stream_host_.buffers);
       OnRequest(std::exchange(incoming_, {}));
     } else if (const absl::Status status = OnLastRequest(); !status.ok()) {
@@ -141,6 +149,7 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
   StreamHost& stream_host_;
   grpc::CallbackServerContext* context_ = nullptr;
   std::shared_ptr<StreamReactor> self_;
+  std::shared_ptr<Caller> caller_;
   In incoming_;
 
   absl::Mutex mutex_;

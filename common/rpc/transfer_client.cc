@@ -11,7 +11,8 @@
 namespace gradwire {
 namespace {
 
-constexpr std::array kNeededFeatures = {v1::FEATURE_RESUMABLE_TRANSFERS, v1::FEATURE_NAMED_BASE};
+constexpr std::array kNeededFeatures = {v1::FEATURE_RESUMABLE_TRANSFERS, v1::FEATURE_NAMED_BASE,
+                                        v1::FEATURE_CONTEXT_CODING};
 
 std::string DescribeBytes(std::string_view verb, TrafficKind kind, std::string_view of_round,
                           uint64_t done, uint64_t total) {

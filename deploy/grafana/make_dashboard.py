@@ -80,6 +80,23 @@ ROWS = {
             of_jobs("training_job:gradwire_bits_per_parameter:ratio"),
             "{{direction}}",
         ),
+        simple(
+            "Payload against the bound",
+            "none",
+            "The bound is for independent positions and signs. Context coding can go below 1.",
+            f"{rate('payload_bits_total', by='direction')} / ({rate('entropy_bits_total', by='direction')} > 0)",
+            "{{direction}}",
+        ),
+    ],
+    "Guard": [
+        simple(
+            "Clipped pushes",
+            "ops",
+            "Those that were over the guard's limit.",
+            f"topk(8, {rate('clipped_pushes_total', by='rank')})",
+            "rank {{rank}}",
+        ),
+        simple("Set aside", "none", "Ranks whose pushes are left out.", gauge("set_aside_workers")),
     ],
     "Learning, as the workers report it": [
         simple("Loss", "none", "On training batches.", gauge("loss")),

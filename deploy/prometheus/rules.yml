@@ -57,6 +57,21 @@ groups:
         annotations:
           summary: The server refuses pushes of job {{ $labels.training_job }}; its log says why.
 
+      - alert: GradwirePushesClipped
+        expr: |
+          sum by (training_job, rank) (gradwire_clipped_pushes_total) > 0
+          unless sum by (training_job, rank) (gradwire_clipped_pushes_total)
+            == sum by (training_job, rank) (gradwire_clipped_pushes_total offset 10m)
+        labels: { severity: warning }
+        annotations:
+          summary: The guard clips pushes of rank {{ $labels.rank }} of job {{ $labels.training_job }}.
+
+      - alert: GradwireWorkerSetAside
+        expr: sum by (training_job) (gradwire_set_aside_workers) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: The guard leaves out {{ $value }} of the workers of job {{ $labels.training_job }}.
+
       # A healthy residual levels off, or at worst grows as the square root of the time.
       - alert: GradwireResidualGrowing
         expr: |

@@ -52,6 +52,10 @@ absl::StatusOr<Method> ParseMethod(std::string_view name);
 // next, and so on down to the compressor's own.
 double DensityInRound(const Compressor& compressor, uint64_t round);
 
+// How positions, signs and 2-bit values are written. Both give the same tensor. Context coding
+// learns which rows and columns are hit, and takes fewer bytes and more time.
+enum class Coding : uint8_t { kGolomb, kContext };
+
 // The numbers of these enums are stored and sent, and never change.
 enum class ExchangeKind : uint8_t {
   kWeights = 0,  // The server holds the weights, and updates are changes to them.
@@ -81,6 +85,8 @@ struct Recipe {
   double outer_rate = 1;
   double outer_momentum = 0;
   Rule rule = Rule::kExplicit;
+  // No push counts for more than this many times the usual norm of recent pushes. 0 is off.
+  double guard = 0;
 
   bool automatic() const { return rule != Rule::kExplicit; }
   bool has_outer_step() const { return outer_rate != 1 || outer_momentum != 0; }

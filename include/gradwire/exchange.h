@@ -36,6 +36,8 @@ struct StepOptions {
   // For a reduce exchange: a checksum of the model that the aggregates are applied to. A rank that
   // gives another than the rest gets an error, and is not counted.
   std::optional<uint32_t> model_checksum = std::nullopt;
+  // Of the push. The result is context-coded if any push of the round is.
+  Coding coding = Coding::kGolomb;
 };
 
 struct RoundOutcome {
@@ -45,6 +47,9 @@ struct RoundOutcome {
   int contributors = 0;
   // Set if some rank asked to skip the round, so that it changed nothing.
   std::optional<std::string> skip_reason = std::nullopt;
+  // Whether the guard found the push over its limit, and whether it left the push out.
+  bool clipped = false;
+  bool set_aside = false;
 };
 
 // What to do with saved state that comes from another job, or an earlier run of this one.

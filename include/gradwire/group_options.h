@@ -53,6 +53,8 @@ struct GroupOptions {
   std::function<void(std::string_view)> on_wait = nullptr;
   // Gets a line for people whenever Auto has made a markedly new choice, on the stepping thread.
   std::function<void(std::string_view)> on_choice = nullptr;
+  // GRADWIRE_SITE_NAME: what the status page calls this worker, unless it has a token of its own.
+  std::string site_name = "";
 };
 
 // Fills empty settings from the environment.

@@ -39,6 +39,8 @@ struct Stats {
   double compute_seconds = 0;         // Between one call into gradwire and the next.
   double codec_seconds = 0;           // Compressing, decoding and applying.
   double wait_seconds = 0;            // For the network, the server and the other workers.
+  uint64_t clipped_pushes = 0;        // That were over the guard's limit.
+  uint64_t rollbacks = 0;             // That this worker has followed.
 };
 
 }  // namespace gradwire

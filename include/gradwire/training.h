@@ -35,6 +35,7 @@ struct RoundPlan {
   int value_bits = 0;
   double residual_share = 0;  // Of what is unsent, the share that stays in the model.
   double residual_decay = 0;  // What it is multiplied by in the round.
+  Coding coding = Coding::kGolomb;
 };
 
 // What becomes of the model's tensors that the optimizer does not hold.
@@ -62,6 +63,10 @@ struct TrainingOptions {
   // it.
   std::optional<Auto> recipe = std::nullopt;
   Frozen frozen = Frozen::kShared;
+  // These two go with explicit settings and with a recipe.
+  double guard = 0;  // See Recipe.
+  // By default Golomb coding, and under Auto whichever pays on the link.
+  std::optional<Coding> coding = std::nullopt;
 };
 
 // The momentum of the user's optimizer.
@@ -151,6 +156,7 @@ class Replica {
   uint64_t local_steps_;
   bool overlap_;
   bool fused_;
+  Coding coding_;
   bool replaces_momentum_;
 
   // Since the last round.

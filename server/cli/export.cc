@@ -31,7 +31,8 @@ Layout WithLibraryNames(Layout layout, bool adapter) {
 // Opens the exchange, fetches a snapshot, and tells the server that it has it.
 class Observer : public Conversation {
  public:
-  Observer(const std::string& job, const std::string& exchange) {
+  Observer(const std::string& job, const std::string& exchange, std::optional<uint64_t> round)
+      : round_(round) {
     open_.set_job(job);
     open_.set_exchange(exchange);
     open_.set_observer(true);
@@ -50,6 +51,7 @@ class Observer : public Conversation {
     Whole<v1::RunRequest> request;
     if (opened_) {
       request.head.mutable_fetch()->set_release(exported_.has_value());
+      if (round_ && !exported_) request.head.mutable_fetch()->set_kept_round(*round_);
     } else {
       *request.head.mutable_open() = open_;
     }
@@ -81,6 +83,7 @@ class Observer : public Conversation {
   std::optional<ExportedWeights>& exported() { return exported_; }
 
  private:
+  const std::optional<uint64_t> round_;
   v1::Open open_;
   Layout layout_;
   std::optional<ExportedWeights> exported_;
@@ -94,8 +97,9 @@ class Observer : public Conversation {
 }  // namespace
 
 absl::StatusOr<ExportedWeights> ExportWeights(const Endpoint& endpoint, absl::Duration timeout,
-                                              const std::string& job, const std::string& exchange) {
-  Observer observer(job, exchange);
+                                              const std::string& job, const std::string& exchange,
+                                              std::optional<uint64_t> round) {
+  Observer observer(job, exchange, round);
   ExchangeConnection connection(endpoint, observer, timeout, absl::Seconds(10));
   Deadline deadline(timeout);
   absl::Status status = connection.Run(deadline);

@@ -16,8 +16,9 @@ struct ExportedWeights {
   Weights weights;
 };
 
-// `timeout` is the longest wait without progress.
+// `timeout` is the longest wait without progress. Without a `round`, it takes the newest.
 absl::StatusOr<ExportedWeights> ExportWeights(const Endpoint& endpoint, absl::Duration timeout,
-                                              const std::string& job, const std::string& exchange);
+                                              const std::string& job, const std::string& exchange,
+                                              std::optional<uint64_t> round);
 
 }  // namespace gradwire

@@ -1,119 +1,95 @@
-// gradwire-jobs: lists, inspects, exports, restarts and deletes a server's jobs.
-#include <iostream>
+// gradwire-jobs: its commands and their flags.
 #include <string>
-#include <vector>
 
 #include "CLI/CLI.hpp"
-#include "absl/strings/str_format.h"
-#include "common/base/errors.h"
-#include "common/base/file.h"
+#include "absl/status/status_macros.h"
 #include "common/base/program.h"
-#include "common/base/safetensors.h"
 #include "common/rpc/connection_flags.h"
-#include "common/rpc/jobs_client.h"
-#include "google/protobuf/json/json.h"
-#include "server/cli/export.h"
+#include "server/cli/commands.h"
 
-namespace gradwire {
+namespace gradwire::jobs {
 namespace {
 
-struct JobsFlags {
-  GroupOptions connection;
-  std::string token_file;
-  std::string job;
-  std::string path;
-  std::string exchange;
-};
+using Command = absl::Status (*)(const Request&);
 
-absl::Status List(const JobsClient& client) {
-  ABSL_ASSIGN_OR_RETURN(const v1::ListJobsResponse list, client.List());
-  const auto row = [](const auto&... cells) {
-    std::cout << absl::StrFormat("%-24s %-8s %-16s %10s %12s\n", absl::StrCat(cells)...);
+// Parsing fills in `request`, and sets `chosen`.
+void AddCommands(CLI::App& app, Request& request, Command& chosen) {
+  const auto add = [&](CLI::App& parent, const char* name, const char* help, Command command) {
+    return parent.add_subcommand(name, help)->callback([&chosen, command] { chosen = command; });
   };
-  row("JOB", "WORKERS", "EXCHANGE", "ROUNDS", "ELEMENTS");
-  for (const v1::JobInfo& job : list.jobs()) {
-    const std::string workers = absl::StrCat(job.live_ranks_size(), "/", job.policy().world_size());
-    if (job.exchanges().empty()) row(job.name(), workers, "-", 0, 0);
-    for (const v1::ExchangeInfo& exchange : job.exchanges()) {
-      row(job.name(), workers, exchange.name(), exchange.version(), exchange.elements());
-    }
-  }
-  return absl::OkStatus();
-}
+  const auto add_of_job = [&](const char* name, const char* help, Command command) {
+    CLI::App* const added = add(app, name, help, command);
+    added->add_option("job", request.job, "The job's name")->required();
+    return added;
+  };
+  const auto add_round = [&](CLI::App* command, const char* help) {
+    command->add_option("--exchange", request.exchange, "Which model, if the job has several");
+    return command->add_option("--round", request.round, help)
+        ->check(CLI::Range(int64_t{0}, INT64_MAX, "ROUND"));
+  };
 
-absl::Status Show(const JobsClient& client, const std::string& name) {
-  ABSL_ASSIGN_OR_RETURN(const v1::JobInfo job, client.Get(name));
-  google::protobuf::json::PrintOptions options;
-  options.add_whitespace = true;
-  options.always_print_fields_with_no_presence = true;
-  options.preserve_proto_field_names = true;
-  options.unquote_int64_if_possible = true;
-  std::string json;
-  ABSL_RETURN_IF_ERROR(google::protobuf::json::MessageToJsonString(job, &json, options));
-  std::cout << json;
-  return absl::OkStatus();
-}
+  add(app, "list", "List the jobs", List);
+  add_of_job("show", "Print a job's policy, sites and exchanges as JSON", Show);
+  CLI::App* const save = add_of_job("export", "Write a job's weights as safetensors", Export);
+  save->add_option("file", request.path, "Where to write them")->required();
+  add_round(save, "An earlier round; show lists those that are kept");
+  add_round(add_of_job("rollback", "Return a job to an earlier round, and discard the later ones",
+                       RollBack),
+            "One of those that show lists as kept")
+      ->required();
+  CLI::App* const set = add_of_job("set", "Change a job's ranks or quorum while it runs", Set);
+  set->add_option("--world-size", request.world_size,
+                  "A smaller one removes ranks without a live worker first, and then the highest");
+  set->add_option("--min-workers", request.min_workers, "The pushes that a round needs; 0 for all");
+  set->add_option("--remove-rank", request.ranks, "A rank that leaves for good")
+      ->allow_extra_args(false);
+  add_of_job("readmit", "Let a rank that the guard has set aside count again", Readmit)
+      ->add_option("--rank", request.ranks)
+      ->expected(1)
+      ->allow_extra_args(false)
+      ->required();
+  add_of_job("restart", "Discard a job's rounds and weights, and keep its policy", Restart);
+  add_of_job("delete", "Remove a job and all that it has stored", Delete);
+  add(app, "backup", "Copy the state folder while the server runs", BackUp)
+      ->add_option("folder", request.path, "A new folder on the server's machine")
+      ->required();
 
-absl::StatusOr<std::string> OnlyWeightsExchange(const JobsClient& client, const std::string& name) {
-  ABSL_ASSIGN_OR_RETURN(const v1::JobInfo job, client.Get(name));
-  std::vector<std::string> found;
-  for (const v1::ExchangeInfo& exchange : job.exchanges()) {
-    if (exchange.spec().kind() == v1::EXCHANGE_KIND_WEIGHTS) found.push_back(exchange.name());
-  }
-  if (found.empty()) return Refused("job ", Quote(name), " holds no weights");
-  if (found.size() > 1) return Invalid("job ", Quote(name), " has several models; give --exchange");
-  return found[0];
-}
-
-absl::Status Export(const Endpoint& endpoint, JobsFlags flags) {
-  const absl::Duration timeout = absl::Seconds(flags.connection.timeout_seconds);
-  ABSL_RETURN_IF_ERROR(CheckWritable(flags.path));
-  if (flags.exchange.empty()) {
-    ABSL_ASSIGN_OR_RETURN(flags.exchange, OnlyWeightsExchange({endpoint, timeout}, flags.job));
-  }
-  ABSL_ASSIGN_OR_RETURN(const auto exported,
-                        ExportWeights(endpoint, timeout, flags.job, flags.exchange));
-  std::vector<TensorView> tensors;
-  for (size_t i = 0; i < exported.layout.size(); ++i) tensors.push_back(exported.weights.tensor(i));
-  return WriteSafetensors(flags.path, exported.layout, tensors,
-                          {{"job", flags.job}, {"rounds", absl::StrCat(exported.version)}});
-}
-
-absl::Status RunCommand(const std::string& command, JobsFlags flags) {
-  ABSL_RETURN_IF_ERROR(ApplyTokenFile(flags.token_file, flags.connection));
-  ABSL_ASSIGN_OR_RETURN(const Endpoint endpoint,
-                        Endpoint::Create(ServerOrDefault(flags.connection.server),
-                                         WithEnvironment(flags.connection.security)));
-  const JobsClient client(endpoint, absl::Seconds(flags.connection.timeout_seconds));
-  if (command == "list") return List(client);
-  if (command == "show") return Show(client, flags.job);
-  if (command == "export") return Export(endpoint, flags);
-  return command == "restart" ? client.Restart(flags.job) : client.Delete(flags.job);
+  CLI::App& token =
+      *app.add_subcommand("token", "Manage the sites' own tokens")->require_subcommand(1);
+  CLI::App* const issue = add(token, "add", "Make a token, and print it once", AddToken);
+  issue->add_option("name", request.name, "The site's name")->required();
+  issue->add_option("--job", request.job, "The job that it is for")->required();
+  issue->add_option("--role", request.role)
+      ->check(CLI::IsMember({"worker", "follower", "admin"}))
+      ->required();
+  add(token, "list", "List the tokens' names, jobs and roles", ListTokens);
+  add(token, "revoke", "End a site's access at once", RevokeToken)
+      ->add_option("name", request.name, "The site's name")
+      ->required();
 }
 
 int JobsMain(int argc, char** argv) {
-  JobsFlags flags;
+  GroupOptions connection;
+  std::string token_file;
+  Request request;
+  Command chosen = List;
   CLI::App app("Manages the jobs of a gradwire server", "gradwire-jobs");
   app.require_subcommand(1)->fallthrough();
-  AddConnectionFlags(app, flags.connection, flags.token_file);
-  const auto add_job_command = [&](const char* name, const char* help) {
-    CLI::App* command = app.add_subcommand(name, help);
-    command->add_option("job", flags.job, "The job's name")->required();
-    return command;
-  };
-  app.add_subcommand("list", "List the jobs");
-  add_job_command("show", "Print a job's policy, workers and exchanges as JSON");
-  CLI::App* save = add_job_command("export", "Write a job's weights as safetensors");
-  save->add_option("file", flags.path, "Where to write them")->required();
-  save->add_option("--exchange", flags.exchange, "Which model, if the job has several");
-  add_job_command("restart", "Discard a job's rounds and weights, and keep its policy");
-  add_job_command("delete", "Remove a job and all that it has stored");
+  AddConnectionFlags(app, connection, token_file);
+  AddCommands(app, request, chosen);
   if (const std::optional<int> code = ParseFlags(app, argc, argv)) return *code;
   SetUpProcess();
-  return ExitStatus(app.get_name(), RunCommand(app.get_subcommands()[0]->get_name(), flags));
+  const auto run = [&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(ApplyTokenFile(token_file, connection));
+    ABSL_ASSIGN_OR_RETURN(request.endpoint, Endpoint::Create(ServerOrDefault(connection.server),
+                                                             WithEnvironment(connection.security)));
+    request.timeout = absl::Seconds(connection.timeout_seconds);
+    return chosen(request);
+  };
+  return ExitStatus(app.get_name(), run());
 }
 
 }  // namespace
-}  // namespace gradwire
+}  // namespace gradwire::jobs
 
-int main(int argc, char** argv) { return gradwire::JobsMain(argc, argv); }
+int main(int argc, char** argv) { return gradwire::jobs::JobsMain(argc, argv); }

@@ -73,6 +73,7 @@ absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) co
   const Layout& layout = spec_.layout.empty() ? push.layout : spec_.layout;
   ABSL_ASSIGN_OR_RETURN(push.tensors, DecodePayload(request.payload, layout));
   if (!spec_.stateless()) ABSL_RETURN_IF_ERROR(CheckTensors(push));
+  if (spec_.recipe.guard != 0) push.norms = NormsOf(push.tensors, layout);
   uint64_t decoded_bytes = 0;
   for (const CompressedTensor& tensor : push.tensors) decoded_bytes += HeapBytes(tensor);
   ABSL_ASSIGN_OR_RETURN(push.memory, memory_.Reserve(decoded_bytes));
@@ -165,15 +166,29 @@ AutoRound Aggregator::PlanResult(size_t contributors) const {
           all_last()};
 }
 
-RoundInput Aggregator::Combine() const {
+RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks) const {
   const absl::Time start = SteadyNow();
   RoundInput input = {.layout = pushes_.begin()->second.layout};
+  std::map<uint32_t, Verdict> verdicts;
+  if (spec_.recipe.guard != 0) {
+    std::map<uint32_t, PushNorms> norms;
+    for (const auto& [rank, push] : pushes_) norms[rank] = push.norms;
+    verdicts = Judge(spec_.recipe.guard, pushes_.begin()->second.head.round(), norms, marks);
+  }
+  // Ranks finish in different rounds. What each then still had to share counts as one rank's part.
+  const bool idle_count = std::ranges::any_of(
+      pushes_, [](const auto& push) { return push.second.head.pace().whole(); });
   std::vector<PushedTensors> pushed;
-  const bool all_idle =
-      std::ranges::all_of(pushes_, [](const auto& push) { return push.second.head.idle(); });
   for (const auto& [rank, push] : pushes_) {
-    if (all_idle || !push.head.idle()) pushed.push_back({push.tensors, push.head.examples()});
     stored::v1::Mark& mark = input.marks.emplace_back();
+    PushedTensors part = {push.tensors, push.head.examples()};
+    if (const auto verdict = verdicts.find(rank); verdict != verdicts.end()) {
+      *mark.mutable_guard() = verdict->second.record;
+      part.parameter_scale = verdict->second.parameter_scale;
+      part.buffer_scale = verdict->second.buffer_scale;
+    }
+    if (!mark.guard().set_aside() && (idle_count || !push.head.idle())) pushed.push_back(part);
+    if (push.head.context_coding() && !spec_.stateless()) input.coding = Coding::kContext;
     mark.set_rank(rank);
     mark.set_round(push.head.round());
     mark.set_digest(push.head.digest());
@@ -181,7 +196,7 @@ RoundInput Aggregator::Combine() const {
     if (push.head.has_model_checksum()) input.model_checksum = push.head.model_checksum();
   }
   input.last = all_last();
-  if (spec_.recipe.automatic()) input.automatic = PlanResult(pushed.size());
+  if (spec_.recipe.automatic()) input.automatic = PlanResult(std::max<size_t>(pushed.size(), 1));
   input.aggregate = Aggregate(pushed, spec_.layout.empty() ? input.layout : spec_.layout,
                               spec_.recipe.aggregation);
   metrics_.ObserveCodec(CodecStage::kAggregate, SecondsSince(start));

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/rpc/chunks.h"
+#include "server/exchange/guard.h"
 #include "server/exchange/ledger.h"
 #include "server/runtime/limits.h"
 
@@ -22,6 +23,7 @@ struct DecodedPush {
   MemoryBudget::Reservation memory = {};
   uint64_t incarnation = 0;  // Of the process that sent it.
   absl::Time arrived = absl::InfinitePast();
+  PushNorms norms = {};  // Only under a guard.
 };
 
 // Not thread-safe.
@@ -50,7 +52,8 @@ class Aggregator {
   // Why the round is to change nothing, if it is.
   std::optional<std::string> SkipReason() const;
   // Requires a push, no dissenters and no skip reason. The result may point into the pushes.
-  RoundInput Combine() const;
+  // `marks` are the ledger's.
+  RoundInput Combine(const std::map<uint32_t, stored::v1::Mark>& marks) const;
 
  private:
   absl::Status CheckTensors(const DecodedPush& push) const;

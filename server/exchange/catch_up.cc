@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/base/archive.h"
+
 namespace gradwire::server {
 namespace {
 
@@ -14,6 +16,14 @@ Reply CurrentReply(uint64_t version, std::optional<uint32_t> checksum) {
 }
 
 }  // namespace
+
+std::vector<Reply> SnapshotReplies(const WeightsSnapshot& snapshot, bool catch_up) {
+  Reply reply = {
+      .message = {{}, snapshot.payload}, .digest = snapshot.digest, .catch_up = catch_up};
+  reply.message.head.mutable_snapshot()->set_version(snapshot.version);
+  reply.message.head.mutable_snapshot()->set_checksum(snapshot.checksum);
+  return {std::move(reply), CurrentReply(snapshot.version, snapshot.checksum)};
+}
 
 bool CatchUp::HasBase(const v1::Fetch& fetch) const {
   return !fetch.needs_snapshot() &&
@@ -63,15 +73,22 @@ std::vector<Reply> CatchUp::Answer(Reader reader, const v1::Fetch& fetch,
     if (!snapshot) return {};
     const auto results_from = reader.observer ? std::nullopt : std::optional(snapshot->version);
     pins_.try_emplace(reader, Pin{snapshot, results_from, now});
-    Reply reply = {.message = {{}, snapshot->payload},
-                   .digest = snapshot->digest,
-                   .catch_up = !reader.observer && snapshot->version > 0};
-    reply.message.head.mutable_snapshot()->set_version(snapshot->version);
-    reply.message.head.mutable_snapshot()->set_checksum(snapshot->checksum);
-    return {std::move(reply), CurrentReply(snapshot->version, snapshot->checksum)};
+    return SnapshotReplies(*snapshot, !reader.observer && snapshot->version > 0);
   }
   replies.push_back(CurrentReply(version, ledger_.Checksum()));
   return replies;
+}
+
+void CatchUp::ToGolomb(Reply& reply) {
+  const uint64_t round = reply.message.head.result().round();
+  if (std::exchange(golomb_round_, round) != round) {
+    const auto tensors = DecodePayload(reply.message.payload, ledger_.spec().layout);
+    // Otherwise the worker names the format that it cannot read.
+    golomb_payload_ = tensors.ok() ? Share(EncodePayload(*tensors)) : reply.message.payload;
+  }
+  reply.message.payload = golomb_payload_;
+  reply.digest = Crc32c(*golomb_payload_);
+  reply.counts.payload_bits = 8 * golomb_payload_->size();
 }
 
 // While a snapshot travels on a link that can carry the rounds, their results come to less than the

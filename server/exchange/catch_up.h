@@ -17,6 +17,9 @@ namespace gradwire::server {
 // How long the server keeps a transfer for a client that has no stream.
 inline constexpr absl::Duration kTransferRetention = absl::Minutes(10);
 
+// The Snapshot, and its Current.
+std::vector<Reply> SnapshotReplies(const WeightsSnapshot& snapshot, bool catch_up);
+
 // Not thread-safe.
 class CatchUp {
  public:
@@ -38,6 +41,9 @@ class CatchUp {
                             absl::Time now);
   // Null if the round's result is no longer held.
   const PublishedRound* Find(uint64_t round) const;
+
+  // Gives the reply of a context-coded result the form that older workers read.
+  void ToGolomb(Reply& reply);
 
   // Call after each round.
   void KeepLatest();
@@ -67,6 +73,9 @@ class CatchUp {
   std::map<Reader, Pin> pins_;
   std::deque<KeptRound> backlog_;  // Consecutive, up to the latest round.
   uint64_t backlog_bytes_ = 0;
+  // The last result that ToGolomb has made, for the other workers of its round.
+  uint64_t golomb_round_ = 0;
+  SharedBytes golomb_payload_;
 };
 
 }  // namespace gradwire::server

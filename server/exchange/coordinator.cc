@@ -10,7 +10,8 @@
 namespace gradwire::server {
 namespace {
 
-constexpr std::array kFeatures = {v1::FEATURE_RESUMABLE_TRANSFERS, v1::FEATURE_NAMED_BASE};
+constexpr std::array kFeatures = {v1::FEATURE_RESUMABLE_TRANSFERS, v1::FEATURE_NAMED_BASE,
+                                  v1::FEATURE_CONTEXT_CODING};
 
 absl::Status AheadOfServer(uint64_t held, uint64_t version) {
   return Refused("the worker has seen round ", held, " but the server has finished only ", version);
@@ -25,21 +26,52 @@ absl::Status ModelDiffers(uint32_t rank, std::string_view others, uint64_t round
 }  // namespace
 
 Coordinator::Coordinator(CoordinatorContext context, std::unique_ptr<Ledger> ledger)
-    : context_(context),
+    : context_(std::move(context)),
       ledger_(std::move(ledger)),
-      policy_(context.policy, context.membership, context.metrics),
-      aggregator_(ledger_->spec(), context.limits, context.memory, context.metrics),
-      catch_up_(*ledger_, context.memory),
-      uploads_(context.policy.world_size(), ledger_->spec().layout, context.limits, context.memory),
-      streams_by_rank_(context.policy.world_size()) {}
+      policy_(context_.policy, context_.membership, context_.metrics),
+      aggregator_(ledger_->spec(), context_.limits, context_.memory, context_.metrics),
+      catch_up_(*ledger_, context_.memory),
+      uploads_(context_.policy.world_size(), ledger_->spec().layout, context_.limits,
+               context_.memory),
+      streams_by_rank_(context_.policy.world_size()) {
+  const stored::v1::Roster roster = context_.membership.roster();
+  for (const auto& [rank, mark] : ledger_->marks()) {
+    if (!std::ranges::binary_search(roster.removed(), rank)) ShowGuardRecord(rank);
+  }
+}
+
+void Coordinator::Refresh(absl::Time now) {
+  policy_.Refresh(ledger_->version() + 1, now);
+  streams_by_rank_.resize(policy_.ranks().size());
+  uploads_.Grow(policy_.ranks().size());
+  for (uint32_t rank = 0; rank < streams_by_rank_.size(); ++rank) {
+    Stream* const stream = streams_by_rank_[rank];
+    if (stream == nullptr || policy_.ranks()[rank].presence != Presence::kRemoved) continue;
+    Dismiss(*stream, RankRemoved(rank), now);
+  }
+}
+
+void Coordinator::ShowGuardRecord(uint32_t rank) const {
+  if (ledger_->spec().recipe.guard == 0) return;
+  context_.metrics.sites().SetGuardRecord(rank, context_.name, ledger_->MarkOf(rank).guard());
+}
+
+absl::Status Coordinator::Readmit(uint32_t rank) {
+  ABSL_RETURN_IF_ERROR(ledger_->Readmit(rank));
+  ShowGuardRecord(rank);
+  return absl::OkStatus();
+}
 
 void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open, absl::Time now) {
   Stream stream = {.peer = peer,
                    .incarnation = open.incarnation(),
-                   .resumable = Lists(open, v1::FEATURE_RESUMABLE_TRANSFERS)};
+                   .resumable = Lists(open, v1::FEATURE_RESUMABLE_TRANSFERS),
+                   .reads_contexts = Lists(open, v1::FEATURE_CONTEXT_CODING)};
   Reply reply;
   v1::Opened& opened = *reply.message.head.mutable_opened();
   opened.set_version(ledger_->version());
+  opened.set_rollbacks(ledger_->rollbacks());
+  opened.set_abandoned_version(ledger_->abandoned_version());
   for (v1::Feature feature : kFeatures) {
     if (Lists(open, feature)) opened.add_features(feature);
   }
@@ -54,6 +86,9 @@ void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open
     const uint32_t rank = open.rank();
     const absl::Status holds = context_.membership.CheckHolder(rank, open.incarnation());
     if (!holds.ok()) return peer->Fail(holds);
+    if (rank >= policy_.ranks().size() || policy_.ranks()[rank].presence == Presence::kRemoved ||
+        policy_.ranks()[rank].presence == Presence::kInvited)
+      Refresh(now);
     // The old stream may be broken without our knowing. If it is not, its worker opened the
     // exchange twice, or this Open is an earlier try that was long on its way.
     if (Stream* old = streams_by_rank_[rank]) {
@@ -125,6 +160,9 @@ bool Coordinator::has_observers() const {
 }
 
 void Coordinator::Send(Stream& stream, Reply reply) {
+  if (!stream.reads_contexts && reply.message.head.has_result() &&
+      HasContextCoding(reply.message.bytes()))
+    catch_up_.ToGolomb(reply);
   if (stream.resumable && !reply.message.bytes().empty()) {
     reply.message.head.set_digest(reply.digest);
     ResumeFrom(stream.partial, reply.message);
@@ -235,12 +273,23 @@ absl::Status Coordinator::OnPush(Stream& stream, Whole<v1::RunRequest> request, 
 absl::Status Coordinator::OnFetch(Stream& stream, const v1::Fetch& fetch) {
   if (ledger_->spec().kind != ExchangeKind::kWeights)
     return Refused("a reduce exchange holds no weights");
+  if (!stream.rank && fetch.has_kept_round()) return SendKeptRound(stream, fetch.kept_round());
   const bool follows = !stream.rank && fetch.follows();
   if (!stream.rank && !follows && ledger_->needs_weights())
     return Refused("the exchange has no weights yet");
   if (!follows && fetch.version() > ledger_->version())
     return AheadOfServer(fetch.version(), ledger_->version());
   stream.fetch = fetch;
+  return absl::OkStatus();
+}
+
+absl::Status Coordinator::SendKeptRound(Stream& stream, uint64_t round) {
+  const absl::StatusOr<WeightsSnapshot> snapshot = ledger_->SnapshotAt(round);
+  // A damaged checkpoint is no reason to stop the rounds.
+  if (absl::IsInternal(snapshot.status())) return Damaged(snapshot.status().message());
+  ABSL_RETURN_IF_ERROR(snapshot.status());
+  for (Reply& reply : SnapshotReplies(*snapshot, /*catch_up=*/false))
+    Send(stream, std::move(reply));
   return absl::OkStatus();
 }
 
@@ -259,7 +308,7 @@ absl::Status Coordinator::OnReady(Stream& stream, const v1::Ready& ready) {
 }
 
 absl::Status Coordinator::Poll(absl::Time now) {
-  policy_.Refresh(ledger_->version() + 1, now);
+  Refresh(now);
   ABSL_RETURN_IF_ERROR(FindWeightsSource(now));
   // No round closes on first weights that are about to be replaced.
   if (!ledger_->needs_weights() && weights_source_ == nullptr && !RoundAwaitsSupply())
@@ -291,17 +340,23 @@ absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
   const absl::Time start = SteadyNow();
   const std::optional<std::string> skip_reason = aggregator_.SkipReason();
   ABSL_RETURN_IF_ERROR(skip_reason ? ledger_->Skip(*skip_reason)
-                                   : ledger_->Publish(aggregator_.Combine()));
+                                   : ledger_->Publish(aggregator_.Combine(ledger_->marks())));
   policy_.CountRound(decision, now, SecondsSince(start));
   catch_up_.KeepLatest();
-  for (const auto& [rank, push] : aggregator_.pushes())
+  for (const auto& [rank, push] : aggregator_.pushes()) {
+    context_.metrics.sites().NotePush(rank);
+    if (ledger_->spec().recipe.guard != 0 && !skip_reason) {
+      context_.metrics.CountGuardedPush(rank, ledger_->MarkOf(rank).guard().clipped());
+      ShowGuardRecord(rank);
+    }
     AnswerPush(*streams_by_rank_[rank], push.head, now - push.arrived + (SteadyNow() - start));
+  }
   AnswerReady(skip_reason.has_value());
   // What the ranks without a stream had sent is of no use now.
   for (const auto& [rank, since] : std::exchange(detached_, {})) uploads_.Forget(rank);
   aggregator_.Clear();
   policy_.StartRound();
-  policy_.Refresh(round + 1, now);
+  Refresh(now);
   return absl::OkStatus();
 }
 
@@ -320,9 +375,12 @@ void Coordinator::AnswerPush(Stream& stream, const v1::Push& push, absl::Duratio
                      mark.digest() == push.digest());
   result.set_newer_rounds(ledger_->version() - push.round());
   result.set_expired(round == nullptr);
-  if (push.pace().timed()) result.set_held_seconds(static_cast<float>(absl::ToDoubleSeconds(held)));
+  result.set_clipped(result.counted() && mark.guard().clipped());
+  result.set_set_aside(result.counted() && mark.guard().set_aside());
+  if (push.timed()) result.set_held_seconds(static_cast<float>(absl::ToDoubleSeconds(held)));
   const bool repeated = push.inquiry() && mark.round() >= push.round();
-  if (!result.counted() && !result.has_skip_reason() && !repeated) context_.metrics.CountLatePush();
+  if (!result.counted() && !result.has_skip_reason() && !repeated)
+    context_.metrics.CountLatePush(*stream.rank);
   Send(stream, std::move(reply));
 }
 

@@ -21,13 +21,14 @@
 
 namespace gradwire::server {
 
-// What a coordinator works with. All of it outlives the coordinator.
+// What a coordinator works with. The references outlive the coordinator.
 struct CoordinatorContext {
-  const v1::JobPolicy& policy;
+  v1::JobPolicy policy;
   Membership& membership;
   const Limits& limits;
   MemoryBudget& memory;
   JobMetrics& metrics;
+  std::string name = "";  // Of the exchange.
 };
 
 inline bool Lists(const v1::Open& open, v1::Feature feature) {
@@ -50,6 +51,7 @@ class Coordinator {
   void Detach(const Peer* peer, absl::Time now);
   // Acts on the passing of time and on changes of membership.
   absl::Status Poll(absl::Time now);
+  absl::Status Readmit(uint32_t rank);
   void FailAll(const absl::Status& status);
 
   bool has_peers() const { return !streams_.empty(); }
@@ -65,6 +67,7 @@ class Coordinator {
     uint64_t incarnation = 0;
     uint64_t attempt = 0;
     bool resumable = false;
+    bool reads_contexts = false;
     v1::Partial partial = {};
     // The request that waits for its answer, unless that is a push.
     std::optional<v1::Fetch> fetch = std::nullopt;
@@ -84,10 +87,15 @@ class Coordinator {
     Membership::Activity activity;
   };
 
+  // Takes in any change of the job's ranks.
+  void Refresh(absl::Time now);
+  void ShowGuardRecord(uint32_t rank) const;
+
   absl::Status Receive(Stream& stream, v1::RunRequest chunk, absl::Time now);
   absl::Status OnPush(Stream& stream, Whole<v1::RunRequest> request, absl::Time now);
   absl::Status CheckBase(uint32_t rank, const v1::Push& push) const;
   absl::Status OnFetch(Stream& stream, const v1::Fetch& fetch);
+  absl::Status SendKeptRound(Stream& stream, uint64_t round);
   absl::Status OnReady(Stream& stream, const v1::Ready& ready);
 
   void Send(Stream& stream, Reply reply);

@@ -78,6 +78,9 @@ void Coordinator::TellWaiting(absl::Time now) {
 void Coordinator::Describe(absl::Time now, v1::ExchangeInfo& info) const {
   const Awaited awaited = WhoIsAwaited(/*by_ready=*/ready_streams_ > 0, now);
   info.set_version(ledger_->version());
+  info.set_rollbacks(ledger_->rollbacks());
+  const std::vector<v1::RoundRange> kept = ledger_->KeptRounds();
+  info.mutable_kept_rounds()->Assign(kept.begin(), kept.end());
   info.mutable_awaited_ranks()->Assign(awaited.ranks.begin(), awaited.ranks.end());
   info.set_waiting(policy_.pushes() + ready_streams_ > 0 ||
                    (ledger_->needs_weights() && has_peers()));

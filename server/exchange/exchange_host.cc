@@ -54,9 +54,17 @@ ExchangeHost::ExchangeHost(Runtime& runtime, std::shared_ptr<Job> job, std::stri
 absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
   ABSL_ASSIGN_OR_RETURN(auto log,
                         runtime().store->OpenLog(job().generation(), LogKind::kExchange, name_));
-  const LedgerContext context = {*log, runtime().memory, job().metrics(),
+  // No exchange can have such a name.
+  ABSL_ASSIGN_OR_RETURN(
+      auto history,
+      runtime().store->OpenLog(job().generation(), LogKind::kExchange, "#history/" + name_));
+  const LedgerContext context = {*log,
+                                 runtime().memory,
+                                 job().metrics(),
                                  runtime().limits.max_ring_bytes,
-                                 static_cast<int>(runtime().executor.threads())};
+                                 static_cast<int>(runtime().executor.threads()),
+                                 log->durable() ? history.get() : nullptr,
+                                 runtime().limits};
   const std::string where = absl::StrCat("job ", Quote(job().name()), ", exchange ", Quote(name_));
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Ledger> ledger, InContext(where, Ledger::Load(context)));
   if (!ledger) {
@@ -68,9 +76,10 @@ absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
   info_.set_tensors(ledger->spec().layout.size());
   info_.set_elements(ElementCount(ledger->spec().layout));
   log_ = std::move(log);
+  history_ = std::move(history);
   coordinator_ = std::make_unique<Coordinator>(
       CoordinatorContext{job().policy(), job().membership(), runtime().limits, runtime().memory,
-                         job().metrics()},
+                         job().metrics(), name_},
       std::move(ledger));
   NoteLoaded(runtime().memory);
   Publish();
@@ -124,6 +133,27 @@ void ExchangeHost::Supply(v1::SupplyRequest request,
   });
 }
 
+// The workers come back by themselves, and learn of the rollback from their Opened.
+void ExchangeHost::RollBack(uint64_t round, Done done) {
+  Post([this, round, done = std::move(done)]() mutable {
+    if (const absl::Status admitted = Admit(std::nullopt); !admitted.ok()) return done(admitted);
+    const absl::Status status = coordinator_->ledger().RollBack(round);
+    if (status.ok()) job().metrics().CountRollback();
+    if (status.ok() || absl::IsInternal(status))
+      Unload(absl::UnavailableError("the exchange is being rolled back"));
+    done(status);
+  });
+}
+
+void ExchangeHost::Readmit(uint32_t rank, Done done) {
+  Post([this, rank, done = std::move(done)]() mutable {
+    if (const absl::Status admitted = Admit(std::nullopt); !admitted.ok()) return done(admitted);
+    const absl::Status status = coordinator_->Readmit(rank);
+    CheckStored(status);
+    done(status);
+  });
+}
+
 void ExchangeHost::OnTick() {
   if (coordinator_) CheckStored(coordinator_->Poll(SteadyNow()));
   if (coordinator_) Publish();
@@ -149,9 +179,10 @@ void ExchangeHost::CheckStored(const absl::Status& status) {
 void ExchangeHost::Unload(const absl::Status& status) {
   if (!coordinator_) return;
   coordinator_->FailAll(status);
-  if (!absl::IsInternal(status)) info_.set_version(coordinator_->ledger().version());
+  if (!absl::IsInternal(status)) coordinator_->Describe(SteadyNow(), info_);
   coordinator_.reset();
   log_.reset();
+  history_.reset();
   NoteUnloaded();
   Publish();
 }

@@ -31,6 +31,10 @@ class ExchangeHost : public HostedPart {
   void Detach(std::shared_ptr<Peer> peer);
   void Supply(v1::SupplyRequest request,
               absl::AnyInvocable<void(absl::StatusOr<v1::SupplyResponse>)> answer);
+  // For admins.
+  using Done = absl::AnyInvocable<void(const absl::Status&)>;
+  void RollBack(uint64_t round, Done done);
+  void Readmit(uint32_t rank, Done done);
 
  private:
   bool WantsTicks() const override { return coordinator_ != nullptr; }
@@ -48,8 +52,9 @@ class ExchangeHost : public HostedPart {
 
   const std::string name_;
 
-  // Used on the strand alone. The first two are set while the exchange is in memory.
+  // Used on the strand alone. The first three are set while the exchange is in memory.
   std::unique_ptr<Log> log_;
+  std::unique_ptr<Log> history_;
   std::unique_ptr<Coordinator> coordinator_;
   v1::ExchangeInfo info_;
 };

@@ -70,7 +70,9 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Allocate(const LedgerContext& co
   const uint64_t bytes =
       StateBytes(spec) + WorkingBytes(spec.layout) + RingBytes(spec, context.max_ring_bytes);
   ABSL_ASSIGN_OR_RETURN(MemoryBudget::Reservation memory, context.memory.Reserve(bytes));
-  return std::unique_ptr<Ledger>(new Ledger(context, std::move(spec), std::move(memory)));
+  std::unique_ptr<Ledger> ledger(new Ledger(context, std::move(spec), std::move(memory)));
+  ABSL_RETURN_IF_ERROR(ledger->OpenHistory());
+  return ledger;
 }
 
 absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Create(const LedgerContext& context,
@@ -84,6 +86,14 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Create(const LedgerContext& cont
 stored::v1::Mark Ledger::MarkOf(uint32_t rank) const {
   const auto mark = marks_.find(rank);
   return mark != marks_.end() ? mark->second : stored::v1::Mark();
+}
+
+absl::Status Ledger::Readmit(uint32_t rank) {
+  const auto mark = marks_.find(rank);
+  if (mark == marks_.end()) return absl::OkStatus();
+  mark->second.mutable_guard()->clear_strikes();
+  mark->second.mutable_guard()->clear_set_aside();
+  return context_.log.durable() ? Checkpoint() : absl::OkStatus();
 }
 
 std::optional<uint32_t> Ledger::Checksum() {
@@ -122,13 +132,19 @@ std::optional<WeightsSnapshot> Ledger::Snapshot() {
   return WeightsSnapshot{std::move(snapshot), version_, snapshot_digest_, Checksum().value()};
 }
 
+absl::Status Ledger::StoreFirstWeights() {
+  NoteBaseChecksum(weights_.value().BaseChecksum());
+  if (context_.log.durable()) ABSL_RETURN_IF_ERROR(Checkpoint());
+  KeepCheckpoint();
+  return absl::OkStatus();
+}
+
 absl::Status Ledger::SetFirstWeights(std::string_view payload) {
   ABSL_ASSIGN_OR_RETURN(weights_, Weights::Decode(spec_.layout, payload));
   promised_.reset();
   snapshot_.reset();
   checksum_ = initial_checksum_ = weights_->Checksum();
-  NoteBaseChecksum(weights_->BaseChecksum());
-  return context_.log.durable() ? Checkpoint() : absl::OkStatus();
+  return StoreFirstWeights();
 }
 
 absl::Status Ledger::Promise(uint32_t initial_checksum, uint32_t base_checksum) {
@@ -163,8 +179,7 @@ absl::Status Ledger::KeepPromise() {
     return Damaged("the weights that were supplied are not those that were promised");
   }
   weights_ = *std::move(weights);
-  NoteBaseChecksum(weights_->BaseChecksum());
-  return context_.log.durable() ? Checkpoint() : absl::OkStatus();
+  return StoreFirstWeights();
 }
 
 void Ledger::ApplyToWeights(std::span<const CompressedTensor> published) {
@@ -189,7 +204,8 @@ absl::Status Ledger::Publish(RoundInput input) {
   const Layout& layout = spec_.layout.empty() ? input.layout : spec_.layout;
   v1::Result result;
   result.set_round(version_ + 1);
-  result.set_contributors(static_cast<uint32_t>(input.marks.size()));
+  result.set_contributors(static_cast<uint32_t>(std::ranges::count_if(
+      input.marks, [](const stored::v1::Mark& mark) { return !mark.guard().set_aside(); })));
   result.set_last(input.last);
   SharedBytes payload = Share(
       spec_.layout.empty() ? EncodePayload(input.aggregate)
@@ -211,6 +227,7 @@ absl::Status Ledger::Publish(RoundInput input) {
     return absl::InternalError(
         absl::StrCat("the result overflowed: ", published.status().message()));
   }
+  if (input.coding == Coding::kContext) payload = Share(EncodeWithContexts(*published, layout));
   ApplyToWeights(*published);
   if (weights_ && result.round() % kRoundsBetweenChecksums == 0)
     result.set_checksum(Checksum().value());
@@ -245,7 +262,8 @@ absl::Status Ledger::Commit(const stored::v1::Round& round, const SharedBytes& p
   const bool due = ++rounds_since_checkpoint_ >= kMaxStoredRounds ||
                    bytes_since_checkpoint_ > kMaxLogToStateRatio * state_bytes;
   const std::array<std::string_view, 3> parts = {record, *payload, replayed};
-  const absl::Status status = due ? Checkpoint() : context_.log.Append(version_, parts);
+  absl::Status status = due ? Checkpoint() : context_.log.Append(version_, parts);
+  if (status.ok() && kept_ && kept_->Due(version_)) KeepCheckpoint();
   context_.metrics.ObserveStore(SecondsSince(start));
   return status;
 }
@@ -285,6 +303,8 @@ absl::Status Ledger::Checkpoint() {
   exchange.set_version(version_);
   for (const auto& [rank, mark] : marks_) *exchange.add_marks() = mark;
   if (weights_ || promised_) exchange.set_initial_checksum(initial_checksum_);
+  exchange.set_rollbacks(rollbacks_);
+  exchange.set_abandoned_version(abandoned_version_);
   exchange.set_promised(promised_.has_value());
   exchange.mutable_base_checksums()->Assign(base_checksums_.begin(), base_checksums_.end());
   if (first_base_checksum_) exchange.set_first_base_checksum(*first_base_checksum_);
@@ -313,6 +333,8 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
   ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(context, std::move(spec)));
   ledger->version_ = exchange.version();
   for (const stored::v1::Mark& mark : exchange.marks()) ledger->marks_[mark.rank()] = mark;
+  ledger->rollbacks_ = exchange.rollbacks();
+  ledger->abandoned_version_ = exchange.abandoned_version();
   ledger->initial_checksum_ = exchange.initial_checksum();
   if (exchange.promised()) {
     ledger->promised_.emplace(ledger->spec_.layout);

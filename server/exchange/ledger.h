@@ -14,6 +14,7 @@
 #include "common/round/downlink.h"
 #include "common/round/weights.h"
 #include "gradwire/stored/v1/stored.pb.h"
+#include "server/exchange/kept_checkpoints.h"
 #include "server/exchange/promised_weights.h"
 #include "server/exchange/result_ring.h"
 #include "server/metrics/metrics.h"
@@ -28,7 +29,9 @@ struct LedgerContext {
   MemoryBudget& memory;
   JobMetrics& metrics;
   uint64_t max_ring_bytes;
-  int threads = 1;  // For selecting from a large tensor.
+  int threads = 1;         // For selecting from a large tensor.
+  Log* history = nullptr;  // For earlier checkpoints, if any are kept.
+  Limits limits = {};
 };
 
 // What a round's pushes come to.
@@ -39,6 +42,7 @@ struct RoundInput {
   std::optional<uint32_t> model_checksum = std::nullopt;
   bool last = false;  // Whether every push was its worker's last.
   std::optional<AutoRound> automatic = std::nullopt;
+  Coding coding = Coding::kGolomb;  // Of the result.
 };
 
 // The weights as they travel.
@@ -65,6 +69,9 @@ class Ledger {
   const Downlink& downlink() const { return downlink_; }
   // The last counted push of `rank`; of round 0 if there is none.
   stored::v1::Mark MarkOf(uint32_t rank) const;
+  const std::map<uint32_t, stored::v1::Mark>& marks() const { return marks_; }
+  // Clears the guard's strikes against the rank.
+  absl::Status Readmit(uint32_t rank);
   // What a push that started from `version` must name. Only the latest versions' and version 0's
   // are known.
   std::optional<uint32_t> BaseChecksum(uint64_t version) const;
@@ -96,6 +103,15 @@ class Ledger {
   // Writes the whole state, which replaces the stored rounds.
   absl::Status Checkpoint();
 
+  // In ledger_history.cc.
+  std::vector<v1::RoundRange> KeptRounds() const;
+  absl::StatusOr<WeightsSnapshot> SnapshotAt(uint64_t round);
+  // Makes that round the newest, and forgets the residual, the momentum and all later rounds.
+  absl::Status RollBack(uint64_t round);
+  // As in Opened.
+  uint64_t rollbacks() const { return rollbacks_; }
+  uint64_t abandoned_version() const { return abandoned_version_; }
+
   // The memory to set aside for aggregating a round of this layout.
   static uint64_t WorkingBytes(const Layout& layout) { return 2 * MaxPayloadBytes(layout); }
 
@@ -107,6 +123,10 @@ class Ledger {
                                                          Log::Parts parts);
   absl::Status ReplayRound(uint64_t round, Log::Parts parts);
   absl::Status KeepPromise();
+  absl::Status StoreFirstWeights();
+  absl::Status OpenHistory();
+  void KeepCheckpoint();
+  absl::StatusOr<Weights> WeightsAt(uint64_t round);
   void ApplyToWeights(std::span<const CompressedTensor> published);
   void NoteBaseChecksum(uint32_t checksum);
   void Record(const stored::v1::Round& round, SharedBytes payload);
@@ -123,6 +143,9 @@ class Ledger {
   Downlink downlink_;
   std::map<uint32_t, stored::v1::Mark> marks_;
   ResultRing ring_;
+  std::optional<KeptCheckpoints> kept_;
+  uint64_t rollbacks_ = 0;
+  uint64_t abandoned_version_ = 0;
   std::deque<uint32_t> base_checksums_;  // The last is that of version_.
   std::optional<uint32_t> first_base_checksum_;
 

@@ -42,6 +42,11 @@ class ResultRing {
   }
 
   const std::deque<PublishedRound>& rounds() const { return rounds_; }
+  void Clear() {
+    rounds_.clear();
+    bytes_ = 0;
+  }
+  uint64_t max_bytes() const { return max_bytes_; }
   uint64_t bytes() const { return bytes_; }
   bool full() const { return bytes_ > max_bytes_; }
 

@@ -1,16 +1,18 @@
 #include "server/exchange/round_policy.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "proto/policy.h"
 
 namespace gradwire::server {
 
-RoundPolicy::RoundPolicy(const v1::JobPolicy& policy, const Membership& membership,
-                         JobMetrics& metrics)
-    : policy_(policy),
+RoundPolicy::RoundPolicy(v1::JobPolicy policy, const Membership& membership, JobMetrics& metrics)
+    : policy_(std::move(policy)),
       membership_(membership),
       metrics_(metrics),
-      quorum_(Quorum(policy)),
-      ranks_(policy.world_size()) {
+      quorum_(Quorum(policy_)),
+      ranks_(policy_.world_size()) {
   StartRound();
 }
 
@@ -25,7 +27,21 @@ void RoundPolicy::StartRound() {
 
 void RoundPolicy::Refresh(uint64_t round, absl::Time now) {
   const std::vector<Presence> presences = membership_.Presences(now);
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) ranks_[rank].presence = presences[rank];
+  ranks_.resize(presences.size(), {.sampled = false});
+  uint32_t needed = 0;
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+    RankState& state = ranks_[rank];
+    state.presence = presences[rank];
+    const bool removed = state.presence == Presence::kRemoved;
+    state.sampled = !removed && (state.sampled || policy_.participation() == 1);
+    needed += removed || state.presence == Presence::kInvited ? 0 : 1;
+  }
+  policy_.set_world_size(std::max(needed, 1U));
+  policy_.set_min_workers(membership_.min_workers().value_or(policy_.min_workers()));
+  quorum_ = Quorum(policy_);
+  if (pushes_ >= quorum_)
+    straggler_deadline_ =
+        std::min(straggler_deadline_, now + absl::Seconds(policy_.straggler_seconds()));
   if (policy_.participation() < 1) SampleRanks(round, SampledWorkers(policy_), ranks_);
 }
 

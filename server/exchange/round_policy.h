@@ -16,11 +16,11 @@ namespace gradwire::server {
 // Not thread-safe.
 class RoundPolicy {
  public:
-  // The arguments outlive it.
-  RoundPolicy(const v1::JobPolicy& policy, const Membership& membership, JobMetrics& metrics);
+  // The references outlive it.
+  RoundPolicy(v1::JobPolicy policy, const Membership& membership, JobMetrics& metrics);
 
   void StartRound();
-  // Reads who is live, and samples ranks for `round`.
+  // Reads which ranks the job has and who is live, and samples ranks for `round`.
   void Refresh(uint64_t round, absl::Time now);
   void AddPush(uint32_t rank, absl::Time now);
   void WithdrawPush(uint32_t rank);
@@ -40,10 +40,10 @@ class RoundPolicy {
   bool MayGiveFirstWeights(uint32_t rank) const;
 
  private:
-  const v1::JobPolicy& policy_;
+  v1::JobPolicy policy_;  // With the ranks and the quorum as of the last Refresh.
   const Membership& membership_;
   JobMetrics& metrics_;
-  const size_t quorum_;
+  size_t quorum_;
 
   std::vector<RankState> ranks_;
   size_t pushes_ = 0;

@@ -23,6 +23,8 @@ class Uploads {
         memory_(memory),
         uploads_(world_size) {}
 
+  void Grow(size_t world_size) { uploads_.resize(world_size); }
+
   const IncomingTransfer<v1::RunRequest>& of(uint32_t rank) const {
     return uploads_[rank].transfer;
   }

@@ -3,16 +3,42 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "server/jobs/quorum.h"
 
 namespace gradwire::server {
 
-Job::Job(stored::v1::Job record, absl::Duration lease, Membership::Origin origin, absl::Time now)
-    : record_(std::move(record)),
-      membership_(record_.policy().world_size(), lease, origin),
-      metrics_(record_.name()),
+Job::Job(const stored::v1::Job& record, absl::Duration lease, Membership::Origin origin,
+         absl::Time now)
+    : name_(record.name()),
+      generation_(record.generation()),
+      membership_(record.policy().world_size(), lease, origin),
+      metrics_(name_),
       reports_(metrics_),
       last_attended_(now),
-      last_tick_(now) {}
+      last_tick_(now) {
+  Change(record);
+}
+
+v1::JobPolicy Job::policy() const {
+  const absl::ReaderMutexLock lock(policy_mutex_);
+  return policy_;
+}
+
+stored::v1::Job Job::record() const {
+  stored::v1::Job record;
+  record.set_name(name_);
+  record.set_generation(generation_);
+  *record.mutable_policy() = policy();
+  *record.mutable_roster() = membership_.roster();
+  return record;
+}
+
+void Job::Change(const stored::v1::Job& record) {
+  membership_.SetRoster(record.roster(), record.policy().min_workers());
+  for (uint32_t rank : record.roster().removed()) metrics_.sites().Forget(rank);
+  const absl::MutexLock lock(policy_mutex_);
+  policy_ = record.policy();
+}
 
 std::vector<std::shared_ptr<JobPart>> Job::Parts(std::string_view only_kind) const {
   const absl::ReaderMutexLock lock(mutex_);
@@ -87,8 +113,21 @@ v1::JobInfo Job::Describe(absl::Time now) const {
   info.set_generation(generation());
   *info.mutable_policy() = policy();
   for (uint32_t rank : LiveRanks(now)) info.add_live_ranks(rank);
+  *info.mutable_removed_ranks() = membership_.roster().removed();
   for (const auto& part : Parts()) part->Describe(info);
   return info;
+}
+
+void Job::DescribeSites(absl::Time now, v1::JobInfo& info) const {
+  const std::vector<Presence> presences = membership_.Presences(now);
+  for (uint32_t rank = 0; rank < presences.size(); ++rank) {
+    if (presences[rank] == Presence::kRemoved) continue;
+    v1::SiteInfo& site = *info.add_sites();
+    site.set_rank(rank);
+    site.set_name(membership_.HolderOf(rank));
+    site.set_presence(PresenceName(presences[rank]));
+  }
+  metrics_.sites().Describe(info);
 }
 
 std::set<uint32_t> AwaitedRanks(const v1::JobInfo& info) {

@@ -34,11 +34,16 @@ class JobPart {
 // Thread-safe.
 class Job {
  public:
-  Job(stored::v1::Job record, absl::Duration lease, Membership::Origin origin, absl::Time now);
+  Job(const stored::v1::Job& record, absl::Duration lease, Membership::Origin origin,
+      absl::Time now);
 
-  const std::string& name() const { return record_.name(); }
-  uint64_t generation() const { return record_.generation(); }
-  const v1::JobPolicy& policy() const { return record_.policy(); }
+  const std::string& name() const { return name_; }
+  uint64_t generation() const { return generation_; }
+  v1::JobPolicy policy() const;
+  // As it is stored.
+  stored::v1::Job record() const;
+  // Takes the policy and the roster of a record that has been stored.
+  void Change(const stored::v1::Job& record);
   Membership& membership() { return membership_; }
   JobMetrics& metrics() { return metrics_; }
   WorkerReports& reports() { return reports_; }
@@ -74,12 +79,14 @@ class Job {
   absl::Status Explain(const absl::Status& failure) const;
 
   v1::JobInfo Describe(absl::Time now) const;
+  void DescribeSites(absl::Time now, v1::JobInfo& info) const;
   // Those of one kind, or all.
   std::vector<std::shared_ptr<JobPart>> Parts(std::string_view only_kind = {}) const;
   std::vector<uint32_t> LiveRanks(absl::Time now) const;
 
  private:
-  const stored::v1::Job record_;
+  const std::string name_;
+  const uint64_t generation_;
   Membership membership_;
   JobMetrics metrics_;
   WorkerReports reports_;
@@ -88,6 +95,8 @@ class Job {
   absl::Time last_attended_;
   absl::Time last_tick_;
 
+  mutable absl::Mutex policy_mutex_;
+  v1::JobPolicy policy_ ABSL_GUARDED_BY(policy_mutex_);
   mutable absl::Mutex removal_mutex_;
   mutable absl::Mutex mutex_;
   std::map<std::string, std::map<std::string, std::shared_ptr<JobPart>>> parts_

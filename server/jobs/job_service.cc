@@ -1,131 +1,203 @@
 #include "server/jobs/job_service.h"
 
-#include <memory>
-#include <optional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_join.h"
 #include "common/base/clock.h"
-#include "server/runtime/server_stream.h"
+#include "common/rpc/channel.h"
+#include "proto/policy.h"
+#include "server/exchange/exchange_host.h"
 
 namespace gradwire::server {
-namespace {
 
-// One worker's hold on its rank. Heartbeats are answered at once, however busy the executor is.
-class AttendStream : public ServerStream<v1::AttendRequest, v1::AttendResponse> {
+// Thread-safe.
+class JobService::Call {
  public:
-  using ServerStream::ServerStream;
+  Call(Runtime& runtime, Context& context, std::shared_ptr<Access> access)
+      : runtime_(runtime),
+        context_(context),
+        reactor_(context.DefaultReactor()),
+        access_(std::move(access)) {}
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() {
+    if (status_.ok() && !change_.empty()) access_->Audit("changed", job_, change_);
+    runtime_.Report(status_);
+    reactor_->Finish(ToGrpc(status_, context_));
+  }
+
+  Reactor* reactor() const { return reactor_; }
+  const Access& access() const { return *access_; }
+
+  // For the audit log, if the call succeeds.
+  template <typename... Parts>
+  void NoteChange(const std::string& job, const Parts&... parts) {
+    job_ = job;
+    change_ = absl::StrCat(parts...);
+  }
+
+  void Update(const absl::Status& status) {
+    const absl::MutexLock lock(mutex_);
+    status_.Update(status);
+  }
 
  private:
-  void OnRequest(v1::AttendRequest request) override {
-    if (job_) return Reply(request, Renew(request.report()));
-    runtime().job_strand->Post([self = Shared<AttendStream>(), request = std::move(request)] {
-      self->Reply(request, self->Join(request.join()));
-    });
-  }
-
-  // On the strand, so that it follows a Join that is still queued there.
-  void OnClosed() override {
-    runtime().job_strand->Post([self = Shared<AttendStream>()] {
-      if (self->job_) self->job_->membership().Leave(self->ticket_);
-    });
-  }
-
-  absl::StatusOr<v1::AttendResponse> Join(const v1::Join& join) {
-    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Job> job, runtime().jobs.Admit(join));
-    const auto rank = join.has_rank() ? std::optional(join.rank()) : std::nullopt;
-    ABSL_ASSIGN_OR_RETURN(ticket_,
-                          InContext("job " + Quote(job->name()),
-                                    job->membership().Join(rank, join.incarnation(), SteadyNow())));
-    job_ = std::move(job);
-    v1::AttendResponse response;
-    response.mutable_welcome()->set_rank(ticket_.rank);
-    response.mutable_welcome()->set_generation(job_->generation());
-    response.mutable_welcome()->set_lease_seconds(absl::ToDoubleSeconds(runtime().lease));
-    response.mutable_welcome()->set_needs_token(runtime().token.required());
-    response.mutable_welcome()->set_needs_client_certificate(runtime().needs_client_certificate);
-    response.mutable_welcome()->set_insecure(runtime().insecure);
-    return response;
-  }
-
-  absl::StatusOr<v1::AttendResponse> Renew(const v1::Report& report) {
-    ABSL_RETURN_IF_ERROR(job_->closed());
-    ABSL_RETURN_IF_ERROR(job_->membership().Renew(ticket_, SteadyNow()));
-    ABSL_RETURN_IF_ERROR(job_->reports().Add(ticket_.rank, report));
-    Membership& membership = job_->membership();
-    const absl::Time now = SteadyNow();
-    if (report.transferring()) membership.NoteTransfer(ticket_.rank, now);
-    membership.SetBusyUntil(ticket_.rank, report.busy_seconds() > 0
-                                              ? now + absl::Seconds(report.busy_seconds())
-                                              : absl::InfinitePast());
-    if (report.leaving()) membership.Leave(ticket_, Membership::Departure::kAnnounced);
-    v1::AttendResponse response;
-    response.set_others_busy(membership.OthersBusy(ticket_.rank, now));
-    return response;
-  }
-
-  void Reply(const v1::AttendRequest& request, absl::StatusOr<v1::AttendResponse> response) {
-    if (!response.ok()) return Refuse(response.status());
-    job_->metrics().CountWire(Direction::kUp, TrafficKind::kControl, request.ByteSizeLong());
-    job_->metrics().CountWire(Direction::kDown, TrafficKind::kControl, response->ByteSizeLong());
-    Answer(*std::move(response));
-  }
-
-  std::shared_ptr<Job> job_;
-  Membership::Ticket ticket_ = {};
+  Runtime& runtime_;
+  Context& context_;
+  Reactor* const reactor_;
+  const std::shared_ptr<Access> access_;
+  std::string job_;
+  std::string change_;
+  absl::Mutex mutex_;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
 };
 
-}  // namespace
-
-grpc::ServerBidiReactor<v1::AttendRequest, v1::AttendResponse>* JobService::Attend(
-    grpc::CallbackServerContext* context) {
-  return std::make_shared<AttendStream>(runtime_)->Begin(*context);
-}
-
-grpc::ServerUnaryReactor* JobService::Answer(grpc::CallbackServerContext& context,
-                                             absl::AnyInvocable<absl::Status()> work) {
-  grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
-  if (const absl::Status allowed = runtime_.token.Check(context); !allowed.ok()) {
-    reactor->Finish(ToGrpc(allowed, context));
+JobService::Reactor* JobService::Answer(
+    Context& context, const google::protobuf::Message& request,
+    std::function<absl::Status(const std::shared_ptr<Call>&)> work) {
+  const auto access = runtime_.AuthenticateAccess(context);
+  if (!access.ok()) {
+    Reactor* const reactor = context.DefaultReactor();
+    reactor->Finish(ToGrpc(access.status(), context));
     return reactor;
   }
-  runtime_.job_strand->Post([this, &context, reactor, work = std::move(work)]() mutable {
-    const absl::Status status = work();
-    runtime_.Report(status);
-    reactor->Finish(ToGrpc(status, context));
-  });
-  return reactor;
+  const auto call = std::make_shared<Call>(runtime_, context, *access);
+  if (const absl::Status allowed = (*access)->Authorize(request); !allowed.ok()) {
+    call->Update(allowed);
+  } else {
+    runtime_.job_strand->Post([call, work = std::move(work)] { call->Update(work(call)); });
+  }
+  return call->reactor();
 }
 
-grpc::ServerUnaryReactor* JobService::ListJobs(grpc::CallbackServerContext* context,
-                                               const v1::ListJobsRequest* /*request*/,
-                                               v1::ListJobsResponse* response) {
-  return Answer(*context, [this, response] {
-    for (const auto& job : runtime_.jobs.All()) *response->add_jobs() = job->Describe(SteadyNow());
+JobService::Reactor* JobService::ListJobs(Context* context, const v1::ListJobsRequest* request,
+                                          v1::ListJobsResponse* response) {
+  return Answer(*context, *request, [this, response](const auto& call) {
+    for (const auto& job : runtime_.jobs.All()) {
+      if (call->access().Sees(job->name())) *response->add_jobs() = job->Describe(SteadyNow());
+    }
     return absl::OkStatus();
   });
 }
 
-grpc::ServerUnaryReactor* JobService::GetJob(grpc::CallbackServerContext* context,
-                                             const v1::GetJobRequest* request,
-                                             v1::GetJobResponse* response) {
-  return Answer(*context, [this, request, response]() -> absl::Status {
+JobService::Reactor* JobService::GetJob(Context* context, const v1::GetJobRequest* request,
+                                        v1::GetJobResponse* response) {
+  return Answer(*context, *request,
+                [this, request, response](const auto& /*call*/) -> absl::Status {
+                  ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(request->job()));
+                  *response->mutable_job() = job->Describe(SteadyNow());
+                  job->DescribeSites(SteadyNow(), *response->mutable_job());
+                  return absl::OkStatus();
+                });
+}
+
+JobService::Reactor* JobService::RestartJob(Context* context, const v1::RestartJobRequest* request,
+                                            v1::RestartJobResponse* /*response*/) {
+  return Answer(*context, *request, [this, request](const auto& call) {
+    call->NoteChange(request->job(), "restarted the job");
+    return runtime_.jobs.Restart(request->job());
+  });
+}
+
+JobService::Reactor* JobService::DeleteJob(Context* context, const v1::DeleteJobRequest* request,
+                                           v1::DeleteJobResponse* /*response*/) {
+  return Answer(*context, *request, [this, request](const auto& call) {
+    call->NoteChange(request->job(), "deleted the job");
+    return runtime_.jobs.Delete(request->job());
+  });
+}
+
+JobService::Reactor* JobService::SetJob(Context* context, const v1::SetJobRequest* request,
+                                        v1::SetJobResponse* response) {
+  return Answer(*context, *request, [this, request, response](const auto& call) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(*response, runtime_.jobs.Set(*request));
+    call->NoteChange(request->job(), "set world_size ", response->policy().world_size(),
+                     " and min_workers ", response->policy().min_workers(), ", added ranks [",
+                     absl::StrJoin(response->added_ranks(), ", "), "] and removed [",
+                     absl::StrJoin(response->removed_ranks(), ", "), "]");
+    return absl::OkStatus();
+  });
+}
+
+JobService::Reactor* JobService::RollBack(Context* context, const v1::RollBackRequest* request,
+                                          v1::RollBackResponse* /*response*/) {
+  return Answer(*context, *request, [this, request](const auto& call) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(request->job()));
-    *response->mutable_job() = job->Describe(SteadyNow());
+    ABSL_ASSIGN_OR_RETURN(const auto host, ExchangeHost::Find(runtime_, job, request->exchange(),
+                                                              ExchangeHost::IfMissing::kRefuse));
+    call->NoteChange(request->job(), "rolled ", request->exchange(), " back to round ",
+                     request->round());
+    host->RollBack(request->round(), [call](const absl::Status& status) { call->Update(status); });
     return absl::OkStatus();
   });
 }
 
-grpc::ServerUnaryReactor* JobService::RestartJob(grpc::CallbackServerContext* context,
-                                                 const v1::RestartJobRequest* request,
-                                                 v1::RestartJobResponse* /*response*/) {
-  return Answer(*context, [this, request] { return runtime_.jobs.Restart(request->job()); });
+JobService::Reactor* JobService::Readmit(Context* context, const v1::ReadmitRequest* request,
+                                         v1::ReadmitResponse* /*response*/) {
+  return Answer(*context, *request, [this, request](const auto& call) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(request->job()));
+    const std::vector<std::string> exchanges = job->metrics().sites().SetAsideBy(request->rank());
+    if (exchanges.empty()) return Refused("rank ", request->rank(), " is not set aside");
+    call->NoteChange(request->job(), "readmitted rank ", request->rank());
+    for (const std::string& name : exchanges) {
+      ABSL_ASSIGN_OR_RETURN(const auto host, ExchangeHost::Find(runtime_, job, name,
+                                                                ExchangeHost::IfMissing::kRefuse));
+      host->Readmit(request->rank(), [call](const absl::Status& status) { call->Update(status); });
+    }
+    return absl::OkStatus();
+  });
 }
 
-grpc::ServerUnaryReactor* JobService::DeleteJob(grpc::CallbackServerContext* context,
-                                                const v1::DeleteJobRequest* request,
-                                                v1::DeleteJobResponse* /*response*/) {
-  return Answer(*context, [this, request] { return runtime_.jobs.Delete(request->job()); });
+JobService::Reactor* JobService::AddToken(Context* context, const v1::AddTokenRequest* request,
+                                          v1::AddTokenResponse* response) {
+  return Answer(*context, *request, [this, request, response](const auto& call) -> absl::Status {
+    const v1::Identity& site = request->identity();
+    ABSL_ASSIGN_OR_RETURN(*response->mutable_token(), runtime_.identities.Add(site));
+    response->set_server_is_open(!runtime_.identities.needs_token());
+    call->NoteChange(site.job(), "added the token of ", Quote(site.name()), " as ",
+                     RoleName(site.role()));
+    return absl::OkStatus();
+  });
+}
+
+JobService::Reactor* JobService::ListTokens(Context* context, const v1::ListTokensRequest* request,
+                                            v1::ListTokensResponse* response) {
+  return Answer(*context, *request, [this, response](const auto& call) {
+    for (const v1::Identity& site : runtime_.identities.Sites()) {
+      if (call->access().Sees(site.job())) *response->add_identities() = site;
+    }
+    return absl::OkStatus();
+  });
+}
+
+JobService::Reactor* JobService::RevokeToken(Context* context,
+                                             const v1::RevokeTokenRequest* request,
+                                             v1::RevokeTokenResponse* /*response*/) {
+  return Answer(*context, *request, [this, request](const auto& call) -> absl::Status {
+    const std::vector<v1::Identity> sites = runtime_.identities.Sites();
+    const auto site = std::ranges::find(sites, request->name(), &v1::Identity::name);
+    if (site != sites.end()) {
+      ABSL_RETURN_IF_ERROR(call->access().Authorize(Claim{Right::kManage, site->job()}));
+      call->NoteChange(site->job(), "revoked the token of ", Quote(site->name()));
+    }
+    ABSL_RETURN_IF_ERROR(runtime_.identities.Revoke(request->name()));
+    runtime_.streams.EndRevoked();
+    runtime_.jobs.FreeRanksOfOthersThan(runtime_.identities.Sites());
+    return absl::OkStatus();
+  });
+}
+
+JobService::Reactor* JobService::BackUp(Context* context, const v1::BackUpRequest* request,
+                                        v1::BackUpResponse* /*response*/) {
+  return Answer(*context, *request, [this, request](const auto& call) {
+    call->NoteChange("", "backed up the state to ", Quote(request->folder()));
+    runtime_.solver_executor.Post([this, request, call] {
+      call->Update(
+          InContext("cannot back up the state", runtime_.store->BackUp(request->folder())));
+    });
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace gradwire::server

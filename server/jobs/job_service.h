@@ -1,7 +1,9 @@
-// Connects gRPC's JobService to the job table and the jobs' memberships.
+// Connects gRPC's JobService to the job table, the jobs' memberships and the server's identities.
 #pragma once
 
-#include "absl/functional/any_invocable.h"
+#include <functional>
+#include <memory>
+
 #include "gradwire/v1/jobs.grpc.pb.h"
 #include "server/runtime/runtime.h"
 
@@ -9,27 +11,44 @@ namespace gradwire::server {
 
 class JobService : public v1::JobService::CallbackService {
  public:
+  using Context = grpc::CallbackServerContext;
+  using Reactor = grpc::ServerUnaryReactor;
+
   explicit JobService(Runtime& runtime) : runtime_(runtime) {}
 
-  grpc::ServerBidiReactor<v1::AttendRequest, v1::AttendResponse>* Attend(
-      grpc::CallbackServerContext* context) override;
-  grpc::ServerUnaryReactor* ListJobs(grpc::CallbackServerContext* context,
-                                     const v1::ListJobsRequest* request,
-                                     v1::ListJobsResponse* response) override;
-  grpc::ServerUnaryReactor* GetJob(grpc::CallbackServerContext* context,
-                                   const v1::GetJobRequest* request,
-                                   v1::GetJobResponse* response) override;
-  grpc::ServerUnaryReactor* RestartJob(grpc::CallbackServerContext* context,
-                                       const v1::RestartJobRequest* request,
-                                       v1::RestartJobResponse* response) override;
-  grpc::ServerUnaryReactor* DeleteJob(grpc::CallbackServerContext* context,
-                                      const v1::DeleteJobRequest* request,
-                                      v1::DeleteJobResponse* response) override;
+  // In attend_stream.cc.
+  grpc::ServerBidiReactor<v1::AttendRequest, v1::AttendResponse>* Attend(Context* context) override;
+
+  Reactor* ListJobs(Context* context, const v1::ListJobsRequest* request,
+                    v1::ListJobsResponse* response) override;
+  Reactor* GetJob(Context* context, const v1::GetJobRequest* request,
+                  v1::GetJobResponse* response) override;
+  Reactor* RestartJob(Context* context, const v1::RestartJobRequest* request,
+                      v1::RestartJobResponse* response) override;
+  Reactor* DeleteJob(Context* context, const v1::DeleteJobRequest* request,
+                     v1::DeleteJobResponse* response) override;
+  Reactor* SetJob(Context* context, const v1::SetJobRequest* request,
+                  v1::SetJobResponse* response) override;
+  Reactor* RollBack(Context* context, const v1::RollBackRequest* request,
+                    v1::RollBackResponse* response) override;
+  Reactor* Readmit(Context* context, const v1::ReadmitRequest* request,
+                   v1::ReadmitResponse* response) override;
+  Reactor* AddToken(Context* context, const v1::AddTokenRequest* request,
+                    v1::AddTokenResponse* response) override;
+  Reactor* ListTokens(Context* context, const v1::ListTokensRequest* request,
+                      v1::ListTokensResponse* response) override;
+  Reactor* RevokeToken(Context* context, const v1::RevokeTokenRequest* request,
+                       v1::RevokeTokenResponse* response) override;
+  Reactor* BackUp(Context* context, const v1::BackUpRequest* request,
+                  v1::BackUpResponse* response) override;
 
  private:
-  // Checks the token, runs `work` on the job strand, and answers with its status.
-  grpc::ServerUnaryReactor* Answer(grpc::CallbackServerContext& context,
-                                   absl::AnyInvocable<absl::Status()> work);
+  class Call;
+
+  // Checks the caller's rights, and runs `work` on the job strand. The call is answered once the
+  // last copy of it is gone, with the first error that it was given.
+  Reactor* Answer(Context& context, const google::protobuf::Message& request,
+                  std::function<absl::Status(const std::shared_ptr<Call>&)> work);
 
   Runtime& runtime_;
 };

@@ -28,12 +28,17 @@ class JobTable {
   void Recover();
   // Finds or creates the job that `join` asks for, and refuses another policy than the job's.
   absl::StatusOr<std::shared_ptr<Job>> Admit(const v1::Join& join);
+  // Gives the worker its rank, and stores which site holds that. See Membership::Join.
+  absl::StatusOr<Membership::Ticket> Seat(Job& job, const v1::Join& join, const std::string& site);
+  void FreeRanksOfOthersThan(std::span<const v1::Identity> sites);
+  absl::StatusOr<v1::SetJobResponse> Set(const v1::SetJobRequest& request);
   absl::Status Restart(const std::string& name);
   absl::Status Delete(const std::string& name);
 
  private:
-  absl::StatusOr<std::shared_ptr<Job>> Create(const std::string& name, const v1::JobPolicy& policy);
-  std::shared_ptr<Job> Add(stored::v1::Job record, Membership::Origin origin);
+  absl::StatusOr<std::shared_ptr<Job>> Create(stored::v1::Job record);
+  absl::Status CheckWorldSize(uint32_t world_size) const;
+  std::shared_ptr<Job> Add(const stored::v1::Job& record, Membership::Origin origin);
 
   Store& store_;
   const Limits& limits_;

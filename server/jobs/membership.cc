@@ -19,39 +19,61 @@ absl::Status NoSuchRank(uint32_t rank, size_t world_size) {
 
 }  // namespace
 
+absl::Status RankRemoved(uint32_t rank) {
+  return absl::AbortedError(absl::StrCat("an admin has removed rank ", rank, " from the job"));
+}
+
 Membership::Membership(size_t world_size, absl::Duration lease, Origin origin)
     : lease_(lease), origin_(origin), seats_(world_size) {}
 
 Presence Membership::PresenceOf(const Seat& seat, absl::Time now) const {
+  if (seat.removed) return Presence::kRemoved;
+  if (seat.invited) return Presence::kInvited;
   if (!seat.streams.empty()) return now < seat.expiry ? Presence::kLive : Presence::kSilent;
   if (seat.incarnation != 0) return Presence::kLeft;
   return now < expected_until_ ? Presence::kExpected : Presence::kNeverJoined;
 }
 
-absl::StatusOr<uint32_t> Membership::FreeRank(uint64_t incarnation, absl::Time now) const {
-  // The answer to an earlier try may have been lost.
-  auto seat = std::ranges::find(seats_, incarnation, &Seat::incarnation);
-  // After a recovery, an expected rank probably has a holder who is about to reconnect.
-  for (Presence free :
-       {Presence::kExpected, Presence::kNeverJoined, Presence::kLeft, Presence::kSilent}) {
-    if (seat != seats_.end()) break;
-    if (free == Presence::kExpected && origin_ == Origin::kRecovered) continue;
-    for (seat = seats_.begin(); seat != seats_.end() && PresenceOf(*seat, now) != free;) ++seat;
+absl::StatusOr<uint32_t> Membership::FreeRank(uint64_t incarnation, const std::string& site,
+                                              uint32_t rank_limit, absl::Time now) const {
+  const std::span seats(seats_.data(), std::min<size_t>(seats_.size(), rank_limit));
+  // The answer to an earlier try may have been lost. A site then goes back to its own rank.
+  auto seat = std::ranges::find(seats, incarnation, &Seat::incarnation);
+  if (seat == seats.end() && !site.empty()) {
+    seat = std::ranges::find_if(seats, [&](const Seat& s) ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return s.site == site && PresenceOf(s, now) != Presence::kLive;
+    });
   }
-  if (seat != seats_.end()) return static_cast<uint32_t>(seat - seats_.begin());
-  return absl::UnavailableError(absl::StrCat("all ", seats_.size(), " ranks are taken"));
+  // After a recovery, an expected rank probably has a holder who is about to reconnect.
+  for (Presence free : {Presence::kInvited, Presence::kExpected, Presence::kNeverJoined,
+                        Presence::kLeft, Presence::kSilent}) {
+    if (seat != seats.end()) break;
+    if (free == Presence::kExpected && origin_ == Origin::kRecovered) continue;
+    for (seat = seats.begin();
+         seat != seats.end() && (PresenceOf(*seat, now) != free || !seat->site.empty());)
+      ++seat;
+  }
+  if (seat != seats.end()) return static_cast<uint32_t>(seat - seats.begin());
+  return absl::UnavailableError(absl::StrCat("all ", seats.size(), " ranks are taken"));
 }
 
 absl::StatusOr<Membership::Ticket> Membership::Join(std::optional<uint32_t> rank,
-                                                    uint64_t incarnation, absl::Time now) {
+                                                    uint64_t incarnation, absl::Time now,
+                                                    const std::string& site, uint32_t rank_limit) {
   const absl::MutexLock lock(mutex_);
   if (incarnation == 0) return Invalid("the incarnation must not be 0");
   expected_until_ = std::min(expected_until_, now + lease_);
   if (!rank) {
-    ABSL_ASSIGN_OR_RETURN(rank, FreeRank(incarnation, now));
+    ABSL_ASSIGN_OR_RETURN(rank, FreeRank(incarnation, site, rank_limit, now));
   }
   if (*rank >= seats_.size()) return NoSuchRank(*rank, seats_.size());
   Seat& seat = seats_[*rank];
+  if (seat.removed) return RankRemoved(*rank);
+  const bool held = !seat.site.empty() || PresenceOf(seat, now) == Presence::kLive;
+  if (held && !site.empty() && site != seat.site) {
+    return absl::PermissionDeniedError(absl::StrCat(
+        Quote(site), " lacks the right \"train\" for rank ", *rank, ", which another site holds"));
+  }
   if (seat.incarnation != incarnation && PresenceOf(seat, now) == Presence::kLive) {
     if (std::exchange(seat.claimant, incarnation) != incarnation) seat.defended = false;
     return absl::Status(
@@ -62,6 +84,7 @@ absl::StatusOr<Membership::Ticket> Membership::Join(std::optional<uint32_t> rank
     seat = {incarnation};
     busy_until_.erase(*rank);
   }
+  seat.site = site;
   seat.streams.insert(++last_serial_);
   seat.expiry = now + lease_;
   seat.announced_departure = false;
@@ -71,6 +94,7 @@ absl::StatusOr<Membership::Ticket> Membership::Join(std::optional<uint32_t> rank
 absl::Status Membership::Renew(Ticket ticket, absl::Time now) {
   const absl::MutexLock lock(mutex_);
   Seat& seat = seats_[ticket.rank];
+  if (seat.removed) return RankRemoved(ticket.rank);
   if (seat.incarnation != ticket.incarnation) return TakenOver(ticket.rank);
   seat.expiry = now + lease_;
   seat.defended = true;
@@ -153,9 +177,55 @@ bool Membership::MayReturn(absl::Time now) const {
 absl::Status Membership::CheckHolder(uint32_t rank, uint64_t incarnation) const {
   const absl::ReaderMutexLock lock(mutex_);
   if (rank >= seats_.size()) return NoSuchRank(rank, seats_.size());
+  if (seats_[rank].removed) return RankRemoved(rank);
   // After a recovery, a worker's other streams may come back before its heartbeats do.
   const uint64_t holder = seats_[rank].incarnation;
   return holder == 0 || holder == incarnation ? absl::OkStatus() : TakenOver(rank);
+}
+
+std::string Membership::HolderOf(uint32_t rank) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return rank < seats_.size() ? seats_[rank].site : "";
+}
+
+void Membership::FreeRanksOf(absl::FunctionRef<bool(const std::string& site)> is_gone) {
+  const absl::MutexLock lock(mutex_);
+  for (Seat& seat : seats_) {
+    if (seat.site.empty() || !is_gone(seat.site)) continue;
+    seat.site.clear();
+    seat.streams.clear();
+  }
+}
+
+stored::v1::Roster Membership::roster() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  stored::v1::Roster roster;
+  if (min_workers_) roster.set_ranks(static_cast<uint32_t>(seats_.size()));
+  for (uint32_t rank = 0; rank < seats_.size(); ++rank) {
+    if (seats_[rank].removed) roster.add_removed(rank);
+    if (seats_[rank].invited) roster.add_invited(rank);
+    if (!seats_[rank].site.empty()) (*roster.mutable_holders())[rank] = seats_[rank].site;
+  }
+  return roster;
+}
+
+void Membership::SetRoster(const stored::v1::Roster& roster, uint32_t min_workers) {
+  const absl::MutexLock lock(mutex_);
+  if (roster.ranks() > 0) min_workers_ = min_workers;
+  seats_.resize(std::max<size_t>(seats_.size(), roster.ranks()));
+  for (uint32_t rank = 0; rank < seats_.size(); ++rank) {
+    Seat& seat = seats_[rank];
+    seat.removed = std::ranges::binary_search(roster.removed(), rank);
+    seat.invited = std::ranges::binary_search(roster.invited(), rank);
+    if (seat.removed) seat = {.removed = true};
+    const auto holder = roster.holders().find(rank);
+    seat.site = holder != roster.holders().end() ? holder->second : "";
+  }
+}
+
+std::optional<uint32_t> Membership::min_workers() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return min_workers_;
 }
 
 std::vector<Presence> Membership::Presences(absl::Time now) const {

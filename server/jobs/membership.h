@@ -9,9 +9,11 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "gradwire/stored/v1/stored.pb.h"
 
 namespace gradwire::server {
 
@@ -21,12 +23,16 @@ enum class Presence : uint8_t {
   kSilent,    // Connected, with its lease run out.
   kLeft,
   kNeverJoined,
+  kInvited,  // An admin has added the rank, and no round needs it until it has joined.
+  kRemoved,  // By an admin.
 };
 
 // Whether a round should wait for a rank in this state.
 inline bool WorthAwaiting(Presence presence) {
   return presence == Presence::kLive || presence == Presence::kExpected;
 }
+
+absl::Status RankRemoved(uint32_t rank);
 
 // Thread-safe. Time is passed in.
 class Membership {
@@ -52,7 +58,10 @@ class Membership {
 
   // Gives `rank`, or the lowest free one. While another worker's lease on it lasts, the answer is
   // kUnavailable, as that worker may have crashed; once it has renewed the lease, kAlreadyExists.
-  absl::StatusOr<Ticket> Join(std::optional<uint32_t> rank, uint64_t incarnation, absl::Time now);
+  // A rank that a `site` has joined is refused to other sites from then on. A free one is below
+  // `rank_limit`.
+  absl::StatusOr<Ticket> Join(std::optional<uint32_t> rank, uint64_t incarnation, absl::Time now,
+                              const std::string& site = "", uint32_t rank_limit = UINT32_MAX);
   absl::Status Renew(Ticket ticket, absl::Time now);
   void Leave(Ticket ticket, Departure departure = Departure::kUnannounced);
 
@@ -67,6 +76,16 @@ class Membership {
 
   // Refuses a worker whose rank has since gone to another.
   absl::Status CheckHolder(uint32_t rank, uint64_t incarnation) const;
+
+  // The site that holds the rank, or nothing.
+  std::string HolderOf(uint32_t rank) const;
+  void FreeRanksOf(absl::FunctionRef<bool(const std::string& site)> is_gone);
+
+  stored::v1::Roster roster() const;
+  // Requires a roster with no fewer ranks. Once an admin has changed it, `min_workers` takes the
+  // place of that of the policy which rounds were started with.
+  void SetRoster(const stored::v1::Roster& roster, uint32_t min_workers);
+  std::optional<uint32_t> min_workers() const;
 
   absl::Duration lease() const { return lease_; }
   // By rank.
@@ -86,17 +105,22 @@ class Membership {
     bool defended = false;
     bool announced_departure = false;
     absl::Time last_transfer = absl::InfinitePast();
+    std::string site = "";
+    bool invited = false;
+    bool removed = false;
   };
 
   Presence PresenceOf(const Seat& seat, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   bool IsBusy(uint32_t rank, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<uint32_t> FreeRank(uint64_t incarnation, absl::Time now) const
+  absl::StatusOr<uint32_t> FreeRank(uint64_t incarnation, const std::string& site,
+                                    uint32_t rank_limit, absl::Time now) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const absl::Duration lease_;
   const Origin origin_;
   mutable absl::Mutex mutex_;
   std::vector<Seat> seats_ ABSL_GUARDED_BY(mutex_);
+  std::optional<uint32_t> min_workers_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<uint32_t, absl::Time> busy_until_ ABSL_GUARDED_BY(mutex_);
   // One lease after the first Join.

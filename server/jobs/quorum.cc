@@ -51,19 +51,25 @@ void SampleRanks(uint64_t round, size_t count, std::span<RankState> ranks) {
   const bool enough = static_cast<size_t>(std::ranges::count_if(ranks, CanContribute)) >= count;
   for (size_t i = 0; i < order.size() && have < count; ++i) {
     RankState& rank = ranks[order[i]];
-    if (rank.sampled || (enough && !CanContribute(rank))) continue;
+    if (rank.sampled || rank.presence == Presence::kRemoved || (enough && !CanContribute(rank)))
+      continue;
     rank.sampled = true;
     have += CanContribute(rank) ? 1 : 0;
   }
 }
 
+std::string_view PresenceName(Presence presence) {
+  constexpr std::array kNames = {"live",       "not joined", "silent", "left",
+                                 "not joined", "not joined", "removed"};
+  return kNames.at(static_cast<size_t>(presence));
+}
+
 std::string DescribeRanks(std::span<const uint32_t> which, std::span<const RankState> ranks) {
   constexpr size_t kMostNamed = 16;
-  constexpr std::array kStates = {"live", "not joined", "silent", "left", "not joined"};
   std::string text;
   for (uint32_t rank : which.first(std::min(which.size(), kMostNamed))) {
     absl::StrAppend(&text, text.empty() ? "" : ", ", "rank ", rank, " (",
-                    kStates.at(static_cast<size_t>(ranks[rank].presence)), ")");
+                    PresenceName(ranks[rank].presence), ")");
   }
   if (which.size() > kMostNamed)
     absl::StrAppend(&text, " and ", which.size() - kMostNamed, " more");

@@ -45,6 +45,7 @@ std::string_view ReasonName(RoundReason reason);
 // which ranks are drawn depends only on the round, so a recovered server draws the same ones.
 void SampleRanks(uint64_t round, size_t count, std::span<RankState> ranks);
 
+std::string_view PresenceName(Presence presence);
 // For example "rank 2 (live), rank 3 (never joined)".
 std::string DescribeRanks(std::span<const uint32_t> which, std::span<const RankState> ranks);
 

@@ -19,9 +19,12 @@ class MeetingRoom : public HostedPart {
   MeetingRoom(Runtime& runtime, const std::shared_ptr<Job>& job, v1::Topic topic)
       : HostedPart(runtime, job, runtime.executor),
         topic_(topic),
-        rendezvous_(job->membership(), job->policy().world_size(),
+        ranks_(job->policy().world_size()),
+        rendezvous_(job->membership(), ranks_,
                     topic == v1::TOPIC_ROUTING ? ConcludeRoutingSteps(job->metrics())
                                                : ConcludeTopologies(runtime, job)) {}
+
+  size_t ranks() const { return ranks_; }
 
   void Enter(std::shared_ptr<Endable> stream, v1::MeetResponse previous, Task done) {
     Post([this, stream = std::move(stream), previous = std::move(previous),
@@ -67,6 +70,7 @@ class MeetingRoom : public HostedPart {
   }
 
   const v1::Topic topic_;
+  const size_t ranks_;
   Rendezvous rendezvous_;
   std::set<std::shared_ptr<Endable>> streams_;
   bool described_ = false;  // Whether the description names a meeting.
@@ -100,11 +104,20 @@ class MeetStream : public ServerStream<v1::MeetRequest, v1::MeetResponse> {
     }
     ABSL_ASSIGN_OR_RETURN(job_, runtime().jobs.Find(seat_.job(), seat_.generation()));
     ABSL_RETURN_IF_ERROR(job_->membership().CheckHolder(seat_.rank(), seat_.incarnation()));
+    if (!job_->membership().roster().removed().empty())
+      return Refused(
+          "neighbour averaging and routing over a group need all ranks, and some have been "
+          "removed");
     Count(Direction::kUp, bytes);
+    // A room has the ranks that the job had when it was made.
     ABSL_ASSIGN_OR_RETURN(
         room_, job_->FindOrAdd<MeetingRoom>("meeting", v1::Topic_Name(seat_.topic()), [&](size_t) {
           return std::make_shared<MeetingRoom>(runtime(), job_, seat_.topic());
         }));
+    if (seat_.rank() >= room_->ranks()) {
+      room_.reset();
+      return Refused("rank ", seat_.rank(), " was added after the others had begun to meet");
+    }
     room_->Enter(Shared<MeetStream>(), std::move(*seat_.mutable_previous()),
                  [self = Shared<MeetStream>()] { self->ReadNext(); });
     return absl::OkStatus();

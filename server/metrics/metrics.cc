@@ -9,7 +9,7 @@
 namespace gradwire::server {
 namespace {
 
-constexpr std::array<std::pair<absl::StatusCode, const char*>, 9> kCauses = {{
+constexpr std::array<std::pair<absl::StatusCode, const char*>, 10> kCauses = {{
     {absl::StatusCode::kInvalidArgument, "bad_request"},
     {absl::StatusCode::kDataLoss, "bad_payload"},
     {absl::StatusCode::kFailedPrecondition, "mismatch"},
@@ -18,6 +18,7 @@ constexpr std::array<std::pair<absl::StatusCode, const char*>, 9> kCauses = {{
     {absl::StatusCode::kAlreadyExists, "rank_taken"},
     {absl::StatusCode::kAborted, "dismissed"},
     {absl::StatusCode::kUnauthenticated, "unauthenticated"},
+    {absl::StatusCode::kPermissionDenied, "missing_right"},
     {absl::StatusCode::kInternal, "storage"},
 }};
 
@@ -70,6 +71,21 @@ void JobMetrics::CountStraggler(uint32_t rank, absl::Duration delay) {
       .Increment(absl::ToDoubleSeconds(delay));
 }
 
+void JobMetrics::CountGuardedPush(uint32_t rank, bool clipped) {
+  Counter("gradwire_clipped_pushes_total", "Pushes of this rank that were over the guard's limit.",
+          {{"rank", std::to_string(rank)}})
+      .Increment(clipped ? 1 : 0);
+}
+
+void JobMetrics::CountRollback() {
+  Counter("gradwire_rollbacks_total", "Returns to an earlier round.").Increment();
+}
+
+void JobMetrics::PublishSetAside() {
+  Gauge("gradwire_set_aside_workers", "Ranks whose pushes the guard leaves out now.")
+      .Set(static_cast<double>(sites_.CountSetAside()));
+}
+
 void JobMetrics::CountNeighborDense(uint64_t bytes) {
   neighbor_dense_bits_ =
       &Counter("gradwire_neighbor_dense_bits_total", "The letters to neighbours as float32.");
@@ -111,6 +127,7 @@ void JobMetrics::CountPayload(Direction direction, const BitCounts& counts) {
 
 void JobMetrics::CountRound(std::string_view reason, double seconds) {
   rounds_->Increment();
+  sites_.NoteRound();
   Counter("gradwire_round_closes_total", "Rounds, by why they closed.",
           {{"reason", std::string(reason)}})
       .Increment();

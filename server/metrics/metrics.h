@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "common/compression/bit_counts.h"
 #include "server/metrics/metric_set.h"
+#include "server/metrics/site_table.h"
 
 namespace gradwire::server {
 
@@ -25,7 +26,13 @@ class JobMetrics : public MetricSet {
   void CountCatchUp(size_t bytes) { catch_up_bits_->Increment(8 * static_cast<double>(bytes)); }
   void CountPayload(Direction direction, const BitCounts& counts);
   void CountRound(std::string_view reason, double seconds);
-  void CountLatePush() { late_pushes_->Increment(); }
+  void CountLatePush(uint32_t rank) {
+    late_pushes_->Increment();
+    sites_.NoteLatePush(rank);
+  }
+  // Starts the rank's series at 0, so that Prometheus sees its first clipped push as an increase.
+  void CountGuardedPush(uint32_t rank, bool clipped);
+  void CountRollback();
   void ObserveCodec(CodecStage stage, double seconds);
   void ObserveStore(double seconds) { store_seconds_->Observe(seconds); }
   void CountRefusedPush() { refused_pushes_->Increment(); }
@@ -33,6 +40,10 @@ class JobMetrics : public MetricSet {
   void CountNeighborDense(uint64_t bytes);
   void SetWorkers(size_t ranks, size_t live, size_t lost);
   void SetAwaitedWorkers(size_t count);
+  void PublishSetAside();
+
+  SiteTable& sites() { return sites_; }
+  const SiteTable& sites() const { return sites_; }
 
   // Of rounds both ways and of letters to neighbours: as sent, and as float32.
   double UpdateBits() const;
@@ -58,6 +69,7 @@ class JobMetrics : public MetricSet {
   prometheus::Gauge* ranks_;
   prometheus::Gauge* live_workers_;
   prometheus::Gauge* lost_workers_;
+  SiteTable sites_;
 };
 
 // The series that belong to no job. Thread-safe.

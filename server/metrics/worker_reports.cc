@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "common/base/clock.h"
 #include "common/base/errors.h"
 
 namespace gradwire::server {
@@ -21,9 +22,13 @@ WorkerReports::WorkerReports(JobMetrics& metrics)
 absl::Status WorkerReports::Add(uint32_t rank, const v1::Report& report) {
   const std::array seconds = {report.compute_seconds(), report.codec_seconds(),
                               report.wait_seconds()};
-  if (!std::ranges::all_of(seconds, [](float x) { return x >= 0 && std::isfinite(x); })) {
+  const std::array of_link = {report.link_seconds(), report.link_bits_per_second(),
+                              report.round_trip_seconds()};
+  const auto possible = [](float x) { return x >= 0 && std::isfinite(x); };
+  if (!std::ranges::all_of(seconds, possible) || !std::ranges::all_of(of_link, possible)) {
     return Invalid("a report's times must be finite and not negative");
   }
+  metrics_.sites().AddReport(rank, report, SteadyNow());
   for (size_t phase = 0; phase < seconds.size(); ++phase)
     seconds_[phase]->Increment(seconds[phase]);
   steps_.Increment(static_cast<double>(report.steps()));

@@ -66,6 +66,13 @@ Rendezvous::Conclude ConcludeTopologies(Runtime& runtime, const std::shared_ptr<
   return [&runtime,
           job](std::span<const v1::MeetRequest> requests) -> absl::StatusOr<v1::MeetResponse> {
     ABSL_ASSIGN_OR_RETURN(v1::TopologyInfo topology, Agree(requests));
+    // A worker shows its token to the neighbours that it connects to.
+    const auto direct = std::ranges::find_if_not(topology.addresses(), &std::string::empty);
+    if (direct != topology.addresses().end() && !job->membership().roster().holders().empty()) {
+      return Refused(
+          "sites with tokens of their own reach each other only through the server; give rank ",
+          direct - topology.addresses().begin(), " the peer_address \"relay\"");
+    }
     if (runtime.store->durable()) {
       const std::string record = topology.SerializeAsString();
       ABSL_ASSIGN_OR_RETURN(const auto log, TopologyLog(runtime, *job));

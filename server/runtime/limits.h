@@ -1,8 +1,10 @@
 // What one server accepts. Each limit is checked before anything is allocated.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/status.h"
 #include "common/base/errors.h"
@@ -25,6 +27,14 @@ struct Limits {
   uint64_t max_batch_bytes = uint64_t{1} << 31;   // Appended or sampled in one call.
   uint64_t max_logits = uint64_t{1} << 26;        // In one call to RoutingService.
   uint64_t max_memory_bytes = uint64_t{1} << 34;  // The buffered and the replay bytes together.
+
+  // An exchange's earlier checkpoints: the rounds from one to the next, and their bytes on disk.
+  uint64_t history_rounds = 100;
+  std::optional<uint64_t> max_history_bytes = std::nullopt;
+
+  uint64_t HistoryBytes(uint64_t weights_bytes) const {
+    return max_history_bytes.value_or(std::max(8 * weights_bytes, uint64_t{64} << 20));
+  }
 
   absl::Status Check(const Layout& layout) const {
     return Check(layout.size(), ElementCount(layout));

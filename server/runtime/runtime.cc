@@ -1,5 +1,7 @@
 #include "server/runtime/runtime.h"
 
+#include <grpcpp/server_context.h>
+
 #include <algorithm>
 #include <tuple>
 #include <vector>
@@ -8,6 +10,14 @@
 #include "server/runtime/hosted_part.h"
 
 namespace gradwire::server {
+
+void Runtime::ReportStranger(const grpc::ServerContextBase& context, std::string_view method,
+                             const absl::Status& status) {
+  Report(status);
+  audit.Write({.event = kRefusal,
+               .address = context.peer(),
+               .detail = absl::StrCat(method, ": ", status.message())});
+}
 
 MemoryBudget::Reclaimed Runtime::EvictOne(const MemoryBudget& budget) {
   auto otherwise = MemoryBudget::Reclaimed::kNothing;

@@ -6,6 +6,7 @@
 #include "absl/log/log.h"
 #include "absl/time/time.h"
 #include "common/rpc/stream_host.h"
+#include "server/access/access.h"
 #include "server/jobs/job_table.h"
 #include "server/metrics/metrics.h"
 #include "server/options.h"
@@ -17,8 +18,8 @@
 namespace gradwire::server {
 
 struct Runtime : StreamHost {
-  Runtime(const ServerOptions& options, std::string_view token_in, std::unique_ptr<Store> store_in)
-      : StreamHost(token_in, options.limits.max_streams),
+  Runtime(const ServerOptions& options, std::unique_ptr<Store> store_in)
+      : StreamHost(options.limits.max_streams),
         limits(options.limits),
         lease(absl::Seconds(options.lease_seconds)),
         idle_after(absl::Seconds(options.idle_seconds)),
@@ -31,10 +32,25 @@ struct Runtime : StreamHost {
         memory(whole_memory, limits.max_buffered_bytes, "--max-buffered-bytes"),
         replay_memory(whole_memory, limits.max_replay_bytes, "--max-replay-bytes"),
         jobs(*store, limits, lease),
+        identities(*store),
+        audit(options.audit_log.empty() && !options.state_dir.empty()
+                  ? options.state_dir + "/audit.log"
+                  : options.audit_log),
         executor(options.threads, buffers),
         replay_executor(options.threads, buffers),
         solver_executor((options.threads + 1) / 2, buffers),
         job_strand(std::make_shared<Strand>(executor)) {}
+
+  absl::StatusOr<std::shared_ptr<Access>> AuthenticateAccess(
+      const grpc::ServerContextBase& context) {
+    return Access::Authenticate(context, identities, jobs, audit);
+  }
+  absl::StatusOr<std::shared_ptr<Caller>> Authenticate(
+      const grpc::ServerContextBase& context) override {
+    return AuthenticateAccess(context);
+  }
+  void ReportStranger(const grpc::ServerContextBase& context, std::string_view method,
+                      const absl::Status& status) override;
 
   // Counts and logs a refusal or failure.
   void Report(const absl::Status& status) override {
@@ -60,6 +76,8 @@ struct Runtime : StreamHost {
   MemoryBudget replay_memory;
   ServerMetrics metrics;
   JobTable jobs;
+  Identities identities;
+  AuditLog audit;
   // Tables, publications and whole matrices have threads of their own, so that they cannot starve a
   // round.
   Executor executor;

@@ -13,6 +13,7 @@ class ServerStream : public StreamReactor<In, Out> {
 
  protected:
   Runtime& runtime() { return runtime_; }
+  const Access& access() const { return static_cast<const Access&>(this->caller()); }
 
  private:
   Runtime& runtime_;

@@ -28,6 +28,17 @@ absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::string& path
   return database;
 }
 
+Database::Backup::Backup(Database& source, Database& copy)
+    : handle_(sqlite3_backup_init(copy.handle_, "main", source.handle_, "main")) {}
+
+Database::Backup::~Backup() { sqlite3_backup_finish(handle_); }
+
+absl::StatusOr<bool> Database::Backup::Step(int pages) {
+  const int code = handle_ != nullptr ? sqlite3_backup_step(handle_, pages) : SQLITE_CANTOPEN;
+  if (code == SQLITE_OK || code == SQLITE_DONE) return code == SQLITE_DONE;
+  return absl::InternalError(sqlite3_errstr(code));
+}
+
 Database::~Database() {
   for (const auto& [sql, statement] : statements_) sqlite3_finalize(statement);
   sqlite3_close(handle_);

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 
 struct sqlite3;
+struct sqlite3_backup;
 struct sqlite3_stmt;
 
 namespace gradwire::server {
@@ -32,6 +33,21 @@ class Database {
 
    private:
     sqlite3_stmt* statement_;
+  };
+
+  // Copies one database over another, both of which outlive it. It counts as a use of both.
+  class Backup {
+   public:
+    Backup(Database& source, Database& copy);
+    Backup(const Backup&) = delete;
+    Backup& operator=(const Backup&) = delete;
+    ~Backup();
+
+    // Says whether the copy is complete. A negative number copies all pages.
+    absl::StatusOr<bool> Step(int pages);
+
+   private:
+    sqlite3_backup* handle_;
   };
 
   // Creates the file if need be. An empty path gives a temporary file that SQLite deletes.

@@ -30,6 +30,12 @@ class Log {
 
   // Visits the checkpoint, as number 0, and then the entries in order.
   virtual absl::Status Read(absl::FunctionRef<absl::Status(uint64_t number, Parts)> visit) = 0;
+  // Visits only that one, if it is there.
+  virtual absl::Status ReadEntry(uint64_t wanted, absl::FunctionRef<absl::Status(Parts)> visit) {
+    return Read([&](uint64_t number, Parts parts) {
+      return number == wanted ? visit(parts) : absl::OkStatus();
+    });
+  }
   // The memory that Read needs.
   virtual absl::StatusOr<uint64_t> LargestEntryBytes() = 0;
 };

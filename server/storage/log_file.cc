@@ -4,7 +4,9 @@
 #include <array>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
+#include "absl/time/clock.h"
 
 namespace gradwire::server {
 namespace {
@@ -66,22 +68,16 @@ class LogFile::FileLog : public Log {
   absl::Status Read(absl::FunctionRef<absl::Status(uint64_t, Parts)> visit) override {
     ABSL_ASSIGN_OR_RETURN(const std::vector<Extent> extents, Extents());
     for (const Extent& extent : extents) {
-      std::string entry;
-      entry.reserve(extent.bytes);
-      ABSL_RETURN_IF_ERROR(file_->With(Access::kRead, [&](Database& database) {
-        return database.Query(
-            "SELECT data FROM pieces WHERE generation = ? AND exchange = ? AND round = ? ORDER BY "
-            "piece",
-            {generation_, name_, extent.number}, [&](const Database::Row& row) {
-              entry.append(row.Bytes(0));
-              return absl::OkStatus();
-            });
-      }));
-      const auto parts = ReadArchive(kEntryFormat, entry);
-      ABSL_RETURN_IF_ERROR(AsDamagedState(
-          parts.ok() ? visit(static_cast<uint64_t>(extent.number), *parts) : parts.status()));
+      ABSL_RETURN_IF_ERROR(Visit(
+          extent, [&](Parts parts) { return visit(static_cast<uint64_t>(extent.number), parts); }));
     }
     return absl::OkStatus();
+  }
+
+  absl::Status ReadEntry(uint64_t wanted, absl::FunctionRef<absl::Status(Parts)> visit) override {
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Extent> extents, Extents());
+    const auto extent = std::ranges::find(extents, Signed(wanted), &Extent::number);
+    return extent != extents.end() ? Visit(*extent, visit) : absl::OkStatus();
   }
 
   absl::StatusOr<uint64_t> LargestEntryBytes() override {
@@ -94,6 +90,22 @@ class LogFile::FileLog : public Log {
     int64_t number;
     uint64_t bytes;
   };
+
+  absl::Status Visit(const Extent& extent, absl::FunctionRef<absl::Status(Parts)> visit) {
+    std::string entry;
+    entry.reserve(extent.bytes);
+    ABSL_RETURN_IF_ERROR(file_->With(Access::kRead, [&](Database& database) {
+      return database.Query(
+          "SELECT data FROM pieces WHERE generation = ? AND exchange = ? AND round = ? ORDER BY "
+          "piece",
+          {generation_, name_, extent.number}, [&](const Database::Row& row) {
+            entry.append(row.Bytes(0));
+            return absl::OkStatus();
+          });
+    }));
+    const auto parts = ReadArchive(kEntryFormat, entry);
+    return AsDamagedState(parts.ok() ? visit(*parts) : parts.status());
+  }
 
   absl::StatusOr<std::vector<Extent>> Extents() {
     std::vector<Extent> extents;
@@ -201,6 +213,30 @@ absl::StatusOr<std::vector<std::string>> LogFile::LogNames() {
 }
 
 absl::Status LogFile::Check() { return With(Access::kRead, CheckIntegrity); }
+
+absl::Status LogFile::CopyTo(const std::string& path) {
+  const std::unique_ptr<Log> kept_open = OpenLog("");
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Database> copy, Database::Open(path));
+  // It holds the file open, even if its job is removed meanwhile.
+  std::shared_ptr<Database> source;
+  std::unique_ptr<Database::Backup> backup;
+  const absl::Cleanup finish = [&] {
+    const absl::MutexLock lock(mutex_);
+    backup.reset();
+    source.reset();
+  };
+  for (bool done = false; !done; absl::SleepFor(absl::Milliseconds(1))) {
+    const absl::MutexLock lock(mutex_);
+    if (removed_) return Refused("a job was deleted or restarted meanwhile; try again");
+    ABSL_RETURN_IF_ERROR(Prepare(Access::kRead));
+    if (!backup) {
+      source = database_;
+      backup = std::make_unique<Database::Backup>(*source, *copy);
+    }
+    ABSL_ASSIGN_OR_RETURN(done, backup->Step(/*pages=*/1024));
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<bool> LogFile::MoveIn() {
   ABSL_ASSIGN_OR_RETURN(const auto names, LogNames());

@@ -33,6 +33,8 @@ class LogFile : public std::enable_shared_from_this<LogFile> {
   std::unique_ptr<Log> OpenLog(std::string name);
   absl::StatusOr<std::vector<std::string>> LogNames();
   absl::Status Check();
+  // Requires a file that exists. Writes go on between its steps, and reach the copy too.
+  absl::Status CopyTo(const std::string& path);
   // Copies the logs from the shared file, and says whether it had any.
   absl::StatusOr<bool> MoveIn();
   // Does not wait for a write in progress. Later calls fail.
@@ -53,7 +55,7 @@ class LogFile : public std::enable_shared_from_this<LogFile> {
   absl::Mutex mutex_;
   bool exists_ ABSL_GUARDED_BY(mutex_) = options_.exists;
   Database* shared_ ABSL_GUARDED_BY(mutex_) = options_.shared;
-  std::unique_ptr<Database> database_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Database> database_ ABSL_GUARDED_BY(mutex_);
   bool writable_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

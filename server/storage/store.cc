@@ -238,6 +238,15 @@ absl::Status Store::ReplaceJob(const std::string& name, const stored::v1::Job* s
 
 absl::Status Store::WriteJob(const stored::v1::Job& job) { return ReplaceJob(job.name(), &job); }
 
+absl::Status Store::UpdateJob(const stored::v1::Job& job) {
+  const absl::MutexLock lock(catalog_mutex_);
+  if (!catalog_) return absl::OkStatus();
+  const std::string record = job.SerializeAsString();
+  return catalog_->Run("UPDATE jobs SET entry = ? WHERE generation = ?",
+                       {WriteArchive(kEntryFormat, std::array<std::string_view, 1>{record}),
+                        Signed(job.generation())});
+}
+
 absl::Status Store::DeleteJob(const std::string& name) { return ReplaceJob(name, nullptr); }
 
 absl::StatusOr<std::vector<std::string>> Store::LogNames(uint64_t generation, LogKind kind) {

@@ -42,7 +42,16 @@ class Store {
   const std::vector<stored::v1::Job>& recovered_jobs() const { return recovered_jobs_; }
   // Replaces any job of the same name, with all that it stored.
   absl::Status WriteJob(const stored::v1::Job& job);
+  // Replaces only the record of a job that the store has.
+  absl::Status UpdateJob(const stored::v1::Job& job);
   absl::Status DeleteJob(const std::string& name);
+
+  // In store_files.cc.
+  absl::StatusOr<stored::v1::Identities> ReadIdentities() const;
+  absl::Status WriteIdentities(const stored::v1::Identities& identities);
+  // Makes a state folder at that absolute path, in which each job is as it was at one moment. The
+  // path holds all of it or nothing.
+  absl::Status BackUp(const std::string& path);
 
   // These need a job that the store has. Opening does not block.
   absl::StatusOr<std::vector<std::string>> LogNames(uint64_t generation, LogKind kind);
@@ -59,6 +68,7 @@ class Store {
   absl::Status FindFilesOfFormat1() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   absl::Status MigrateFormat1() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   absl::Status ReplaceJob(const std::string& name, const stored::v1::Job* successor);
+  absl::Status CopyInto(const std::filesystem::path& copy);
   absl::Status ListFile(FileKey key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   std::string PathOf(FileKey key) const;
   std::shared_ptr<LogFile> AddFile(FileKey key, bool exists = false, Database* shared = nullptr);

@@ -10,10 +10,14 @@
 #include <list>
 #include <utility>
 
+#include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "common/base/clock.h"
 #include "common/base/errors.h"
+#include "common/rpc/token.h"
 #include "httplib.h"
 
 namespace gradwire::server {
@@ -25,12 +29,9 @@ constexpr absl::Duration kHttpClientTime = absl::Seconds(30);
 
 // One request and its response.
 struct HttpClient {
-  explicit HttpClient(int socket) : fd(socket) {}
-  HttpClient(const HttpClient&) = delete;
-  HttpClient& operator=(const HttpClient&) = delete;
-  ~HttpClient() { close(fd); }
+  HttpClient(int socket, const TlsContext& tls) : connection(socket, tls) {}
 
-  const int fd;
+  Connection connection;
   const absl::Time deadline = SteadyNow() + kHttpClientTime;
   std::string request;
   std::string response;
@@ -51,19 +52,20 @@ class HttpServer::Routes : public httplib::Server {
   // Moves what the socket allows, and says whether the client is still to be served.
   bool Advance(HttpClient& client) {
     if (client.response.empty()) {
-      std::array<char, 4096> block;
-      const ssize_t count = recv(client.fd, block.data(), block.size(), 0);
-      if (count <= 0) return count < 0 && errno == EAGAIN;
-      client.request.append(block.data(), static_cast<size_t>(count));
+      // It holds a whole TLS record, of which poll would not show the rest.
+      std::array<char, 16 << 10> block;
+      const std::optional<size_t> count = client.connection.Receive(block);
+      if (!count) return false;
+      client.request.append(block.data(), *count);
       const bool whole =
           absl::StrContains(client.request, "\n\r\n") || absl::StrContains(client.request, "\n\n");
       if (!whole && client.request.size() < kMaxRequestBytes) return true;
       client.response = Respond(client.request);
     }
     const std::string_view rest = std::string_view(client.response).substr(client.sent_bytes);
-    const ssize_t count = send(client.fd, rest.data(), rest.size(), MSG_NOSIGNAL);
-    if (count < 0) return errno == EAGAIN;
-    client.sent_bytes += static_cast<size_t>(count);
+    const std::optional<size_t> count = client.connection.Send(rest);
+    if (!count) return false;
+    client.sent_bytes += *count;
     return client.sent_bytes < client.response.size();
   }
 
@@ -109,8 +111,10 @@ HttpServer::HttpServer() : routes_(std::make_unique<Routes>()) {}
 HttpServer::~HttpServer() = default;
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& address,
-                                                              std::vector<Page> pages) {
+                                                              std::vector<Page> pages,
+                                                              const HttpSecurity& security) {
   std::unique_ptr<HttpServer> http(new HttpServer);
+  ABSL_RETURN_IF_ERROR(http->Secure(security));
   Routes& routes = *http->routes_;
   // The library's default of SO_REUSEPORT would let a second server share the port.
   routes.set_socket_options([](socket_t socket) {
@@ -122,8 +126,15 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& add
       {{"X-Content-Type-Options", "nosniff"}, {"Cache-Control", "no-store"}});
   for (Page& page : pages) {
     const std::string path = page.path;
-    routes.Get(path, [page = std::move(page)](const httplib::Request&, httplib::Response& out) {
-      out.set_content(page.render(), page.content_type);
+    routes.Get(path, [server = http.get(), page = std::move(page)](const httplib::Request& in,
+                                                                   httplib::Response& out) {
+      if (page.open || server->Admits(in.get_header_value("Authorization")))
+        return out.set_content(page.render(), page.content_type);
+      out.status = httplib::Unauthorized_401;
+      out.set_header("WWW-Authenticate", "Basic realm=\"gradwire\"");
+      out.set_content(
+          "This page needs the token of --http-token-file, as a bearer token or a password.\n",
+          "text/plain");
     });
   }
   http->port_ = address.port;
@@ -140,14 +151,32 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& add
   return http;
 }
 
+absl::Status HttpServer::Secure(const HttpSecurity& security) {
+  const absl::MutexLock lock(mutex_);
+  token_ = security.token.empty() ? std::nullopt : std::optional(HashToken(security.token));
+  ABSL_ASSIGN_OR_RETURN(tls_, MakeTlsContext(security.tls));
+  return absl::OkStatus();
+}
+
+bool HttpServer::Admits(std::string_view authorization) const {
+  std::string basic;
+  if (absl::ConsumePrefix(&authorization, "Basic ") &&
+      absl::Base64Unescape(authorization, &basic)) {
+    authorization = std::string_view(basic).substr(basic.find(':') + 1);
+  } else if (!absl::ConsumePrefix(&authorization, "Bearer ")) {
+    authorization = "";
+  }
+  const absl::ReaderMutexLock lock(mutex_);
+  return !token_ || SameDigest(HashToken(authorization), *token_);
+}
+
 void HttpServer::Serve(const std::stop_token& stop) {
   constexpr int kSliceMilliseconds = 50;
   std::list<HttpClient> clients;  // Oldest first.
   while (!stop.stop_requested()) {
     std::vector<pollfd> sockets = {{routes_->listener(), POLLIN}};
     for (const HttpClient& client : clients) {
-      sockets.push_back(
-          {client.fd, static_cast<int16_t>(client.response.empty() ? POLLIN : POLLOUT)});
+      sockets.push_back({client.connection.fd(), client.connection.awaited_event()});
     }
     poll(sockets.data(), sockets.size(), kSliceMilliseconds);
     auto client = clients.begin();
@@ -160,7 +189,8 @@ void HttpServer::Serve(const std::stop_token& stop) {
     if (clients.size() == kMaxHttpClients) clients.pop_front();
     const int fd = accept4(routes_->listener(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd >= 0) {
-      clients.emplace_back(fd);
+      const absl::ReaderMutexLock lock(mutex_);
+      clients.emplace_back(fd, tls_);
     } else if (errno != EAGAIN) {
       absl::SleepFor(absl::Milliseconds(kSliceMilliseconds));  // No file is free.
     }

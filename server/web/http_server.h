@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/rpc/credentials.h"
+#include "absl/synchronization/mutex.h"
+#include "common/base/sha256.h"
+#include "server/web/connection.h"
 
 namespace gradwire::server {
 
@@ -16,6 +18,12 @@ struct Page {
   std::string path;
   std::string content_type;
   std::function<std::string()> render;  // Called from the server's thread.
+  bool open = false;                    // Whether it is served without the token.
+};
+
+struct HttpSecurity {
+  KeyPair tls;        // Without certificates, the port speaks plain text.
+  std::string token;  // If set, it must come as a bearer token or as the password of any user.
 };
 
 // Serves until it is destroyed. Its one thread never waits for a client, so a slow one holds up
@@ -23,8 +31,12 @@ struct Page {
 class HttpServer {
  public:
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Address& address,
-                                                           std::vector<Page> pages);
+                                                           std::vector<Page> pages,
+                                                           const HttpSecurity& security);
   ~HttpServer();
+
+  // For later requests. Thread-safe.
+  absl::Status Secure(const HttpSecurity& security);
 
   int port() const { return port_; }
 
@@ -32,9 +44,13 @@ class HttpServer {
   class Routes;
 
   HttpServer();
+  bool Admits(std::string_view authorization) const;
   void Serve(const std::stop_token& stop);
 
   std::unique_ptr<Routes> routes_;
+  mutable absl::Mutex mutex_;
+  TlsContext tls_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Sha256Digest> token_ ABSL_GUARDED_BY(mutex_);
   int port_ = 0;
   std::jthread thread_;
 };

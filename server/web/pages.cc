@@ -14,6 +14,7 @@ std::string RenderMetrics(Runtime& runtime) {
   metrics.reserve(jobs.size());
   for (const auto& job : jobs) {
     job->metrics().SetAwaitedWorkers(AwaitedRanks(job->Describe(SteadyNow())).size());
+    job->metrics().PublishSetAside();
     metrics.push_back(&job->metrics());
   }
   runtime.metrics.SetUsage(jobs.size(), runtime.memory.used_bytes(),
@@ -27,7 +28,7 @@ std::vector<Page> MakePages(Runtime& runtime) {
   return {
       {"/metrics", "text/plain; version=0.0.4; charset=utf-8",
        [&runtime] { return RenderMetrics(runtime); }},
-      {"/healthz", "text/plain", [] { return "ok\n"; }},
+      {"/healthz", "text/plain", [] { return "ok\n"; }, /*open=*/true},
       {"/", "text/html; charset=utf-8",
        [&runtime] { return RenderStatusPage(runtime.jobs.All()); }},
   };

@@ -2,21 +2,23 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "common/base/clock.h"
 #include "common/base/sha256.h"
+#include "server/web/html.h"
 #include "server/web/plot.h"
+#include "server/web/site_rows.h"
 
 namespace gradwire::server {
 namespace {
 
 // These keep the page small on a server with many jobs or ranks.
 constexpr size_t kMostJobsInFull = 20;
-constexpr uint32_t kMostRanksShown = 128;
+constexpr uint32_t kMostRanksShown = 32;
 
 constexpr std::string_view kStyle = R"css(
 :root{color-scheme:light dark;--line:#8884;--wire:#1a7fd4;--dense:#c9761b;--live:#23934d}
@@ -32,6 +34,13 @@ figure{margin:.5rem 0 0;max-width:26rem}figcaption{font-size:.9rem}
 text{font-size:12px;fill:gray}.grid{stroke:var(--line)}
 polyline{fill:none;stroke:currentColor;stroke-width:2;stroke-linejoin:round}
 .wire{color:var(--wire)}.dense{color:var(--dense)}#stale{color:#d33}
+.site{display:grid;grid-template-columns:minmax(0,1fr) minmax(0,1fr);gap:0 .75rem;align-items:center}
+.site{border-top:1px solid var(--line);padding:.3rem 0}.site p{margin:0}.site svg{width:100%;height:.7rem}
+.site small{grid-column:1/-1}.site span{white-space:nowrap;margin-right:.7rem}em{color:#d33}
+.computing{--part:var(--wire)}.coding{--part:var(--live)}.link{--part:var(--dense)}.waiting{--part:#8885}
+rect[class]{fill:var(--part)}.key{font-size:.85rem}.key span{white-space:nowrap;margin-left:.4rem}
+.key span::before{content:"";display:inline-block;width:.7em;height:.7em;margin-right:.3em;background:var(--part)}
+body:has(#all:not(:checked)) .more{display:none}main label{cursor:pointer;text-decoration:underline}
 )css";
 
 constexpr std::string_view kScript = R"js(
@@ -39,7 +48,7 @@ async function refresh() {
   let stale = false;
   try {
     if (!document.hidden && getSelection().isCollapsed) {
-      const response = await fetch(location.href, {signal: AbortSignal.timeout(5000)});
+      const response = await fetch(location.origin + location.pathname, {signal: AbortSignal.timeout(5000)});
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       document.querySelector("main").replaceChildren(...page.querySelector("main").children);
     }
@@ -52,12 +61,6 @@ async function refresh() {
 setTimeout(refresh, 1000);
 )js";
 
-// Names are plain already, but the page does not rely on that.
-std::string Escaped(std::string_view text) {
-  return absl::StrReplaceAll(
-      text, {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}, {"'", "&#39;"}});
-}
-
 std::string PolicyHash(std::string_view source) {
   const Sha256Digest digest = Sha256(std::array{source});
   return absl::StrCat("'sha256-", absl::Base64Escape(std::string(digest.begin(), digest.end())),
@@ -66,9 +69,10 @@ std::string PolicyHash(std::string_view source) {
 
 std::string RankChips(const v1::JobInfo& info) {
   const std::set<uint32_t> awaited = AwaitedRanks(info);
-  const uint32_t ranks = info.policy().world_size();
+  const auto ranks = static_cast<uint32_t>(info.sites_size());
   std::string html = "<ul aria-label='Ranks'>";
-  for (uint32_t rank = 0; rank < std::min(ranks, kMostRanksShown); ++rank) {
+  for (const v1::SiteInfo& site : info.sites() | std::views::take(kMostRanksShown)) {
+    const uint32_t rank = site.rank();
     const char* presence = std::ranges::binary_search(info.live_ranks(), rank) ? "live" : "absent";
     const char* wait = awaited.contains(rank) ? " awaited" : "";
     absl::StrAppend(&html, "<li class='", presence, wait, "' title='", presence, wait, "'>", rank,
@@ -142,12 +146,13 @@ std::string JobSections(std::span<const std::shared_ptr<Job>> jobs) {
   std::ranges::stable_partition(described,
                                 [](const auto& job) { return job.second.live_ranks_size() > 0; });
   std::string html = jobs.empty() ? "<p>No jobs yet. One appears when a worker joins.</p>" : "";
-  for (size_t place = 0; const auto& [job, info] : described) {
+  for (size_t place = 0; auto& [job, info] : described) {
     const bool full = place++ < kMostJobsInFull;
+    if (full) job->DescribeSites(SteadyNow(), info);
     absl::StrAppend(&html, "\n<section><h2>", Escaped(info.name()), "</h2><p>",
                     info.live_ranks_size(), " of ", info.policy().world_size(), " workers live</p>",
-                    full ? RankChips(info) : "", ServiceLines(info), full ? Plots(*job) : "",
-                    "</section>");
+                    full ? RankChips(info) : "", ServiceLines(info),
+                    full ? Plots(*job) + SiteRows(info) : "", "</section>");
   }
   return html;
 }
@@ -163,7 +168,8 @@ std::string RenderStatusPage(std::span<const std::shared_ptr<Job>> jobs) {
       PolicyHash(kStyle), "; script-src ", PolicyHash(kScript),
       "\"><link rel='icon' href='data:,'><style>", kStyle,
       "</style><header><h1>gradwire</h1><span id='stale' hidden>not answering</span>"
-      "<a href='metrics'>metrics</a></header><main>",
+      "<label><input id='all' type='checkbox'> all sites</label><a "
+      "href='metrics'>metrics</a></header><main>",
       JobSections(jobs), "\n</main><script>", kScript, "</script></html>\n");
 }
 

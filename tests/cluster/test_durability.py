@@ -238,7 +238,7 @@ def test_deleting_a_job_removes_its_files(cluster, state):
     cluster.worker(server, rounds=5).succeeds()
     server.jobs("delete", "test").succeeds()
     server.stop()
-    assert [file.name for file in state.iterdir()] == ["state.db"]
+    assert {file.name for file in state.iterdir()} == {"state.db", "audit.log"}
     assert server.start().metric("gradwire_jobs") == 0
 
 

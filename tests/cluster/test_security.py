@@ -1,11 +1,19 @@
 """TLS, client certificates and the token."""
 
+import base64
+import shutil
+import signal
+import socket
+import ssl
 import subprocess
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Server, free_address, wait_until
+from tests.support.cluster import Server, as_flags, free_address, wait_until
+from tests.support.link import Link
 
 PROTO = Path(__file__).parents[2] / "proto"
 TOKEN = "correct-horse-battery-staple"
@@ -15,7 +23,7 @@ ISOLATED = ["unshare", "--map-root-user", "--net"]
 
 @pytest.fixture(scope="module")
 def pki(tmp_path_factory):
-    """The commands of docs/operations.md."""
+    """The commands of docs/security.md."""
     folder = tmp_path_factory.mktemp("pki")
 
     def issue(name, *extra):
@@ -28,6 +36,7 @@ def pki(tmp_path_factory):
     issue("stranger")
     issue("server", *signed, "-addext", "subjectAltName=IP:127.0.0.1")
     issue("worker", *signed)
+    issue("clinic", *signed, "-addext", "subjectAltName=URI:gradwire:clinic-a")
     issue("expired", *signed, "-not_before", "20200101000000Z", "-not_after", "20210101000000Z")
     (folder / "token").write_text(TOKEN + "\n")
     return folder
@@ -70,6 +79,81 @@ def test_client_certificates_are_required_when_asked_for(cluster, pki):
     cluster.worker(server, **trusting, **identity(pki, "worker")).succeeds()
 
 
+def test_a_client_certificate_carries_a_sites_identity(cluster, pki):
+    secrets = {"tls_client_ca": pki / "ca.pem", "token_file": pki / "token"}
+    server = cluster.server(**identity(pki, "server"), **secrets)
+    clinic = {"rounds": 3, "tls_ca": pki / "ca.pem", **identity(pki, "clinic")}
+    admin = as_flags(
+        {"tls_ca": pki / "ca.pem", "token_file": pki / "token", **identity(pki, "worker")}
+    )
+    cluster.worker(server, **clinic).fails_with('names the site "clinic-a"')
+    server.jobs(*admin, "token", "add", "clinic-a", "--job", "test", "--role", "worker").succeeds()
+    cluster.worker(server, **clinic).succeeds()
+    cluster.worker(server, job="other", **clinic).fails_with("lacks the right")
+    server.jobs(*admin, "token", "revoke", "clinic-a").succeeds()
+    cluster.worker(server, **clinic).fails_with("revoked")
+
+
+def test_certificates_change_under_a_running_job(cluster, pki, tmp_path):
+    def install(name, *sources):
+        (tmp_path / "draft").write_bytes(
+            b"".join((pki / source).read_bytes() for source in sources)
+        )
+        (tmp_path / "draft").replace(tmp_path / name)
+
+    for name in ("server.pem", "server.key", "worker.pem", "worker.key", "ca.pem"):
+        shutil.copy(pki / name, tmp_path)
+    server = cluster.server(**identity(tmp_path, "server"), tls_client_ca=tmp_path / "ca.pem")
+    trusting = {"tls_ca": pki / "ca.pem"}
+    with Link(server) as link:
+        worker = cluster.worker(link, rounds=10**6, **trusting, **identity(tmp_path, "worker"))
+        server.await_round(5)
+        for part in ("pem", "key"):
+            install(f"worker.{part}", f"stranger.{part}")
+        install("ca.pem", "stranger.pem")
+        server.process.signal(signal.SIGHUP)
+        wait_until(lambda: "new credentials" in server.process.stderr)
+        server.jobs("list", *as_flags(trusting | identity(pki, "worker"))).fails_with(
+            "client certificate"
+        )
+        link.cut()
+        server.await_round(server.round() + 100)
+        assert worker.running
+
+    for part in ("pem", "key"):
+        install(f"server.{part}", f"worker.{part}")
+    wait_until(lambda: server.process.stderr.count("new credentials") == 2)
+    server.jobs("list", *as_flags(trusting | identity(pki, "stranger"))).fails_with(
+        "not in peer certificate"
+    )
+
+
+def test_the_http_port_has_tls_and_a_token_and_a_silent_client_holds_up_nobody(cluster, pki):
+    server = cluster.server(**identity(pki, "server"), http_tls=True, http_token_file=pki / "token")
+    trusting = ssl.create_default_context(cafile=pki / "ca.pem")
+    trusting.verify_flags = ssl.VERIFY_DEFAULT
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trusting)
+
+    def get(path, authorization=""):
+        request = urllib.request.Request(
+            f"https://{server.http}{path}", headers={"Authorization": authorization}
+        )
+        with urllib.request.build_opener(*handlers).open(request, timeout=20) as response:
+            return response.read().decode()
+
+    with socket.create_connection(server.http.split(":")):
+        assert get("/healthz") == "ok\n"
+        assert "gradwire_jobs" in get("/metrics", f"Bearer {TOKEN}")
+        assert "No jobs" in get("/", "Basic " + base64.b64encode(f"me:{TOKEN}".encode()).decode())
+    for path in ("/", "/metrics"):
+        for wrong in ("", TOKEN, f"Bearer {TOKEN}s", "Basic !"):
+            with pytest.raises(urllib.error.HTTPError, match="401"):
+                get(path, wrong)
+    with pytest.raises(OSError, match=r"reset|closed"):
+        server.page("/healthz")
+    Server(cluster, http_tls=True).launch().fails_with("needs --tls-cert", status=2)
+
+
 def test_both_ends_say_that_a_client_certificate_has_expired(cluster, pki):
     server = cluster.server(**identity(pki, "server"), tls_client_ca=pki / "ca.pem")
     worker = cluster.worker(server, tls_ca=pki / "ca.pem", **identity(pki, "expired"))
@@ -78,7 +162,7 @@ def test_both_ends_say_that_a_client_certificate_has_expired(cluster, pki):
     assert "certificate has expired" in server.process.stderr
 
 
-def test_every_method_of_every_service_needs_the_token(cluster, tmp_path):
+def test_every_method_but_the_probe_of_health_needs_the_token(cluster, tmp_path):
     server = cluster.server(env={"GRADWIRE_TOKEN": TOKEN})
     cluster.worker(server, env={"GRADWIRE_TOKEN": TOKEN}, rounds=2).succeeds()
     schema = tmp_path / "schema"
@@ -92,6 +176,8 @@ def test_every_method_of_every_service_needs_the_token(cluster, tmp_path):
         m for s in services for m in grpcurl(authorised, "list", s).succeeds().stdout.split()
     ]
     assert {"grpc.health.v1.Health.Watch", "gradwire.v1.JobService.DeleteJob"} <= set(methods)
+    methods.remove(probe := "grpc.health.v1.Health.Check")
+    assert "SERVING" in grpcurl(["-protoset", schema], probe).succeeds().stdout
     for method in methods:
         request = '{"job": "test"}' if method.endswith("Job") else "{}"
         call = grpcurl(["-protoset", schema, "-d", request], method)

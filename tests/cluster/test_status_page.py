@@ -1,12 +1,17 @@
 """The page at /, and what workers report to it."""
 
+import json
 import re
 import signal
+import time
 
 import pytest
+import torch
 
 import gradwire
+from tests.python.models import Vector, together
 from tests.support.cluster import wait_until
+from tests.support.link import Link
 
 
 def test_the_page_shows_rounds_who_is_awaited_and_plots(cluster, server, tmp_path):
@@ -66,3 +71,36 @@ def test_a_job_named_as_a_script_is_refused_whatever_the_client(cluster, server)
     assert refused.wait() != 0
     assert "job name" in refused.stderr
     assert "alert" not in server.page("/") + server.page("/metrics")
+
+
+@pytest.mark.parametrize("cause", ["computing", "its link"])
+def test_the_slowest_site_is_named_with_the_cause_and_its_name_stays_text(server, cause):
+    name = "<img src=x onerror=alert(1)> St. Mary's & Söhne"
+
+    def site(rank, address):
+        with gradwire.connect(
+            address, "test", rank, 3, site_name=name if rank == 2 else None
+        ) as group:
+            vector = Vector(group, torch.zeros(20_000))
+            for _ in range(20):
+                time.sleep(0.15 if rank == 2 and cause == "computing" else 0.005)
+                vector.step()
+            shown = json.loads(server.jobs("show", "test").succeeds().stdout), server.page("/")
+            group.all_reduce(torch.ones(1))
+            return shown
+
+    with Link(server, mbit=10, round_trip=0.02) as link:
+        addresses = [server.address] * 2 + [link.address if cause == "its link" else server.address]
+        shown, page = together(*(lambda r=r: site(r, addresses[r]) for r in range(3)))[0]
+    assert re.fullmatch(
+        rf"Rank 2 \({re.escape(name)}\) is the slowest: .* {cause}\.", shown["slowest"]
+    )
+    assert "<img" not in page
+    assert page.count("&lt;img src=x") == 2
+    assert "img" not in server.page("/metrics")
+    assert sum(each["work_share"] for each in shown["sites"]) == pytest.approx(1)
+    slow = shown["sites"][2]
+    assert (slow["staleness_rounds"], slow["missed_pushes"]) == (0, 0)
+    if cause == "its link":
+        assert slow["link_bits_per_second"] < 11e6
+        assert slow["round_trip_seconds"] >= 0.02

@@ -112,7 +112,7 @@ TEST(Payload, GoldenFilesPinEveryForm) {
 TEST(Payload, EachKindOfDamageIsNamed) {
   const std::map<std::string, std::string> cases = {
       {"", "truncated"},
-      {"02", "format 2"},
+      {"03", "format 3"},
       {"01", "truncated"},
       {"01e0", "tag 224 is unknown"},
       {"0182020000003f25", "truncated"},
@@ -212,7 +212,7 @@ TEST(EncodedTensor, AStoredOneOpensWithItsShapeAndType) {
   EXPECT_EQ(decoded.spec.dtype, DType::kFloat16);
   EXPECT_THAT(ValuesOf(decoded.tensor), ElementsAre(0, -4, 0, 0, 0, 4));
   std::string encoded;
-  EncodeTensor(decoded.tensor, decoded.spec.shape, decoded.spec.dtype,
+  EncodeTensor(decoded.tensor, decoded.spec.shape, decoded.spec.dtype, Coding::kGolomb,
                [&](size_t size) { return encoded.append(size, 0).data(); });
   EXPECT_EQ(encoded, stored);
 }

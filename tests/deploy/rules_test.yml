@@ -126,3 +126,23 @@ tests:
             exp_annotations: { summary: Table items of job a is over 90% full. }
           - exp_labels: { severity: info, training_job: a, table: bytes }
             exp_annotations: { summary: Table bytes of job a is over 90% full. }
+
+  - name: the guard, also for a rank whose first push is clipped
+    interval: 1m
+    input_series:
+      - { series: 'gradwire_clipped_pushes_total{training_job="a",rank="0"}', values: 0x20 }
+      - { series: 'gradwire_clipped_pushes_total{training_job="a",rank="1"}', values: 1x20 }
+      - { series: 'gradwire_set_aside_workers{training_job="a"}', values: 0 0 1 1 0x16 }
+    alert_rule_test:
+      - alertname: GradwirePushesClipped
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: warning, training_job: a, rank: "1" }
+            exp_annotations: { summary: The guard clips pushes of rank 1 of job a. }
+      - { alertname: GradwirePushesClipped, eval_time: 15m }
+      - alertname: GradwireWorkerSetAside
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: critical, training_job: a }
+            exp_annotations: { summary: The guard leaves out 1 of the workers of job a. }
+      - { alertname: GradwireWorkerSetAside, eval_time: 6m }

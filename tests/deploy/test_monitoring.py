@@ -91,7 +91,8 @@ def test_every_panel_and_rule_has_data_from_a_real_run(cluster, server):
     prometheus = start_prometheus(cluster, server)
     wait_until(prometheus.is_scraping)
     for task in ("train", "rlhf", "experts", "gossip"):
-        cluster.workers(server, 2, task=task, job=task, rounds=10**6)
+        guard = 3 if task == "train" else None
+        cluster.workers(server, 2, task=task, job=task, rounds=10**6, guard=guard)
     cluster.spawn([sys.executable, "-c", ACTOR_AND_LEARNER, server.address])
     empty = [target for panel in GRAPHS for target in panel["targets"]]
     deadline = time.monotonic() + 120
@@ -104,7 +105,7 @@ def test_every_panel_and_rule_has_data_from_a_real_run(cluster, server):
     jobs = {labels[label] for labels, _ in prometheus.query(metric)}
     assert jobs == {"train", "rlhf", "experts", "gossip", "grpo"}
     rules = [rule for group in prometheus.get("rules")["groups"] for rule in group["rules"]]
-    assert len(rules) == 12
+    assert len(rules) == 14
     for rule in rules:
         assert rule["health"] == "ok", rule
         assert bool(prometheus.query(rule["query"])) or rule["type"] == "alerting", rule

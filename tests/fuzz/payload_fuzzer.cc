@@ -9,17 +9,22 @@ namespace gradwire {
 namespace {
 
 void FuzzPayload(std::string_view bytes) {
-  // The first size is that of the golden files, which are the seeds.
-  for (const Layout& layout :
-       {LayoutOf({300}), LayoutOf({0, 1, 70}), Layout{{"t", {3}, DType::kFloat64}}}) {
+  // The first two shapes are those of the golden files, which are the seeds.
+  for (const Layout& layout : {LayoutOf({300}), Layout{{"m", {48, 80}, DType::kFloat32}},
+                               Layout{{"wide", {2, 1 << 29}, DType::kFloat32}},
+                               LayoutOf({0, 1, 70}), Layout{{"t", {3}, DType::kFloat64}}}) {
     const auto tensors = DecodePayload(bytes, layout);
     if (!tensors.ok()) continue;
     CountBits(*tensors, layout, Method::kStc, bytes.size());
-    const std::string again = EncodePayload(*tensors);
-    const auto twice = DecodePayload(again, layout);
+    const std::string golomb = EncodePayload(*tensors);
+    const auto twice = DecodePayload(golomb, layout);
     CHECK_OK(twice);
+    const std::string coded = EncodeWithContexts(*twice, layout);
+    const auto thrice = DecodePayload(coded, layout);
+    CHECK_OK(thrice);
+    CHECK(coded.size() <= golomb.size() && EncodePayload(*thrice) == EncodePayload(*twice));
     for (size_t i = 0; i < layout.size(); ++i)
-      CHECK(ValuesOf((*twice)[i]) == ValuesOf((*tensors)[i]));
+      CHECK(layout[i].size() > 10000 || ValuesOf((*twice)[i]) == ValuesOf((*tensors)[i]));
   }
 }
 

@@ -39,6 +39,15 @@ def test_old_new_and_mixed_workers_reach_the_old_weights_on_the_new_server(
             assert agreed_hash(workers) == expected, job
 
 
+def test_an_old_worker_gets_golomb_results_beside_one_that_asks_for_contexts(cluster, server):
+    options = {"rounds": 100, "density": 0.01}
+    expected = agreed_hash(cluster.workers(server, 2, job="golomb", **options))
+    old = cluster.worker(server, 0, 2, RELEASED, **options)
+    new = cluster.worker(server, 1, 2, coding="context", **options)
+    assert agreed_hash([old, new]) == expected
+    assert new.summary()["bytes_down"] < 0.95 * old.summary()["bytes_down"]
+
+
 @pytest.mark.parametrize("overlap", [None, True])
 def test_a_run_that_the_release_stored_in_a_crash_goes_on(cluster, tmp_path, overlap):
     options = {"rounds": 400, "compressor": "dgc", "warmup_rounds": 20, "overlap": overlap}

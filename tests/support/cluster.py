@@ -111,7 +111,7 @@ class Server:
     def start(self):
         process = self.launch()
         wait_until(lambda: "\n" in process.stdout or not process.running)
-        started = re.match(r"listening on (\S+), status at http://(\S+)/", process.stdout)
+        started = re.match(r"listening on (\S+), status at https?://(\S+)/", process.stdout)
         assert started, process.stderr
         self.address, self.http = started.groups()
         self.options |= {"listen": self.address, "http": self.http}

@@ -76,6 +76,8 @@ py::dict StatsDict(const Stats& stats) {
   out["rounds"] = stats.rounds;
   out["missed_rounds"] = stats.missed_rounds;
   out["skipped_rounds"] = stats.skipped_rounds;
+  out["clipped_pushes"] = stats.clipped_pushes;
+  out["rollbacks"] = stats.rollbacks;
   out["reconnects"] = stats.reconnects;
   out["neighbor_averages"] = stats.neighbor_averages;
   out["compute_seconds"] = stats.compute_seconds;
@@ -120,7 +122,8 @@ void BindOptions(py::module_& module) {
       .def_readwrite("timeout_seconds", &GroupOptions::timeout_seconds)
       .def_readwrite("security", &GroupOptions::security)
       .def_readwrite("peer_address", &GroupOptions::peer_address)
-      .def_readwrite("peer_listen", &GroupOptions::peer_listen);
+      .def_readwrite("peer_listen", &GroupOptions::peer_listen)
+      .def_readwrite("site_name", &GroupOptions::site_name);
   py::class_<Auto>(module, "Auto").def(py::init([](std::optional<double> ratio, int max_lag_steps) {
     const Auto recipe = {ratio, max_lag_steps};
     Check(Validate(recipe));
@@ -140,7 +143,9 @@ void BindOptions(py::module_& module) {
       .def_readwrite("name", &TrainingOptions::name)
       .def_readwrite("overlap", &TrainingOptions::overlap)
       .def_readwrite("fused", &TrainingOptions::fused)
-      .def_readwrite("recipe", &TrainingOptions::recipe);
+      .def_readwrite("recipe", &TrainingOptions::recipe)
+      .def_readwrite("guard", &TrainingOptions::guard)
+      .def_readwrite("coding", &TrainingOptions::coding);
 }
 
 void BindFacts(py::module_& module) {
@@ -251,10 +256,10 @@ void BindExchange(py::module_& module) {
       // These three say whether the round went ahead. The first asks to skip it for a bad update.
       .def("step",
            [](Exchange& exchange, const SlotTuples& tuples, uint64_t examples, int threads,
-              std::optional<uint32_t> model_checksum) {
+              std::optional<uint32_t> model_checksum, std::optional<Coding> coding) {
              std::vector<Slot> slots = ToSlots(tuples);
              const StepOptions options = {examples, !exchange.spec().stateless(), threads,
-                                          model_checksum};
+                                          model_checksum, coding.value_or(Coding::kGolomb)};
              return !Check(Unlocked([&] {
                        auto outcome = exchange.Step(slots, options);
                        return IsBadUpdate(outcome.status())
@@ -354,7 +359,8 @@ void BindReplica(py::module_& module) {
              const std::optional<RoundPlan> plan = replica.plan();
              if (!plan) return std::nullopt;
              return py::make_tuple(plan->steps, plan->density, plan->value_bits,
-                                   plan->residual_share, plan->residual_decay);
+                                   plan->residual_share, plan->residual_decay,
+                                   py::cast(plan->coding).attr("name"));
            })
       .def("finish",
            [](Replica& replica, const SlotTuples& tuples, int threads) {

@@ -19,13 +19,13 @@ using Shape = std::vector<int64_t>;
 
 // Encodes what `compress` gives straight into a Python object.
 template <typename Compress>
-py::bytes EncodeAsBytes(const Shape& shape, DType dtype, Compress compress) {
+py::bytes EncodeAsBytes(const Shape& shape, DType dtype, Coding coding, Compress compress) {
   Check(ValidateShape(shape));
   py::bytes bytes;
   Check(Unlocked([&] {
     const absl::StatusOr<CompressedTensor> tensor = compress();
     if (!tensor.ok()) return tensor.status();
-    EncodeTensor(*tensor, shape, dtype, [&](size_t size) {
+    EncodeTensor(*tensor, shape, dtype, coding, [&](size_t size) {
       const py::gil_scoped_acquire acquire;
       bytes = py::bytes(nullptr, size);
       return PyBytes_AsString(bytes.ptr());
@@ -35,8 +35,9 @@ py::bytes EncodeAsBytes(const Shape& shape, DType dtype, Compress compress) {
   return bytes;
 }
 
-py::bytes Encode(MutableTensorView values, const Shape& shape, const Compressor& compressor) {
-  return EncodeAsBytes(shape, values.dtype,
+py::bytes Encode(MutableTensorView values, const Shape& shape, const Compressor& compressor,
+                 Coding coding) {
+  return EncodeAsBytes(shape, values.dtype, coding,
                        [&] { return InContext("tensor", CompressOnce(values, compressor)); });
 }
 
@@ -61,9 +62,9 @@ py::object CountNominalBits(MutableTensorView values, const Compressor& compress
 }
 
 py::bytes EncodeWithFeedback(ErrorFeedback& feedback, MutableTensorView values, const Shape& shape,
-                             double density, uint64_t seed, int threads) {
+                             double density, uint64_t seed, int threads, Coding coding) {
   const RoundSettings round = {density, seed, LargestFinite(values.dtype), 1, threads};
-  return EncodeAsBytes(shape, values.dtype,
+  return EncodeAsBytes(shape, values.dtype, coding,
                        [&] { return InContext("update", feedback.Compress({values}, round)); });
 }
 
@@ -97,6 +98,10 @@ void BindCodec(py::module_& module) {
       .value("float16", DType::kFloat16)
       .value("bfloat16", DType::kBFloat16)
       .value("int64", DType::kInt64)
+      .finalize();
+  py::native_enum<Coding>(module, "Coding", "enum.Enum")
+      .value("golomb", Coding::kGolomb)
+      .value("context", Coding::kContext)
       .finalize();
   py::class_<MutableTensorView>(module, "View")
       .def(py::init([](uintptr_t address, size_t size, DType dtype) {

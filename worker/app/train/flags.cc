@@ -67,6 +67,8 @@ void TrainFlags::AddJobFlags(CLI::App& command) {
                      "The pushes that a round needs; 0 for all");
   command.add_option("--straggler-seconds", group.straggler_seconds,
                      "How long a round that has them waits for other live workers");
+  command.add_option("--guard", settings_.training.guard,
+                     "No push counts for more than this many times the usual norm; 0 is off");
   command.add_option("--participation", group.participation,
                      "The share of the workers that each round samples");
 }
@@ -123,6 +125,13 @@ void TrainFlags::AddRecipeFlags(CLI::App& command) {
       ->check(CLI::IsMember({"auto"}));
   command.add_option("--ratio", auto_.ratio,
                      "auto with at least this many times fewer bytes than float32 a step");
+  command
+      .add_option("--coding", settings_.training.coding,
+                  "context takes fewer bytes and more time; by default golomb, or as auto chooses")
+      ->transform(
+          CLI::CheckedTransformer(std::map<std::string, Coding>{{"golomb", Coding::kGolomb},
+                                                                {"context", Coding::kContext}})
+              .description("golomb|context"));
   command.add_option("--max-lag-steps", auto_.max_lag_steps,
                      "auto without a ratio: wait when a result is this many steps late");
 }
@@ -192,7 +201,10 @@ absl::StatusOr<TrainingOptions> TrainFlags::ResolveRecipe() const {
     return Invalid(given[0]->get_name(),
                    " cannot be given with the recipe auto, which chooses for itself");
   }
-  TrainingOptions training = {.local_steps = settings_.training.local_steps, .recipe = auto_};
+  TrainingOptions training = {.local_steps = settings_.training.local_steps,
+                              .recipe = auto_,
+                              .guard = settings_.training.guard,
+                              .coding = settings_.training.coding};
   ABSL_RETURN_IF_ERROR(ChooseRecipe(training, {}).status());
   return training;
 }

@@ -38,6 +38,8 @@ std::string ToJson(const Summary& summary) {
                                        {"pushed_rounds", stats.rounds},
                                        {"missed_rounds", stats.missed_rounds},
                                        {"skipped_rounds", stats.skipped_rounds},
+                                       {"clipped_pushes", stats.clipped_pushes},
+                                       {"rollbacks", stats.rollbacks},
                                        {"reconnects", stats.reconnects},
                                        {"train_seconds", summary.train_seconds},
                                        {"compute_seconds", stats.compute_seconds},

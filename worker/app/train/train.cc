@@ -129,7 +129,8 @@ class TrainingRun {
   }
 
   absl::Status SaveCheckpointIfDue() {
-    if (round() - saved_round_ < settings_.checkpoint_rounds) return absl::OkStatus();
+    if (round() >= saved_round_ && round() - saved_round_ < settings_.checkpoint_rounds)
+      return absl::OkStatus();
     saved_round_ = round();
     return SaveCheckpoint();
   }

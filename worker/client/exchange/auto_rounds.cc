@@ -33,6 +33,7 @@ AutoRounds::AutoRounds(Participant& participant, const TrainingOptions& options,
     : participant_(participant),
       rule_(participant.spec().recipe.rule),
       repeatable_(options.recipe.value().ratio.has_value()),
+      coding_(options.coding),
       pacer_(PacerFor(rule_, options)),
       on_choice_(std::move(on_choice)) {}
 
@@ -94,7 +95,9 @@ TurnPlan AutoRounds::Plan(std::span<const Slot> model, Steps steps, bool last) {
   demand.idle = last && steps.count == 0 && participant_.finishing() == Finishing::kShared;
   const auto buffer_bytes = static_cast<double>(participant_.store().BufferBytes(model));
   demand.buffer_bytes = last ? buffer_bytes : state_.buffer_savings();
-  Allowance allowance = pacer_->Allow(demand);
+  const Coding coding = coding_.value_or(
+      pacer_->ContextCodingPays(participant_.world_size()) ? Coding::kContext : Coding::kGolomb);
+  Allowance allowance = pacer_->Allow(demand, coding);
 
   // An eighth of the bytes is put by for buffers. They go when enough would remain for finishing.
   const bool with_buffers = last || state_.buffer_savings() >= 2 * buffer_bytes;
@@ -118,25 +121,28 @@ TurnPlan AutoRounds::Plan(std::span<const Slot> model, Steps steps, bool last) {
   if (steps.count > 0) state_.set_examples((steps.examples + steps.count - 1) / steps.count);
   // A last round that carries every entry shares the model as it is. The rest of the residual, and
   // the server's larger step, make up for what sparse rounds leave out, and would overshoot here.
-  const bool whole = last && sparsity.density == 1 && rule_ == Rule::kAutoAdaptive && plan_;
+  const bool whole =
+      last && sparsity.density == 1 && rule_ == Rule::kAutoAdaptive && state_.cycle_steps() > 0;
   const Tempo tempo = {steps.count, whole ? 1 : state_.cycle_steps()};
   TurnPlan plan = {.head = {},
                    .sparsity = sparsity,
                    .with_buffers = with_buffers,
-                   .residual_decay = whole ? participant_.store().shares().residual
-                                           : ResidualDecay(rule_, tempo),
+                   .residual_decay =
+                       whole ? participant_.store().shares().residual : ResidualDecay(rule_, tempo),
                    .shares = AnchorSharesFor(rule_, tempo)};
   plan.head.set_examples(state_.examples());
+  plan.head.set_context_coding(coding == Coding::kContext);
   plan.head.set_last(last);
   plan.head.set_idle(demand.idle);
   v1::Pace& pace = *plan.head.mutable_pace();
   pace.set_result_bytes(Saturated<uint64_t>(allowance.down));
   pace.set_steps(Saturated<uint32_t>(static_cast<double>(steps.count)));
   pace.set_cycle_steps(static_cast<uint32_t>(tempo.cycle_steps));
-  pace.set_timed(!repeatable_);
+  pace.set_whole(whole && !demand.idle);
+  plan.head.set_timed(!repeatable_);
   if (allowance.usual || (last && !plan_)) {
     Announce({steps.count, sparsity.density, static_cast<int>(BitsPerValue(sparsity.coding)),
-              plan.shares.residual, plan.residual_decay});
+              plan.shares.residual, plan.residual_decay, coding});
   }
   return plan;
 }
@@ -147,16 +153,17 @@ void AutoRounds::Announce(const RoundPlan& plan) {
   const bool news =
       !announced_ || DiffersMarkedly(plan.density, announced_->density) ||
       DiffersMarkedly(static_cast<double>(plan.steps), static_cast<double>(announced_->steps)) ||
-      DiffersMarkedly(plan.value_bits, announced_->value_bits);
+      DiffersMarkedly(plan.value_bits, announced_->value_bits) || plan.coding != announced_->coding;
   if (!on_choice_ || !news || SteadyNow() - announced_at_ < kLeastInterval) return;
   announced_ = plan;
   announced_at_ = SteadyNow();
-  on_choice_(
-      absl::StrFormat("Auto chose %d step%s a round, a density of %.3g, %d-bit values, a residual "
-                      "share of %.2f and "
-                      "a residual decay of %.3f, %s",
-                      plan.steps, plan.steps == 1 ? "" : "s", plan.density, plan.value_bits,
-                      plan.residual_share, plan.residual_decay, pacer_->Describe()));
+  on_choice_(absl::StrFormat(
+      "Auto chose %d step%s a round, a density of %.3g, %d-bit values%s, a residual "
+      "share of %.2f and "
+      "a residual decay of %.3f, %s",
+      plan.steps, plan.steps == 1 ? "" : "s", plan.density, plan.value_bits,
+      plan.coding == Coding::kContext ? " in context coding" : "", plan.residual_share,
+      plan.residual_decay, pacer_->Describe()));
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> AutoRounds::Turn(std::span<Slot> model, Steps steps,

@@ -57,6 +57,7 @@ class AutoRounds {
   Participant& participant_;
   const Rule rule_;
   const bool repeatable_;
+  const std::optional<Coding> coding_;  // If the user has chosen one.
   const std::unique_ptr<Pacer> pacer_;
   const std::function<void(std::string_view)> on_choice_;
 

@@ -50,7 +50,18 @@ double LinkPacer::TransferSeconds(const Demand& demand, double seconds_per_byte)
   return std::max(free, std::min(worthwhile, longest));
 }
 
-Allowance LinkPacer::Allow(const Demand& demand) {
+// The server decodes every push, so an entry's share of the time grows with the job.
+bool LinkPacer::ContextCodingPays(int world_size) const {
+  constexpr double kEncodeSeconds = 50e-9;
+  constexpr double kDecodeSeconds = 90e-9;
+  constexpr double kEntryBytes = 1.1;
+  // It is tried on a slow link even if it has saved little so far, as updates change.
+  const double saved_bytes = 2 * kEntryBytes * std::max(saving_.value_or(0.2), 0.05);
+  return saved_bytes * seconds_per_byte_.value_or(0) >
+         2 * kEncodeSeconds + (world_size + 1) * kDecodeSeconds;
+}
+
+Allowance LinkPacer::Allow(const Demand& demand, Coding coding) {
   probing_ = !demand.last && (!round_trip_seconds_ || demand.round % kRoundsBetweenProbes == 0);
   if (probing_) return {0, 0, false};
   double bytes = kFirstBytes;
@@ -58,10 +69,16 @@ Allowance LinkPacer::Allow(const Demand& demand) {
     bytes = std::min(TransferSeconds(demand, *seconds_per_byte_) / *seconds_per_byte_ / 2,
                      kMostGrowth * std::max(measured_bytes_, kFirstBytes));
   }
+  if (coding == Coding::kContext) bytes /= 1 - std::min(saving_.value_or(0), 0.75);
   return {bytes, bytes, !demand.last};
 }
 
 void LinkPacer::NoteRound(const RoundCost& cost) {
+  if (cost.golomb_bytes_up > 0 && !probing_) {
+    const double saving =
+        1 - static_cast<double>(cost.bytes_up) / static_cast<double>(cost.golomb_bytes_up);
+    saving_ = (saving + saving_.value_or(saving)) / 2;
+  }
   if (!cost.on_link) return;
   const double seconds = std::max(0.0, absl::ToDoubleSeconds(*cost.on_link));
   round_trip_seconds_ =

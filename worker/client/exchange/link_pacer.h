@@ -16,7 +16,8 @@ class LinkPacer : public Pacer {
       : rule_(rule), local_steps_(local_steps), max_lag_steps_(max_lag_steps) {}
 
   bool Due(const Demand& demand, bool landed) const override;
-  Allowance Allow(const Demand& demand) override;
+  bool ContextCodingPays(int world_size) const override;
+  Allowance Allow(const Demand& demand, Coding coding) override;
   void NoteRound(const RoundCost& cost) override;
   void NoteStepTime(absl::Duration time) override;
   void NoteCodecTime(absl::Duration time) override;
@@ -36,8 +37,9 @@ class LinkPacer : public Pacer {
   double trained_seconds_ = 0;
   std::optional<double> round_trip_seconds_;
   std::optional<double> seconds_per_byte_;
-  double measured_bytes_ = 0;  // Of the last round that was timed, each way.
-  bool probing_ = false;       // Whether the round in flight is as small as one can be.
+  double measured_bytes_ = 0;     // Of the last round that was timed, each way.
+  std::optional<double> saving_;  // The share of the bytes that context coding has saved of late.
+  bool probing_ = false;          // Whether the round in flight is as small as one can be.
 };
 
 }  // namespace gradwire::client

@@ -21,6 +21,8 @@ class MissedRounds {
 
   int in_a_row() const { return in_a_row_; }
 
+  void Forget() { *this = MissedRounds(timeout_); }
+
   // Call when a push has been answered and the worker has caught up with `version`, after it
   // `waited`.
   Verdict Note(bool missed, uint64_t version, absl::Duration waited, absl::Time now) {

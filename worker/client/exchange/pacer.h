@@ -39,8 +39,10 @@ class Pacer {
   virtual bool Due(const Demand& demand, bool landed) const = 0;
   // Refuses a round that is due and cannot be what the user has asked for.
   virtual absl::Status Check(const Demand& /*demand*/) const { return absl::OkStatus(); }
-  // Once for each push.
-  virtual Allowance Allow(const Demand& demand) = 0;
+  // Whether the bytes that context coding saves are worth its time, in a job of that size.
+  virtual bool ContextCodingPays(int world_size) const = 0;
+  // Once for each push. The bytes are those of Golomb coding, and `coding` is the push's.
+  virtual Allowance Allow(const Demand& demand, Coding coding) = 0;
   virtual void NoteRound(const RoundCost& cost) = 0;
 
   // The time of the caller's step, and that which a round took of the caller's thread.

@@ -82,6 +82,7 @@ absl::StatusOr<OutgoingPush> Participant::Compress(std::span<const Slot> slots,
   v1::Push head;
   if (spec_.recipe.aggregation == Aggregation::kWeightedMean) head.set_examples(options.examples);
   if (options.model_checksum && !holds_weights()) head.set_model_checksum(*options.model_checksum);
+  head.set_context_coding(options.coding == Coding::kContext);
   NameBase(head);
   return client_.MakePush(std::move(head), std::move(payload), spec_.layout);
 }
@@ -210,7 +211,9 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Finish(Call& call, std:
   const absl::Time start = SteadyNow();
   ABSL_RETURN_IF_ERROR(Wait(call));
   const absl::Duration waited = SteadyNow() - start;
-  if (client_.rebased()) state = ModelState::kUnknown;
+  const bool rolled_back = client_.TakeRollback();
+  if (client_.rebased() || rolled_back) state = ModelState::kUnknown;
+  if (rolled_back) last_round_.reset();
   // What the client has handed over cannot be had again, so a failure here is for good.
   std::vector<Whole<v1::RunResponse>> arrivals = client_.TakeArrivals();
   if (supplier_ && supplier_->done()) StopSupplier();
@@ -222,20 +225,23 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Finish(Call& call, std:
     ABSL_RETURN_IF_ERROR(diverged_);
   }
   if (holds_weights()) state = writer->Finish();
+  if (rolled_back) LeaveAbandonedRounds();
   const std::optional<AnsweredPush> answer = client_.TakeAnswer();
   if (!answer) return std::nullopt;
   if (!answer->result) {
-    // Another rank has replaced the first weights with its checkpoint's. What was learnt from the
-    // old ones is of no use, but the round still needs this rank.
+    // Another rank has replaced the first weights with its checkpoint's, or an admin has rolled
+    // back. What was learnt from the old ones is of no use, but the round still needs this rank.
     const v1::Push& lost = answer->push.head;
     store().ForgetUnsent();
     if (queued_) queued_ = EmptyPush();
     finishing_ = Finishing::kTraining;
-    if (version_ >= lost.round()) return RoundOutcome{lost.round()};
+    if ((rolled_back ? client_.opened().abandoned_version() : version_) >= lost.round())
+      return RoundOutcome{lost.round()};
     Submit(lost.has_skip_reason() ? EmptyPush(lost.skip_reason()) : EmptyPush());
     return Finish(call, slots, state);
   }
   ABSL_RETURN_IF_ERROR(Settle(*answer));
+  HeedGuard(*answer->result);
   MeasureResidual();
   RoundOutcome outcome = OutcomeOf(*answer->result);
   ABSL_RETURN_IF_ERROR(WatchForMisses(outcome, waited));
@@ -249,9 +255,16 @@ absl::Status Participant::MeetServer(Call& call, bool repeatable) {
   ABSL_RETURN_IF_ERROR(Wait(call));
   const v1::Opened& opened = client_.opened();
   restored_.checked = true;
+  if (client_.rolled_back()) {
+    restored_ = {.checked = true, .foreign = true};
+    queued_.reset();
+  } else {
+    rollbacks_ = opened.rollbacks();
+  }
   if (opened.finished()) last_round_ = opened.version();
   if (provenance_ == Provenance::kCheckpoint) {
-    restored_.overtaken = opened.counted_round() > std::max(version_, pushed_round_);
+    restored_.overtaken =
+        !client_.rolled_back() && opened.counted_round() > std::max(version_, pushed_round_);
     // Also if it is not overtaken: its push may be a repeat, which has a new sequence number.
     if (repeatable && awaits_all_ && !restored_.foreign) {
       if (!restored_.overtaken || opened.oldest_result() <= version_ + 1) {
@@ -425,7 +438,7 @@ absl::StatusOr<bool> Participant::OthersSkip() {
   Call call(*this);
   // The result of a round that is running ahead stays with the client until the step applies it.
   absl::Status status = Wait(call);
-  if (status.ok() && client_.rebased()) return false;
+  if (status.ok() && (client_.rebased() || client_.rolled_back())) return false;
   if (status.ok()) {
     client_.Ready();
     status = Wait(call);

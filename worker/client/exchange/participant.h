@@ -89,6 +89,8 @@ class Participant {
   bool ahead() const { return ahead_; }
   bool unfinished() const;
   bool job_finished() const { return !ahead_ && last_round_ == version_; }
+  void CountOptimizerStep() { meter_.CountOptimizerStep(); }
+  int world_size() const { return world_size_; }
   bool samples_ranks() const { return samples_ranks_; }
   Finishing finishing() const { return finishing_; }
   void ResumeTraining() { finishing_ = Finishing::kTraining; }
@@ -180,6 +182,8 @@ class Participant {
   absl::Status AbsorbAggregate(const Whole<v1::RunResponse>& arrival, std::span<Slot> slots);
   absl::Status Settle(const AnsweredPush& answer);
   absl::Status WatchForMisses(const RoundOutcome& outcome, absl::Duration waited);
+  void HeedGuard(const v1::Result& result);
+  void LeaveAbandonedRounds();
   void MeasureResidual();
 
   // In participant_auto.cc.
@@ -209,6 +213,7 @@ class Participant {
   Restored restored_;
   uint64_t version_ = 0;
   std::optional<uint32_t> chain_checksum_;  // In a reduce exchange, if it is known.
+  uint64_t rollbacks_ = 0;                  // As of version_.
   uint64_t sequence_ = 0;
   uint64_t pushed_round_ = 0;
   uint64_t earlier_rounds_ = 0;  // Under other jobs, which count towards warm-up.
@@ -222,6 +227,8 @@ class Participant {
   Finishing finishing_ = Finishing::kTraining;
 
   MissedRounds missed_rounds_;
+  uint64_t clipped_pushes_ = 0;
+  bool set_aside_ = false;
   absl::Time next_measure_ = absl::InfinitePast();
 
   // The supplier's thread reads the published weights and version_, which change under this lock.

@@ -36,6 +36,7 @@ std::string Participant::SaveState() {
   worker.set_earlier_rounds(earlier_rounds_);
   worker.set_pushed_round(pushed_round_);
   worker.set_sequence(sequence_);
+  worker.set_rollbacks(rollbacks_);
   if (chain_checksum_) worker.set_base_checksum(*chain_checksum_);
   worker.set_ahead(ahead_ || restored_.ahead || queued_);
   if (pending) *worker.mutable_pending() = pending->head;
@@ -128,7 +129,8 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   repeats_until_ = 0;
   ahead_ = false;
   diverged_ = absl::OkStatus();
-  client_.Reset(version_);
+  rollbacks_ = worker.rollbacks();
+  client_.Reset(version_, same_job ? std::optional(rollbacks_) : std::nullopt);
   restored_ = {};
   queued_.reset();
   finishing_ =

@@ -41,7 +41,11 @@ absl::Status RatioPacer::Check(const Demand& demand) const {
                  SmallestRoundBytes(demand), "; raise local_steps, or leave it to Auto");
 }
 
-Allowance RatioPacer::Allow(const Demand& demand) {
+// The choice must be the same in every run, so the ratio stands for the link.
+bool RatioPacer::ContextCodingPays(int /*world_size*/) const { return ratio_ >= 500; }
+
+// What context coding saves stays in the credit, and goes to the next rounds.
+Allowance RatioPacer::Allow(const Demand& demand, Coding /*coding*/) {
   // A rank that has finished takes the results that the others can afford.
   if (demand.idle) return {0, INFINITY, false};
   const double earned = Earned(demand);

@@ -13,7 +13,8 @@ class RatioPacer : public Pacer {
       : rule_(rule), ratio_(ratio), local_steps_(local_steps) {}
 
   bool Due(const Demand& demand, bool landed) const override;
-  Allowance Allow(const Demand& demand) override;
+  bool ContextCodingPays(int world_size) const override;
+  Allowance Allow(const Demand& demand, Coding coding) override;
   void NoteRound(const RoundCost& cost) override;
   std::string Describe() const override;
   void Save(stored::v1::Pacing& state) const override;

@@ -39,7 +39,10 @@ absl::StatusOr<Recipe> RecipeForAuto(const TrainingOptions& options, OptimizerMo
   for (const auto& [name, set] : settings) {
     if (set) return Invalid(name, " cannot be set together with Auto, which chooses for itself");
   }
-  return AutoRecipe(momentum.of_sgd ? Rule::kAutoSgd : Rule::kAutoAdaptive);
+  Recipe recipe = AutoRecipe(momentum.of_sgd ? Rule::kAutoSgd : Rule::kAutoAdaptive);
+  recipe.guard = options.guard;
+  ABSL_RETURN_IF_ERROR(Validate(recipe));
+  return recipe;
 }
 
 }  // namespace
@@ -70,6 +73,7 @@ absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMom
   }
   Recipe recipe = RecipeFor(uplink);
   recipe.aggregation = options.aggregation.value_or(recipe.aggregation);
+  recipe.guard = options.guard;
   recipe.outer_rate = options.outer_rate;
   recipe.outer_momentum = options.outer_momentum;
   // Only a plain vote can be sent back as signs.
@@ -108,6 +112,7 @@ Replica::Replica(std::unique_ptr<Exchange> exchange, const TrainingOptions& opti
       local_steps_(static_cast<uint64_t>(options.local_steps)),
       overlap_(options.overlap),
       fused_(options.fused && options.local_steps == 1),
+      coding_(options.coding.value_or(Coding::kGolomb)),
       replaces_momentum_(replaces_momentum) {
   ForgetSteps();
 }
@@ -123,6 +128,7 @@ absl::Status Replica::CountStep(std::span<const Slot> model, uint64_t examples) 
   }
   examples_ += examples;
   ++steps_;
+  ParticipantOf(*exchange_).CountOptimizerStep();
   if (auto_rounds_) auto_rounds_->NoteStep(model);
   return absl::OkStatus();
 }
@@ -220,7 +226,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Replica::RunRound(std::span<Slot> mo
     return auto_rounds_->Turn(model, steps, threads, last);
   }
   if (steps_ > 0) DescribeSteps(model);
-  const StepOptions options = {.examples = examples_, .threads = threads};
+  const StepOptions options = {.examples = examples_, .threads = threads, .coding = coding_};
   ForgetSteps();
   client::Participant& participant = ParticipantOf(*exchange_);
   using Outcome = absl::StatusOr<std::optional<RoundOutcome>>;

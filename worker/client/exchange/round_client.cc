@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/compression/bit_counts.h"
+#include "common/compression/method.h"
 #include "proto/convert.h"
 
 namespace gradwire::client {
@@ -11,14 +12,20 @@ namespace {
 
 // Rounds may well have finished during an answer that took this long to arrive.
 constexpr absl::Duration kSlowAnswer = absl::Seconds(1);
+// For the status page. Timing a round adds 7 bytes to it.
+constexpr uint64_t kRoundsBetweenTimings = 16;
 
 absl::Status OutOfTurn() { return Damaged("the server sent a message out of turn"); }
 
 }  // namespace
 
 RoundOutcome OutcomeOf(const v1::Result& result) {
-  return {result.round(), result.counted(), static_cast<int>(result.contributors()),
-          result.has_skip_reason() ? std::optional(result.skip_reason()) : std::nullopt};
+  return {result.round(),
+          result.counted(),
+          static_cast<int>(result.contributors()),
+          result.has_skip_reason() ? std::optional(result.skip_reason()) : std::nullopt,
+          result.clipped(),
+          result.set_aside()};
 }
 
 RoundClient::RoundClient(const v1::Join& join, const std::string& exchange,
@@ -37,11 +44,17 @@ RoundClient::RoundClient(const v1::Join& join, const std::string& exchange,
 
 absl::StatusOr<OutgoingPush> RoundClient::MakePush(v1::Push head, SharedBytes payload,
                                                    const Layout& layout) const {
-  head.set_digest(Crc32c(*payload));
   OutgoingPush push = {std::move(head), std::move(payload)};
-  if (push.head.has_skip_reason()) return push;
-  ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout));
-  push.counts = CountBits(sent, layout, recipe_.uplink.method, push.payload->size());
+  if (!push.head.has_skip_reason()) {
+    ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout));
+    if (push.head.context_coding() && !HasContextCoding(*push.payload) &&
+        !MethodOf(recipe_.uplink).lossless()) {
+      push.golomb_bytes = push.payload->size();
+      push.payload = Share(EncodeWithContexts(sent, layout));
+    }
+    push.counts = CountBits(sent, layout, recipe_.uplink.method, push.payload->size());
+  }
+  push.head.set_digest(Crc32c(*push.payload));
   return push;
 }
 
@@ -54,7 +67,9 @@ absl::StatusOr<std::vector<CompressedTensor>> RoundClient::DecodeResult(
   return tensors;
 }
 
-void RoundClient::Reset(uint64_t version) {
+void RoundClient::Reset(uint64_t version, std::optional<uint64_t> rollbacks) {
+  rollbacks_ = rollbacks;
+  rollback_ = Rollback::kNone;
   version_ = server_version_ = version;
   repeats_until_ = 0;
   arrivals_.clear();
@@ -79,6 +94,7 @@ void RoundClient::Push(OutgoingPush push, uint64_t max_result_bytes, bool keep_p
   sent_before_ = false;
   max_payload_bytes_ = max_result_bytes;
   keep_payload_ = keep_payload || !holds_weights_;
+  FollowRollback();
 }
 
 void RoundClient::Fetch(v1::Fetch fetch) {
@@ -92,6 +108,25 @@ void RoundClient::Fetch(v1::Fetch fetch) {
     fetch_ = std::move(fetch);
   }
   catching_up_ = {};
+  FollowRollback();
+}
+
+void RoundClient::FollowRollback() {
+  if (rollback_ != Rollback::kNoticed || !(push_ || fetch_)) return;
+  rollback_ = Rollback::kFetched;
+  version_ = repeats_until_ = 0;
+  arrivals_.clear();
+  answered_ = push_.has_value();
+  result_.reset();
+  const uint64_t await_turn_until = fetch_ ? fetch_->await_turn_until() : 0;
+  fetch_.emplace().set_await_turn_until(await_turn_until);
+  fetch_->set_needs_snapshot(true);
+}
+
+bool RoundClient::TakeRollback() {
+  if (rollback_ != Rollback::kFetched) return false;
+  rollback_ = Rollback::kNone;
+  return true;
 }
 
 void RoundClient::GiveWeights(SharedBytes weights) {
@@ -122,9 +157,11 @@ std::optional<Whole<v1::RunRequest>> RoundClient::NextRequest() {
     head.set_inquiry(head.round() <= server_version_ || !push_->payload);
     if (!head.inquiry()) {
       request.payload = push_->payload;
+      sent_bytes_ = request.bytes().size();
       meter_.CountPayload(Direction::kUp, std::exchange(push_->counts, {}));
     }
     send_time_.reset();
+    if (head.round() % kRoundsBetweenTimings == 2) head.set_timed(true);
     if (!std::exchange(sent_before_, true) && !head.inquiry()) send_time_ = SteadyNow();
     awaiting_ = Awaiting::kResult;
   } else if (fetch_) {
@@ -160,7 +197,14 @@ absl::Status RoundClient::Handle(Whole<v1::RunResponse> response, absl::Time now
 }
 
 absl::Status RoundClient::OnOpened(const v1::Opened& opened) {
-  if (opened.version() < version_) {
+  if (std::exchange(rollbacks_, opened.rollbacks()).value_or(opened.rollbacks()) !=
+      opened.rollbacks()) {
+    rollback_ = Rollback::kNoticed;
+    FollowRollback();
+  }
+  if (rollback_ == Rollback::kNoticed) {
+    ready_ = asked_to_skip_ = false;
+  } else if (opened.version() < version_) {
     return Refused("the server has lost rounds: it is at round ", opened.version(), " and rank ",
                    open_.rank(), " has seen round ", version_);
   }
@@ -174,10 +218,11 @@ absl::Status RoundClient::OnOpened(const v1::Opened& opened) {
 
 void RoundClient::NoteCost(const Whole<v1::RunResponse>& answer) {
   const SharedBytes& sent = push_.value().payload;
-  cost_ = {sent ? sent->size() : 0, answer.bytes().size()};
+  cost_ = {sent ? sent->size() : 0, answer.bytes().size(), push_.value().golomb_bytes};
   const v1::Result& result = answer.head.result();
   if (send_time_ && result.has_held_seconds())
     cost_->on_link = SteadyNow() - *send_time_ - absl::Seconds(result.held_seconds());
+  meter_.NoteRoundOnLink(sent_bytes_ + cost_->bytes_down, cost_->on_link);
 }
 
 absl::Status RoundClient::OnAnswer(Whole<v1::RunResponse> response) {
@@ -197,6 +242,7 @@ absl::Status RoundClient::OnAnswer(Whole<v1::RunResponse> response) {
   server_version_ = result.round() + result.newer_rounds();
   meter_.Update([&](Stats& stats) {
     ++stats.rounds;
+    stats.clipped_pushes += result.clipped() ? 1 : 0;
     if (!result.counted())
       ++(result.has_skip_reason() ? stats.skipped_rounds : stats.missed_rounds);
   });

@@ -19,6 +19,7 @@ struct OutgoingPush {
   v1::Push head;
   SharedBytes payload;  // Null once it is known to have been counted.
   BitCounts counts = {};
+  uint64_t golomb_bytes = 0;  // Of a payload that MakePush has coded with contexts.
 };
 
 // How a push ended: with the head of its round's result, or else because the first weights that it
@@ -32,6 +33,7 @@ struct AnsweredPush {
 struct RoundCost {
   uint64_t bytes_up = 0;
   uint64_t bytes_down = 0;
+  uint64_t golomb_bytes_up = 0;  // As in OutgoingPush.
   // The time that both spent between worker and server, if the push was timed and nothing broke.
   std::optional<absl::Duration> on_link = std::nullopt;
 };
@@ -44,6 +46,7 @@ class RoundClient : public Conversation {
               Meter& meter);
 
   // Between tensors and payloads. `layout` is the exchange's, or that of the push if it has none.
+  // A push that asks for context coding is given that coding itself.
   absl::StatusOr<OutgoingPush> MakePush(v1::Push head, SharedBytes payload,
                                         const Layout& layout) const;
   absl::StatusOr<std::vector<CompressedTensor>> DecodeResult(const SharedBytes& payload,
@@ -51,7 +54,8 @@ class RoundClient : public Conversation {
 
   // Drops every task, and takes `version` for the last round that the worker has. Requires no
   // stream.
-  void Reset(uint64_t version);
+  // `rollbacks` is the exchange's count as of that version, if that is known.
+  void Reset(uint64_t version, std::optional<uint64_t> rollbacks = std::nullopt);
   // Goes on from that later version, in a reduce exchange.
   void SkipTo(uint64_t version) { version_ = version; }
   // Goes on from the server's version after a result that has expired, and gives the error for
@@ -88,6 +92,11 @@ class RoundClient : public Conversation {
   // From Push until TakeAnswer.
   const std::optional<OutgoingPush>& push() const { return push_; }
   bool rebased() const { return answered_ && !result_; }
+  // Whether an Opened has shown that the exchange was rolled back. Any push then ends without a
+  // result, and the next push or fetch brings a snapshot.
+  bool rolled_back() const { return rollback_ != Rollback::kNone; }
+  // The same, once, when that snapshot is among the arrivals.
+  bool TakeRollback();
   bool asked_to_skip() const { return asked_to_skip_; }
   // Results, snapshots and Currents, in order.
   std::vector<Whole<v1::RunResponse>> TakeArrivals() { return std::exchange(arrivals_, {}); }
@@ -110,6 +119,7 @@ class RoundClient : public Conversation {
  private:
   enum class Awaiting : uint8_t { kNothing, kOpened, kResult, kFetch, kProceed };
 
+  enum class Rollback : uint8_t { kNone, kNoticed, kFetched };
   // One catching up, over as many fetches as it takes.
   struct CatchingUp {
     std::optional<absl::Time> answer_began = std::nullopt;
@@ -121,6 +131,7 @@ class RoundClient : public Conversation {
   bool pushing() const { return push_ && !answered_; }
   absl::Status OnOpened(const v1::Opened& opened);
   absl::Status OnAnswer(Whole<v1::RunResponse> response);
+  void FollowRollback();
   void NoteCost(const Whole<v1::RunResponse>& answer);
   absl::Status OnFetched(Whole<v1::RunResponse> response, absl::Time now);
   absl::Status OnCurrent(absl::Time now);
@@ -135,6 +146,8 @@ class RoundClient : public Conversation {
   uint64_t version_ = 0;
   uint64_t server_version_ = 0;  // The highest that has been heard of.
   uint64_t repeats_until_ = 0;
+  std::optional<uint64_t> rollbacks_;
+  Rollback rollback_ = Rollback::kNone;
   v1::Opened opened_;
   std::optional<RoundCost> cost_;
   std::vector<Whole<v1::RunResponse>> arrivals_;
@@ -144,6 +157,7 @@ class RoundClient : public Conversation {
   std::optional<OutgoingPush> push_;
   bool keep_payload_ = true;
   bool sent_before_ = false;
+  uint64_t sent_bytes_ = 0;
   std::optional<absl::Time> send_time_;  // If the push is on its first try, payload and all.
   bool answered_ = false;
   std::optional<v1::Result> result_;

@@ -6,6 +6,8 @@
 #include "common/rpc/delivery.h"
 #include "common/rpc/grpc_server.h"
 #include "common/rpc/listen.h"
+#include "common/rpc/server_tls.h"
+#include "common/rpc/token.h"
 #include "gradwire/v1/neighbors.grpc.pb.h"
 
 namespace gradwire::client {
@@ -28,6 +30,32 @@ class OwnLetters : public Recipient {
   Mailbox& mailbox_;
 };
 
+// Neighbours show the token that this worker shows the server.
+class PeerHost : public StreamHost {
+ public:
+  PeerHost(std::string_view token, size_t max_streams)
+      : StreamHost(max_streams),
+        token_(token.empty() ? std::nullopt : std::optional(HashToken(token))) {}
+
+  absl::StatusOr<std::shared_ptr<Caller>> Authenticate(
+      const grpc::ServerContextBase& context) override {
+    const std::optional<std::string_view> given = BearerToken(context);
+    if (token_ && !(given && SameDigest(HashToken(*given), *token_)))
+      return TokenRefused(given.has_value());
+    return std::make_shared<Neighbor>();
+  }
+
+ private:
+  struct Neighbor : Caller {
+    absl::Status CheckStanding() const override { return absl::OkStatus(); }
+    absl::Status Authorize(const google::protobuf::Message& /*request*/) override {
+      return absl::OkStatus();
+    }
+  };
+
+  const std::optional<Sha256Digest> token_;
+};
+
 class ServingPort : public PeerPort, public v1::NeighborService::CallbackService {
  public:
   ServingPort(Session& session, Mailbox& mailbox)
@@ -45,12 +73,12 @@ class ServingPort : public PeerPort, public v1::NeighborService::CallbackService
   absl::Status Start(Address listen, Address advertised) {
     const Security& security = session_.options().security;
     ABSL_ASSIGN_OR_RETURN(
-        const auto credentials,
-        ReadServerCredentials(
-            security.tls_cert, security.tls_key,
-            session_.welcome().needs_client_certificate() ? security.tls_ca : ""));
-    ABSL_ASSIGN_OR_RETURN(server_, StartGrpcServer(listen, credentials, host_, session_.lease(),
-                                                   std::array<grpc::Service*, 1>{this}));
+        const ServerTls tls,
+        ServerTls::Read({security.tls_cert, security.tls_key,
+                         session_.welcome().needs_client_certificate() ? security.tls_ca : ""}));
+    ABSL_ASSIGN_OR_RETURN(server_,
+                          StartGrpcServer(listen, tls.credentials(), host_, session_.lease(),
+                                          std::array<grpc::Service*, 1>{this}));
     if (advertised.port == 0) advertised.port = listen.port;
     address_ = advertised.ToString();
     return absl::OkStatus();
@@ -73,7 +101,7 @@ class ServingPort : public PeerPort, public v1::NeighborService::CallbackService
 
  private:
   Session& session_;
-  StreamHost host_;
+  PeerHost host_;
   std::shared_ptr<OwnLetters> letters_;
   std::string address_;
   std::unique_ptr<grpc::Server> server_;
@@ -107,6 +135,11 @@ absl::StatusOr<std::unique_ptr<PeerPort>> PeerPort::Open(Session& session, Mailb
   // Only the user knows whether this worker's certificate names it as its neighbours would.
   if (options.peer_address == "relay" || (!chosen && session.endpoint().encrypted()))
     return nullptr;
+  if (session.welcome().own_identity()) {
+    if (chosen)
+      return Invalid("a site with a token of its own takes no peer_address but \"relay\"");
+    return nullptr;
+  }
   Address advertised;
   if (chosen) {
     ABSL_ASSIGN_OR_RETURN(advertised,

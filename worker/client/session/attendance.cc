@@ -39,6 +39,8 @@ absl::Status Attendance::Drain(Stream& stream, absl::Duration wait) {
     stream.unanswered.pop_front();
     meter_.CountMessage(Direction::kUp, TrafficKind::kControl, sent.bytes);
     meter_.CountMessage(Direction::kDown, TrafficKind::kControl, response->ByteSizeLong());
+    // A welcome also takes the connection's set-up.
+    if (stream.welcomed) meter_.NoteRoundTrip(SteadyNow() - sent.time);
     if (!std::exchange(stream.welcomed, true)) ABSL_RETURN_IF_ERROR(OnWelcome(response->welcome()));
     if (response->others_busy()) others_busy_at_ = SteadyNow();
     // The answer had not come at the last look.
@@ -63,7 +65,9 @@ absl::Status Attendance::Maintain(absl::Duration wait) {
   // The time for which this process was stopped is no silence of the link's.
   if (SteadyNow() - last_look_ > absl::Seconds(2)) last_look_ = awake_since_ = SteadyNow();
   if (const absl::Status status =
-          current_ ? Drain(*current_, absl::ZeroDuration()) : absl::OkStatus();
+          current_
+              ? Drain(*current_, awaits_answer() && !replacement_ ? wait : absl::ZeroDuration())
+              : absl::OkStatus();
       !status.ok()) {
     current_.reset();
     if (!Endpoint::WorthRetrying(status)) return status;

@@ -20,8 +20,8 @@ class Attendance {
   // The references outlive it.
   Attendance(const Endpoint& endpoint, Meter& meter, v1::Join join);
 
-  // Takes in what has arrived, waiting up to `wait` for a welcome if one is due, and replaces a
-  // stream that is broken or silent. An error is the server's refusal, and is final.
+  // Takes in what has arrived, waiting up to `wait` for a welcome or an answer if one is due, and
+  // replaces a stream that is broken or silent. An error is the server's refusal, and is final.
   absl::Status Maintain(absl::Duration wait);
   // Sends `report` if it can, and otherwise only the heartbeat that it rides on.
   void Beat(const v1::Report& report);
@@ -29,6 +29,7 @@ class Attendance {
   void Leave(v1::Report report);
 
   bool joining() const { return !current_ || replacement_; }
+  bool awaits_answer() const { return current_ && !current_->unanswered.empty(); }
   bool can_report() const { return current_ && current_->rpc.can_write(); }
   // With the rank and the generation, once there has been a welcome.
   const v1::Join& join() const { return join_; }

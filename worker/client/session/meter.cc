@@ -47,6 +47,29 @@ void Meter::CountPayload(Direction direction, const BitCounts& counts) {
   bits.entropy_bits += counts.entropy_bits;
 }
 
+void Meter::NoteRoundOnLink(uint64_t bytes, std::optional<absl::Duration> on_link) {
+  constexpr double kKept = 0.75;
+  constexpr double kClockSeconds = 1e-5;
+  const absl::MutexLock lock(mutex_);
+  if (on_link) {
+    const double seconds = std::max(absl::ToDoubleSeconds(*on_link), kClockSeconds);
+    const double round_trip = std::min(link_.round_trip_seconds.value_or(0), seconds);
+    link_.bytes = kKept * link_.bytes + static_cast<double>(bytes);
+    link_.transfer_seconds =
+        kKept * link_.transfer_seconds + std::max(seconds - round_trip, kClockSeconds);
+  }
+  link_.unreported_seconds += link_.round_trip_seconds.value_or(0);
+  if (link_.bytes > 0)
+    link_.unreported_seconds += static_cast<double>(bytes) * link_.transfer_seconds / link_.bytes;
+}
+
+// A heartbeat that has queued behind a transfer says little, so the estimate rises only slowly.
+void Meter::NoteRoundTrip(absl::Duration round_trip) {
+  const double seconds = absl::ToDoubleSeconds(round_trip);
+  const absl::MutexLock lock(mutex_);
+  link_.round_trip_seconds = std::min(seconds, 1.1 * link_.round_trip_seconds.value_or(seconds));
+}
+
 Stats Meter::Read() const {
   const absl::ReaderMutexLock lock(mutex_);
   return stats_;
@@ -84,6 +107,13 @@ v1::Report Meter::TakeReport() {
   report.set_codec_seconds(seconds(&Stats::codec_seconds));
   report.set_wait_seconds(seconds(&Stats::wait_seconds));
   report.set_steps(now.rounds - before.rounds + now.neighbor_averages - before.neighbor_averages);
+  report.set_optimizer_steps(optimizer_steps_.exchange(0));
+  if (now.rounds > before.rounds) {
+    report.set_link_seconds(static_cast<float>(std::exchange(link_.unreported_seconds, 0)));
+    report.set_round_trip_seconds(static_cast<float>(link_.round_trip_seconds.value_or(0)));
+    if (link_.bytes > 0)
+      report.set_link_bits_per_second(static_cast<float>(8 * link_.bytes / link_.transfer_seconds));
+  }
   report.set_neighbor_bytes_up(now.up.neighbor_bytes - before.up.neighbor_bytes);
   report.set_neighbor_bytes_down(now.down.neighbor_bytes - before.down.neighbor_bytes);
   report.set_neighbor_dense_bytes(now.neighbor_dense_bytes - before.neighbor_dense_bytes);

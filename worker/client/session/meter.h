@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "absl/base/thread_annotations.h"
@@ -42,6 +43,10 @@ class Meter {
   // A long transfer has moved, which the next report says.
   void NoteTransfer() { transferring_ = true; }
   void CountPayload(Direction direction, const BitCounts& counts);
+  void CountOptimizerStep() { ++optimizer_steps_; }
+  // A round's payloads, both ways, and the time that they spent on the link if that was measured.
+  void NoteRoundOnLink(uint64_t bytes, std::optional<absl::Duration> on_link);
+  void NoteRoundTrip(absl::Duration round_trip);
   Stats Read() const;
 
   // A report has the mean of the values since the last one.
@@ -57,12 +62,22 @@ class Meter {
     double count = 0;
   };
 
+  struct Link {
+    std::optional<double> round_trip_seconds;  // The least of late.
+    // Of the timed rounds, with older ones counting less.
+    double bytes = 0;
+    double transfer_seconds = 0;
+    double unreported_seconds = 0;
+  };
+
   std::atomic<bool> transferring_ = false;
+  std::atomic<uint64_t> optimizer_steps_ = 0;
   mutable absl::Mutex mutex_;
   Stats stats_ ABSL_GUARDED_BY(mutex_);
   Stats reported_ ABSL_GUARDED_BY(mutex_);
   std::map<v1::Measure, Mean> measures_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, double> squared_residuals_ ABSL_GUARDED_BY(mutex_);
+  Link link_ ABSL_GUARDED_BY(mutex_);
   int calls_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time idle_since_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
 };

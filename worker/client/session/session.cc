@@ -41,6 +41,7 @@ absl::StatusOr<v1::Join> MakeJoin(const GroupOptions& options) {
   v1::Join join;
   join.set_job(options.job);
   join.set_incarnation(RandomId());
+  join.set_site_name(options.site_name);
   if (options.rank) join.set_rank(static_cast<uint32_t>(*options.rank));
   v1::JobPolicy& policy = *join.mutable_policy();
   policy.set_world_size(static_cast<uint32_t>(*options.world_size));
@@ -131,7 +132,7 @@ void Session::KeepAlive() {
       const absl::MutexLock lock(mutex_);
       others_busy_at_ = attendance_.others_busy_at();
       round_trip_ = attendance_.round_trip();
-      if (!attendance_.joining()) {
+      if (!attendance_.joining() && !attendance_.awaits_answer()) {
         mutex_.AwaitWithTimeout(absl::Condition(&has_news),
                                 std::min(report_due, beat_due) - SteadyNow());
       }

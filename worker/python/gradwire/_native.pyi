@@ -24,6 +24,10 @@ class Measure(enum.Enum):
     accuracy = 2
     reward = 3
 
+class Coding(enum.Enum):
+    golomb = 0
+    context = 1
+
 class View:
     def __init__(self, address: int, size: int, dtype: DType, /) -> None: ...
 
@@ -89,7 +93,9 @@ class Compressor:
     momentum: float
     def __init__(self, method: str, **settings: float) -> None: ...
 
-def encode(values: View, shape: Sequence[int], compressor: Compressor, /) -> bytes: ...
+def encode(
+    values: View, shape: Sequence[int], compressor: Compressor, coding: Coding, /
+) -> bytes: ...
 def decode(
     data: bytes | bytearray | memoryview, allocate: Callable[[list[int], DType], View], /
 ) -> None: ...
@@ -98,7 +104,14 @@ def nominal_bits(values: View, compressor: Compressor, estimate: bool, /) -> flo
 class ErrorFeedback:
     def __init__(self, compressor: Compressor, size: int, /) -> None: ...
     def encode(
-        self, values: View, shape: Sequence[int], density: float, seed: int, threads: int, /
+        self,
+        values: View,
+        shape: Sequence[int],
+        density: float,
+        seed: int,
+        threads: int,
+        coding: Coding,
+        /,
     ) -> bytes: ...
     def residual(self) -> bytes: ...
 
@@ -122,6 +135,7 @@ class GroupOptions:
         security: Security,
         peer_address: str = ...,
         peer_listen: str = ...,
+        site_name: str = ...,
     ) -> None: ...
 
 class Group:
@@ -140,6 +154,7 @@ class Auto:
     def __init__(self, ratio: float | None, max_lag_steps: int, /) -> None: ...
 
 class TrainingOptions:
+    coding: Coding | None
     local_steps: int
     def __init__(
         self,
@@ -154,6 +169,8 @@ class TrainingOptions:
         overlap: bool,
         fused: bool,
         recipe: Auto | None,
+        guard: float,
+        coding: Coding | None,
     ) -> None: ...
 
 class Stateful:
@@ -170,7 +187,13 @@ class Exchange(Stateful):
     def residual(self, tensor: int, /) -> bytes: ...
     def weights_sha256(self) -> str: ...
     def step(
-        self, slots: list[Slot], examples: int, threads: int, model_checksum: int | None, /
+        self,
+        slots: list[Slot],
+        examples: int,
+        threads: int,
+        model_checksum: int | None,
+        coding: Coding | None,
+        /,
     ) -> bool: ...
     def finish(self, slots: list[Slot], /) -> bool: ...
     def others_skip(self) -> bool: ...
@@ -206,7 +229,7 @@ class Replica(Stateful):
     def step_fused(
         self, slots: list[Slot], gradients: list[View | None], examples: int, threads: int, /
     ) -> bool: ...
-    def plan(self) -> tuple[int, float, int, float, float] | None: ...
+    def plan(self) -> tuple[int, float, int, float, float, str] | None: ...
     def finish(self, slots: list[Slot], threads: int, /) -> None: ...
     def after_local_step(self, rates: list[float | None], examples: int, /) -> None: ...
     def after_step(self, slots: list[Slot], examples: int, threads: int, /) -> None: ...

@@ -81,7 +81,7 @@ class Rounds:
     def replaces_momentum(self) -> bool:
         return self._replica.replaces_momentum
 
-    def plan(self) -> tuple[int, float, int, float, float] | None:
+    def plan(self) -> tuple[int, float, int, float, float, str] | None:
         return self._replica.plan()
 
     def begin_step(self, overflowed: bool | None) -> bool:

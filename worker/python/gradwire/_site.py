@@ -41,7 +41,7 @@ class SiteRounds:
 
         self.replaces_momentum = self._speak(start)
 
-    def plan(self) -> tuple[int, float, int, float, float] | None:
+    def plan(self) -> tuple[int, float, int, float, float, str] | None:
         return None if self._rounds is None else self._rounds.plan()
 
     def begin_step(self, overflowed: bool | None) -> bool:

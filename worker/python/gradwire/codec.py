@@ -7,14 +7,19 @@ import torch
 
 from gradwire import _native, _tensors
 from gradwire._arguments import whole
-from gradwire.compressors import Compressor, native
+from gradwire.compressors import Compressor, native, native_coding
 from gradwire.errors import ArgumentError
 
 
-def encode(tensor: torch.Tensor, compressor: Compressor) -> bytes:
-    """Compresses once, with no residual, momentum or warm-up. The bytes carry shape and dtype."""
+def encode(tensor: torch.Tensor, compressor: Compressor, coding: str = "golomb") -> bytes:
+    """Compresses once, with no residual, momentum or warm-up. The bytes carry shape and dtype.
+
+    With `coding="context"` they decode to the same tensor, and are fewer where rows or columns differ.
+    """
     host = _tensors.floats_on_host("tensor", tensor)
-    return _native.encode(_tensors.view(host), host.shape, native("compressor", compressor))
+    return _native.encode(
+        _tensors.view(host), host.shape, native("compressor", compressor), native_coding(coding)
+    )
 
 
 def decode(data: bytes | bytearray | memoryview, *, max_elements: int = 2**31) -> torch.Tensor:
@@ -54,7 +59,8 @@ class ErrorFeedback:
     Dense and SignSGD leave nothing behind. Momentum, clipping and warm-up do not apply.
     """
 
-    def __init__(self, compressor: Compressor, like: torch.Tensor) -> None:
+    def __init__(self, compressor: Compressor, like: torch.Tensor, coding: str = "golomb") -> None:
+        self._coding = native_coding(coding)
         self._compressor = native("compressor", compressor)
         _tensors.exchanged_dtype("like", like)
         self._shape = like.shape
@@ -74,6 +80,7 @@ class ErrorFeedback:
                 self._compressor.density,
                 self._calls,
                 torch.get_num_threads(),
+                self._coding,
             )
             self._calls += 1
         return data

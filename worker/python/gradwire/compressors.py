@@ -71,6 +71,13 @@ def native(name: str, compressor: Compressor) -> _native.Compressor:
     return _native.Compressor(compressor._method, **settings)
 
 
+def native_coding(coding: str) -> _native.Coding:
+    known = list(_native.Coding.__members__)
+    if coding not in known:
+        raise ArgumentError(f"coding must be one of {known}, not {coding!r}")
+    return _native.Coding[coding]
+
+
 def training_options(
     compressor: Compressor,
     downlink: Compressor | None,
@@ -83,6 +90,8 @@ def training_options(
     overlap: bool = False,
     fused: bool = False,
     recipe: Auto | None = None,
+    guard: float | None = None,
+    coding: str | None = None,
 ) -> _native.TrainingOptions:
     known = list(_native.Aggregation.__members__)
     if aggregation is not None and aggregation not in known:
@@ -98,4 +107,6 @@ def training_options(
         overlap=bool(overlap),
         fused=bool(fused),
         recipe=None if recipe is None else instance("recipe", recipe, Auto)._native(),
+        guard=0 if guard is None else real("guard", guard),
+        coding=None if coding is None else native_coding(coding),
     )

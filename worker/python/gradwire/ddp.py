@@ -179,7 +179,9 @@ class HookState:
                 checksum = (
                     _checksum(self._parameters, exchange.round) if self._check_weights else None
                 )
-                went_ahead = exchange.step(slots, site_size, torch.get_num_threads(), checksum)
+                went_ahead = exchange.step(
+                    slots, site_size, torch.get_num_threads(), checksum, self._options.coding
+                )
         for bucket in buckets:
             if not went_ahead:
                 # As after plain DDP's all-reduce, every rank's GradScaler sees the overflow.
@@ -249,6 +251,8 @@ def ddp_hook(
     downlink: Compressor | None = None,
     name: str = "gradients",
     check_weights: bool = True,
+    guard: float | None = None,
+    coding: str = "golomb",
 ) -> tuple[HookState, Callable[[HookState, GradBucket], Future]]:
     """The arguments for `DistributedDataParallel.register_comm_hook`.
 
@@ -257,7 +261,8 @@ def ddp_hook(
 
     Give the `scaler` if there is one, so that residuals keep their value when its scale changes.
     A compressor with momentum needs the `optimizer`, to check that it has none of its own.
-    `weight_decay` is added to the gradients before they are compressed.
+    `weight_decay` is added to the gradients before they are compressed. `guard` and `coding` are
+    those of DistributedOptimizer.
 
     A site whose parameters differ from the others' gets an error. Turn `check_weights` off for
     sites whose hardware rounds the optimizer's step differently.
@@ -273,5 +278,7 @@ def ddp_hook(
     if not 0 <= real("weight_decay", weight_decay) < math.inf:
         raise ArgumentError(f"weight_decay must not be negative, not {weight_decay}")
     aggregation = None if isinstance(compressor, SignSGD) else "weighted_mean"
-    options = compressors.training_options(compressor, downlink, aggregation, name)
+    options = compressors.training_options(
+        compressor, downlink, aggregation, name, guard=guard, coding=coding
+    )
     return HookState(group, options, site, scaler, weight_decay, bool(check_weights)), _hook

@@ -205,6 +205,7 @@ def connect(
     tls_key: Path | None = None,
     peer_address: str | None = None,
     peer_listen: str | None = None,
+    site_name: str | None = None,
 ) -> Group:
     """Joins `job` on the server at HOST:PORT, creating the job if it is new.
 
@@ -227,5 +228,6 @@ def connect(
         security=_security(token, tls, tls_ca, tls_cert, tls_key),
         peer_address=_text("peer_address", peer_address),
         peer_listen=_text("peer_listen", peer_listen),
+        site_name=_text("site_name", site_name),
     )
     return Group(_native.Group(options))

@@ -48,6 +48,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
     The residual and the published weights lie on the model's device, or with `offload` in pinned
     host memory.
 
+    With `guard`, no push counts for more than that many times the usual norm of recent pushes.
+
+    With `coding="context"`, the same updates travel in fewer bytes, which takes longer to compute.
+    By default explicit settings use "golomb", and Auto chooses.
+
     With `overlap`, each round runs while the next steps are computed, from weights that are then
     one round old.
 
@@ -79,6 +84,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         roles: Mapping[str, str] | None = None,
         site: "dist.ProcessGroup | None" = None,
         offload: bool = False,
+        guard: float | None = None,
+        coding: str | None = None,
     ) -> None:
         self.inner = instance("inner", inner, torch.optim.Optimizer)
         instance("model", model, torch.nn.Module)
@@ -109,6 +116,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 overlap=overlap,
                 fused=fused and site is None,
                 recipe=recipe,
+                guard=guard,
+                coding=coding,
             )
 
         # It must not refer to `self`, whose memory would otherwise outlive the user's last use.

@@ -38,3 +38,4 @@ class RoundPlan(NamedTuple):
     value_bits: int
     residual_share: float
     residual_decay: float
+    coding: str

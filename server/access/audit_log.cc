@@ -1,0 +1,42 @@
+#include "server/access/audit_log.h"
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "absl/log/log.h"
+#include "absl/time/clock.h"
+#include "common/base/errors.h"
+
+namespace gradwire::server {
+
+void AuditLog::Write(const AuditEvent& event) {
+  constexpr int kMostRefusalsInSecond = 100;
+  constexpr size_t kLongestText = 1024;
+  const absl::MutexLock lock(mutex_);
+  const absl::Time now = absl::Now();
+  if (std::exchange(second_, absl::ToUnixSeconds(now)) != absl::ToUnixSeconds(now))
+    refusals_in_second_ = 0;
+  refusals_in_second_ += event.event == kRefusal ? 1 : 0;
+  if (event.event == kRefusal && refusals_in_second_ > kMostRefusalsInSecond) {
+    ++left_out_;
+    return;
+  }
+  nlohmann::ordered_json record = {
+      {"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", now, absl::UTCTimeZone())},
+      {"event", event.event},
+      {"site", event.site},
+      {"role", event.role},
+      {"address", event.address},
+      {"job", event.job.substr(0, kLongestText)},
+      {"detail", event.detail.substr(0, kLongestText)}};
+  if (left_out_ > 0) record["refusals_left_out"] = std::exchange(left_out_, 0);
+  const std::string line = record.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
+  if (!path_.empty()) {
+    if (std::ofstream(path_, std::ios::app) << line + "\n" << std::flush) return;
+    LOG_EVERY_N_SEC(WARNING, 60) << "error: cannot write the audit log " << Quote(path_);
+  }
+  LOG(INFO) << "audit: " << line;
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,139 @@
+#include "server/access/identities.h"
+
+#include <openssl/rand.h>
+
+#include <array>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
+#include "common/base/errors.h"
+#include "common/rpc/token.h"
+#include "proto/policy.h"
+
+namespace gradwire::server {
+namespace {
+
+// Lets a server that needs no token tell a revoked one from one that is meant for another server.
+constexpr std::string_view kSiteTokenPrefix = "gwsite_";
+
+absl::StatusOr<std::string> NewToken() {
+  std::array<unsigned char, 32> secret;
+  if (RAND_bytes(secret.data(), secret.size()) != 1)
+    return absl::InternalError("the system gives no random numbers");
+  return absl::StrCat(kSiteTokenPrefix,
+                      absl::BytesToHexString(std::string(secret.begin(), secret.end())));
+}
+
+std::shared_ptr<Principal> SitePrincipal(const v1::Identity& identity, const Sha256Digest& token) {
+  auto site = std::make_shared<Principal>();
+  site->site = identity;
+  site->token = token;
+  return site;
+}
+
+}  // namespace
+
+absl::Status Identities::Recover() {
+  ABSL_ASSIGN_OR_RETURN(const stored::v1::Identities stored, store_.ReadIdentities());
+  ByName sites;
+  for (const stored::v1::HashedToken& entry : stored.tokens()) {
+    Sha256Digest token;
+    if (entry.sha256().size() != token.size())
+      return AsDamagedState(Damaged("a token's hash is unreadable"));
+    std::ranges::copy(entry.sha256(), token.begin());
+    sites[entry.identity().name()] = SitePrincipal(entry.identity(), token);
+  }
+  Adopt(std::move(sites));
+  return absl::OkStatus();
+}
+
+bool Identities::SetServerToken(std::string_view token) {
+  const absl::MutexLock lock(mutex_);
+  if (token.empty() || SameDigest(HashToken(token), admin_->token)) return false;
+  std::exchange(admin_, std::make_shared<Principal>())->revoked = true;
+  admin_->token = HashToken(token);
+  return std::exchange(needs_token_, true);
+}
+
+bool Identities::needs_token() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return needs_token_;
+}
+
+absl::StatusOr<std::shared_ptr<const Principal>> Identities::Find(
+    std::optional<std::string_view> token, const std::optional<std::string>& certified) const {
+  const Sha256Digest digest = HashToken(token.value_or(""));
+  const absl::ReaderMutexLock lock(mutex_);
+  if (certified) {
+    if (const auto site = by_name_.find(*certified); site != by_name_.end()) return site->second;
+    return absl::UnauthenticatedError(
+        absl::StrCat("the client certificate names the site ", Quote(*certified),
+                     ", which the server does not know or has revoked"));
+  }
+  if (const auto site = by_token_.find(digest); site != by_token_.end()) return site->second;
+  const bool admitted = needs_token_ ? SameDigest(digest, admin_->token)
+                                     : !token.value_or("").starts_with(kSiteTokenPrefix);
+  if (admitted) return admin_;
+  return TokenRefused(token.has_value());
+}
+
+Identities::ByName Identities::Copy() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return by_name_;
+}
+
+void Identities::Adopt(ByName sites) {
+  const absl::MutexLock lock(mutex_);
+  by_name_ = std::move(sites);
+  by_token_.clear();
+  for (const auto& [name, site] : by_name_) by_token_[site->token] = site;
+}
+
+absl::Status Identities::Commit(ByName sites) {
+  stored::v1::Identities stored;
+  for (const auto& [name, site] : sites) {
+    stored::v1::HashedToken& entry = *stored.add_tokens();
+    *entry.mutable_identity() = site->site.value();
+    entry.mutable_sha256()->assign(site->token.begin(), site->token.end());
+  }
+  ABSL_RETURN_IF_ERROR(
+      InContext("the server cannot store the tokens", store_.WriteIdentities(stored)));
+  Adopt(std::move(sites));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Identities::Add(const v1::Identity& identity) {
+  ABSL_RETURN_IF_ERROR(ValidateSiteName(identity.name()));
+  ABSL_RETURN_IF_ERROR(ValidateName("job", identity.job()));
+  if (identity.role() == v1::SITE_ROLE_UNSPECIFIED || !v1::SiteRole_IsValid(identity.role()))
+    return Invalid("the role must be worker, follower or admin");
+  ByName sites = Copy();
+  if (sites.contains(identity.name()))
+    return Refused("there is a token named ", Quote(identity.name()), " already; revoke it first");
+  if (sites.size() >= kMaxIdentities)
+    return OverLimit("the server is at its limit of ", kMaxIdentities, " tokens");
+  ABSL_ASSIGN_OR_RETURN(std::string token, NewToken());
+  v1::Identity known = identity;
+  known.DiscardUnknownFields();
+  sites[identity.name()] = SitePrincipal(known, HashToken(token));
+  ABSL_RETURN_IF_ERROR(Commit(std::move(sites)));
+  return token;
+}
+
+absl::Status Identities::Revoke(const std::string& name) {
+  ByName sites = Copy();
+  const auto revoked = sites.extract(name);
+  if (!revoked) return Refused("there is no token named ", Quote(name));
+  ABSL_RETURN_IF_ERROR(Commit(std::move(sites)));
+  revoked.mapped()->revoked = true;
+  return absl::OkStatus();
+}
+
+std::vector<v1::Identity> Identities::Sites() const {
+  std::vector<v1::Identity> sites;
+  for (const auto& [name, site] : Copy()) sites.push_back(site->site.value());
+  return sites;
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,69 @@
+// A ledger's way back: exporting an earlier round, and returning to one.
+#include <utility>
+
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "common/base/archive.h"
+#include "server/exchange/ledger.h"
+
+namespace gradwire::server {
+
+absl::Status Ledger::OpenHistory() {
+  if (context_.history == nullptr || spec_.kind != ExchangeKind::kWeights) return absl::OkStatus();
+  return kept_.emplace(*context_.history, context_.limits, spec_.layout, ring_).Load();
+}
+
+// The round is stored already, so training goes on without this checkpoint.
+void Ledger::KeepCheckpoint() {
+  if (!kept_ || !weights_) return;
+  if (const absl::Status kept = kept_->Keep(version_, *weights_); !kept.ok())
+    LOG(WARNING) << "error: cannot keep round " << version_
+                 << " for a rollback: " << kept.message();
+}
+
+std::vector<v1::RoundRange> Ledger::KeptRounds() const {
+  return kept_ && weights_ ? kept_->Rounds(version_) : std::vector<v1::RoundRange>();
+}
+
+absl::StatusOr<Weights> Ledger::WeightsAt(uint64_t round) {
+  if (spec_.kind != ExchangeKind::kWeights) return Refused("a reduce exchange holds no weights");
+  if (!weights_) return Refused("the exchange has no weights yet");
+  if (round == version_) return *weights_;
+  if (!kept_) return Refused("a server keeps earlier rounds only with --state-dir");
+  return kept_->WeightsAt(round, version_);
+}
+
+absl::StatusOr<WeightsSnapshot> Ledger::SnapshotAt(uint64_t round) {
+  ABSL_ASSIGN_OR_RETURN(MemoryBudget::Reservation memory,
+                        context_.memory.Reserve(MaxPayloadBytes(spec_.layout)));
+  ABSL_ASSIGN_OR_RETURN(const Weights weights, WeightsAt(round));
+  const auto held = std::make_shared<std::pair<std::string, MemoryBudget::Reservation>>(
+      weights.Encode(), std::move(memory));
+  return WeightsSnapshot{SharedBytes(held, &held->first), round, Crc32c(held->first),
+                         weights.Checksum()};
+}
+
+absl::Status Ledger::RollBack(uint64_t round) {
+  if (!context_.log.durable()) return Refused("a server can roll back only with --state-dir");
+  ABSL_ASSIGN_OR_RETURN(Weights weights, WeightsAt(round));
+  // First, so that no crash leaves checkpoints of rounds that are to be trained again.
+  if (kept_) ABSL_RETURN_IF_ERROR(kept_->DropAfter(round));
+  ++rollbacks_;
+  abandoned_version_ = std::exchange(version_, round);
+  weights_ = std::move(weights);
+  checksum_.reset();
+  snapshot_.reset();
+  ring_.Clear();
+  downlink_ = Downlink(spec_.layout, spec_.recipe);
+  for (auto& [rank, mark] : marks_) {
+    mark.clear_round();
+    mark.clear_digest();
+  }
+  base_checksums_.clear();
+  NoteBaseChecksum(weights_->BaseChecksum());
+  ABSL_RETURN_IF_ERROR(Checkpoint());
+  KeepCheckpoint();
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,41 @@
+// What a participant does when the guard or an admin has stepped in.
+#include <bit>
+#include <utility>
+
+#include "worker/client/exchange/participant.h"
+
+namespace gradwire::client {
+
+void Participant::HeedGuard(const v1::Result& result) {
+  if (!result.counted()) return;
+  const std::string rank = absl::StrCat("rank ", client_.open().rank());
+  clipped_pushes_ += result.clipped() ? 1 : 0;
+  if (result.clipped() && std::has_single_bit(clipped_pushes_)) {
+    transport_->Tell(absl::StrCat("the guard clipped the push of ", rank, " in round ",
+                                  result.round(), ", which was over ", spec_.recipe.guard,
+                                  " times the usual norm (", clipped_pushes_,
+                                  " so far); check this site's data and learning rate"));
+  }
+  if (std::exchange(set_aside_, result.set_aside()) != result.set_aside()) {
+    transport_->Tell(
+        set_aside_
+            ? absl::StrCat("the guard has set ", rank, " aside from round ", result.round(),
+                           ", until its pushes are within the limit again")
+            : absl::StrCat("the pushes of ", rank, " count again from round ", result.round()));
+  }
+  // Otherwise what is left of the bad updates would keep a site that has been mended aside.
+  if (result.clipped() && result.set_aside()) store().ForgetUnsent();
+}
+
+void Participant::LeaveAbandonedRounds() {
+  store().ForgetUnsent();
+  rollbacks_ = client_.opened().rollbacks();
+  pushed_round_ = version_;
+  finishing_ = Finishing::kTraining;
+  missed_rounds_.Forget();
+  meter_.Update([](Stats& stats) { ++stats.rollbacks; });
+  transport_->Tell(absl::StrCat("an admin has rolled the job back, and rank ",
+                                client_.open().rank(), " goes on from round ", version_));
+}
+
+}  // namespace gradwire::client
