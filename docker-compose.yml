@@ -9,9 +9,10 @@ x-build: &build
 
 # Workers have no rank of their own; the server gives each a free one.
 x-worker: &worker
+  # The service "worker" builds it for all.
   image: gradwire-worker:0.1.0
   pull_policy: never
-  build: { <<: *build, target: worker }
+  platform: &platform ${GRADWIRE_PLATFORM:-linux}
   depends_on:
     server: { condition: service_healthy }
   restart: on-failure:5
@@ -24,7 +25,8 @@ x-worker: &worker
 services:
   server:
     image: gradwire-server:0.1.0
-    pull_policy: never
+    pull_policy: build
+    platform: *platform
     build: { <<: *build, target: server }
     # Only this file's network and the host's loopback reach it. See docker-compose.tls.yml.
     command: [--insecure]
@@ -38,6 +40,8 @@ services:
   # A job keeps its settings, so its name includes them: other settings start another job.
   worker:
     <<: *worker
+    pull_policy: build
+    build: { <<: *build, target: worker }
     command:
       - train
       - --job=${GRADWIRE_JOB:-${GRADWIRE_MODEL:-mlp}-${GRADWIRE_COMPRESSOR:-stc}-${GRADWIRE_DENSITY:-0.0025}-x${GRADWIRE_WORLD_SIZE:-${GRADWIRE_WORKERS:-4}}}
@@ -80,30 +84,47 @@ services:
       - --rounds=${GRADWIRE_ROUNDS:-10000}
 
   prometheus:
-    image: ${GRADWIRE_PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+    image: gradwire-prometheus:0.1.0
+    pull_policy: build
+    build:
+      context: deploy/prometheus
+      args:
+        BASE_IMAGE: ${GRADWIRE_PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
     command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
     restart: unless-stopped
     ports:
       - 127.0.0.1:${GRADWIRE_PROMETHEUS_PORT:-9090}:9090
     volumes:
-      - ./deploy/prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
 
   grafana:
-    image: ${GRADWIRE_GRAFANA_IMAGE:-grafana/grafana:12.1.1}
+    image: gradwire-grafana:0.1.0
+    pull_policy: build
+    build:
+      context: deploy/grafana
+      args:
+        BASE_IMAGE: ${GRADWIRE_GRAFANA_IMAGE:-grafana/grafana:12.1.1}
     depends_on: [prometheus]
     restart: unless-stopped
     ports:
       - 127.0.0.1:${GRADWIRE_GRAFANA_PORT:-3000}:3000
     environment:
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/gradwire.json
+      # Everyone may look, and there is no account to log in to.
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      # It makes no call to the internet.
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
-      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/gradwire.json
-    volumes:
-      - ./deploy/grafana/datasources.yml:/etc/grafana/provisioning/datasources/gradwire.yml:ro
-      - ./deploy/grafana/providers.yml:/etc/grafana/provisioning/dashboards/gradwire.yml:ro
-      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PLUGIN_ADMIN_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
+      GF_SECURITY_DISABLE_GRAVATAR: "true"
 
 volumes:
   state:

@@ -2,9 +2,9 @@
 name: gradwire
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   # Compilers and build tools
-  - gxx_linux-64=15
   - gxx=15
   - cmake=4.4
   - ninja=1.13
@@ -19,6 +19,7 @@ dependencies:
   - cli11=2.7.2
   - cpp-httplib=0.43
   - nlohmann_json=3.12
+  - toml11=4.4
   - zlib=1.3
   - openssl=3
   - libsqlite=3
@@ -29,6 +30,7 @@ dependencies:
   - pytorch=2.14.1=cpu*
   - indicators=2.3
   - scikit-build-core=1.1
+  - wheel
   - numpy=2
   # Tests
   - gtest=1.17.0  # The newest that RapidCheck is built for.
@@ -37,6 +39,9 @@ dependencies:
   - pytest=9
   - pytest-xdist=3.8
   - docker-compose=5.5
+  - kubernetes-helm=4.2
+  - pyyaml=6
+  - zstd=1.5
   - grpcurl=1.9
   - safetensors=0.7
   # Linters

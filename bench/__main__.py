@@ -10,7 +10,7 @@ from tests.support.cluster import Cluster
 BENCHMARKS = (
     *("link", "link_sgd", "recipe", "codec", "tensors", "train", "chaos", "scale", "sizes"),
     *("large", "finetune", "lora", "replay", "sinkhorn", "neighbors", "paper", "start"),
-    *("followers", "grpo", "guard", "coding", "release"),
+    *("followers", "grpo", "guard", "coding", "shards", "release"),
 )
 
 

@@ -1,10 +1,15 @@
-// Loads a running server, for bench/scale.py and large.py. Prints one JSON line a report.
+// Loads a running server, for bench/scale.py, shards.py and large.py. Prints one JSON line a
+// report.
 //
 //   load_bench scale ADDRESS WORKERS ROUNDS REPORT_EVERY
+//   load_bench rounds ADDRESS WORKERS ELEMENTS ROUNDS DENSITY
 //   load_bench large ADDRESS
+#include <sys/resource.h>
+
 #include <iostream>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/log/check.h"
@@ -63,9 +68,13 @@ void Scale(const std::string& address, int world_size, uint64_t rounds, uint64_t
   std::vector<SharedBytes> payloads;
   std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed): runs are to be alike.
   for (int i = 0; i <= world_size; ++i) {
-    std::ranges::shuffle(values, random);
+    std::ranges::rotate(values, values.begin() + static_cast<ptrdiff_t>(random() % kParameters));
     payloads.push_back(Share(PayloadOf(values, spec.recipe.uplink)));
   }
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
   std::vector<LightWorker> workers;
   for (int rank = 0; rank < world_size; ++rank) {
     options.rank = rank;
@@ -88,6 +97,36 @@ void Scale(const std::string& address, int world_size, uint64_t rounds, uint64_t
     std::cout << nlohmann::json{{"round", round}, {"seconds", seconds}} << "\n" << std::flush;
     start = SteadyNow();
   }
+}
+
+// Whole workers on threads, with one tensor. Reports rank 0's median round. A density of 0 is
+// dense.
+void Rounds(const std::string& address, int world_size, size_t elements, size_t rounds,
+            double density) {
+  const ExchangeSpec spec = {ExchangeKind::kWeights, LayoutOf({elements}),
+                             RecipeFor(density > 0 ? Stc(density) : Dense())};
+  const Values noise = Gaussian(elements + 1000, 0);
+  const auto work = [&](int rank) {
+    const auto group =
+        Group::Connect({.server = address, .job = "rounds", .rank = rank, .world_size = world_size})
+            .value();
+    Values weights(noise.begin(), noise.end() - 1000);
+    Slot slot = {MutableView(weights)};
+    const auto exchange = Exchange::Create(*group, "model", spec).value();
+    CHECK_OK(exchange->Sync({&slot, 1}));
+    std::vector<double> seconds;
+    for (size_t round = 0; round < rounds; ++round) {
+      const size_t shift = (world_size * round + rank) % 1000;
+      for (size_t i = 0; i < elements; ++i) weights[i] += noise[i + shift];
+      const absl::Time start = SteadyNow();
+      CHECK(exchange->Step({&slot, 1}).value().counted);
+      seconds.push_back(SecondsSince(start));
+    }
+    std::ranges::sort(seconds);
+    if (rank == 0) std::cout << nlohmann::json{{"seconds", seconds[rounds / 2]}} << "\n";
+  };
+  std::vector<std::jthread> workers(world_size);
+  for (int rank = 0; rank < world_size; ++rank) workers[rank] = std::jthread(work, rank);
 }
 
 // One worker uploads a model of over 2 GiB and trains a round; another then downloads it.
@@ -131,10 +170,13 @@ int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() == 5 && words[0] == "scale") {
     gradwire::Scale(words[1], std::stoi(words[2]), std::stoull(words[3]), std::stoull(words[4]));
+  } else if (words.size() == 6 && words[0] == "rounds") {
+    gradwire::Rounds(words[1], std::stoi(words[2]), std::stoull(words[3]), std::stoull(words[4]),
+                     std::stod(words[5]));
   } else if (words.size() == 2 && words[0] == "large") {
     gradwire::Large(words[1]);
   } else {
-    std::cerr << "usage: load_bench scale ADDRESS WORKERS ROUNDS REPORT_EVERY | large ADDRESS\n";
+    std::cerr << "usage: see the head of bench/load_bench.cc\n";
     return 2;
   }
 }

@@ -25,8 +25,8 @@ def measure(cluster, workers, rounds, reports=10, programs=PROGRAMS, **server_op
 def run(cluster):
     header("Workers", "ms a round", "ms a worker", "Threads", "`--durability process`", "`power`")
     each, most_threads = {}, {}
-    for workers in (16, 64, 256):
-        rounds = 16_000 // workers // 10 * 10
+    for workers in (16, 64, 256, 1024, 4096):
+        rounds = max(10, 16_000 // workers // 10 * 10)
         plain, threads, _ = measure(cluster, workers, rounds)
         durable = [
             measure(
@@ -41,7 +41,7 @@ def run(cluster):
         each[workers], most_threads[workers] = plain / workers, max(threads)
         costs = (f"{milliseconds - plain:+.1f} ms" for milliseconds in durable)
         row(workers, f"{plain:.1f}", f"{each[workers]:.3f}", most_threads[workers], *costs)
-    yield "time a round grows no faster than the workers", max(each[64], each[256]) <= each[16]
+    yield "time a round grows no faster than the workers", max(each.values()) == each[16]
     yield "threads stay constant", len(set(most_threads.values())) == 1
 
     _, _, megabytes = measure(cluster, 16, 10_000)

@@ -5,6 +5,9 @@ function(gradwire_target name)
   target_include_directories(${name} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_compile_options(${name} PRIVATE
+    # A fused multiply-add, which compilers use on Arm, rounds differently, and every machine must
+    # compute the same bits.
+    -ffp-contract=off
     -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers
     # Abseil's status macros trip this after any `if` without braces, and are written to be safe there.
     -Wno-dangling-else

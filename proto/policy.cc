@@ -1,9 +1,12 @@
 #include "proto/policy.h"
 
 #include <algorithm>
+#include <set>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "common/base/errors.h"
 #include "common/compression/selection.h"
 #include "utf8_validity.h"
@@ -39,7 +42,34 @@ std::string_view RoleName(v1::SiteRole role) {
                                         : "follower";
 }
 
+absl::Status ValidateShards(const Addresses& shards) {
+  constexpr size_t kMaxAddressBytes = 300;
+  if (shards.size() == 1 || std::cmp_greater(shards.size(), kMaxShards))
+    return Invalid("a job takes 2 to ", kMaxShards, " shards, not ", shards.size());
+  std::set<std::string_view> seen;
+  for (const std::string& address : shards) {
+    const auto plain = [](char c) { return c > ' ' && c <= '~' && c != ','; };
+    if (address.empty() || address.size() > kMaxAddressBytes ||
+        !std::ranges::all_of(address, plain))
+      return Invalid(Quote(address), " is no address of a shard");
+    if (!seen.insert(address).second) return Invalid("the shard ", address, " is listed twice");
+  }
+  return absl::OkStatus();
+}
+
+std::string DescribeShards(const Addresses& shards) {
+  return shards.empty() ? "one server" : "the shards " + absl::StrJoin(shards, ",");
+}
+
+absl::StatusOr<v1::Manifest> ParseManifest(std::string_view bytes, size_t shards) {
+  v1::Manifest manifest;
+  if (!manifest.ParseFromString(bytes) || std::cmp_not_equal(manifest.digests_size(), shards))
+    return Damaged("a manifest does not name a slice for each of the ", shards, " shards");
+  return manifest;
+}
+
 absl::Status ValidateJoin(const v1::Join& join) {
+  ABSL_RETURN_IF_ERROR(ValidateShards(join.shards()));
   const v1::JobPolicy& policy = join.policy();
   ABSL_RETURN_IF_ERROR(ValidatePolicy(policy));
   ABSL_RETURN_IF_ERROR(ValidateName("job", join.job()));

@@ -1,15 +1,20 @@
 // The rules for names and job policies, which both ends check.
 #pragma once
 
+#include <string>
 #include <string_view>
+#include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "common/experience/fields.h"
 #include "gradwire/v1/jobs.pb.h"
+#include "gradwire/v1/shards.pb.h"
 
 namespace gradwire {
 
 inline constexpr size_t kMaxSkipReasonBytes = 1024;
+inline constexpr size_t kMaxShards = 256;
+inline constexpr size_t kMaxManifestBytes = 4 * kMaxShards + 64;
 // Of a replay table, so that their ids and priorities fit in one message.
 inline constexpr size_t kMaxItemsInCall = experience::kMaxBatchItems;
 
@@ -22,6 +27,14 @@ absl::Status ValidateSiteName(std::string_view name);
 
 // "follower", "worker" or "admin".
 std::string_view RoleName(v1::SiteRole role);
+
+using Addresses = google::protobuf::RepeatedPtrField<std::string>;
+
+// A job's shards are none, or from 2 to kMaxShards different addresses.
+absl::Status ValidateShards(const Addresses& shards);
+// For messages.
+std::string DescribeShards(const Addresses& shards);
+absl::StatusOr<v1::Manifest> ParseManifest(std::string_view bytes, size_t shards);
 
 absl::Status ValidatePolicy(const v1::JobPolicy& policy);
 // Checks the names, the policy and the rank.

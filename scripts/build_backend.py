@@ -19,10 +19,15 @@ def build_wheel(*arguments: Any, **options: Any) -> str:
     toolchain = dict(
         entry.split("=", 1) for entry in os.fsdecode(listing.stdout).split("\0") if entry
     )
-    for name in ("PATH", "CONDA_PREFIX", "CMAKE_PREFIX_PATH", "CCACHE_DIR"):
+    for name in (
+        "PATH",
+        "CONDA_PREFIX",
+        "CMAKE_PREFIX_PATH",
+        "CMAKE_BUILD_PARALLEL_LEVEL",
+        "CCACHE_DIR",
+    ):
         os.environ[name] = toolchain[name]
     # The folder may be configured for another Python. Keeping its name lets ccache refill it.
     shutil.rmtree(ROOT / "build" / "wheel", ignore_errors=True)
     os.environ["CXX"] = "g++"
-    os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
     return build.build_wheel(*arguments, **options)

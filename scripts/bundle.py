@@ -17,7 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-HEADER_ONLY = {"cli11", "cpp-httplib", "indicators", "nlohmann_json", "pybind11"}
+HEADER_ONLY = {"cli11", "cpp-httplib", "indicators", "nlohmann_json", "pybind11", "toml11"}
 # A process must have one unwinder.
 FROM_THE_SYSTEM = {"libgcc_s.so.1"}
 

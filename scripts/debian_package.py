@@ -10,6 +10,8 @@ def unpack(name: str, target: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "lists", "partial").mkdir(parents=True)
         apt = ["apt-get", "-o", f"Dir::State::Lists={scratch}/lists", "-o", f"Dir::Cache={scratch}"]
+        if architecture := name.partition(":")[2]:
+            apt += ["-o", f"APT::Architectures::={architecture}"]
         for command in ([*apt, "update"], [*apt, "download", name]):
             subprocess.run(command, cwd=scratch, check=True, capture_output=True, timeout=600)
         (package,) = Path(scratch).glob("*.deb")

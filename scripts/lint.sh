@@ -24,7 +24,7 @@ files '*.sh' run .ci/run | xargs -0 shellcheck --external-sources
 buf format --diff --exit-code proto
 buf lint proto
 # The same translation units as the build, in which every source and header appears.
-run-clang-tidy -quiet -hide-progress -j "$(nproc)" -p build/release -config-file .clang-tidy \
+run-clang-tidy -quiet -hide-progress -j "$CMAKE_BUILD_PARALLEL_LEVEL" -p build/release -config-file .clang-tidy \
   -source-filter '^(?!.*(/generated/|gradwire_schema|gradwire_stubs))' \
   -extra-arg=-Wno-unknown-warning-option -extra-arg=-Wno-ignored-optimization-argument \
   -removed-arg=-fvect-cost-model=dynamic

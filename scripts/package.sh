@@ -13,6 +13,9 @@ assert (3, 10) <= version != (3, 13) and os.path.exists(sysconfig.get_path("incl
 if [[ -n ${1:-} ]] && "$1" -c "$wants_own_wheel" 2>/dev/null; then
   "$1" -m pip wheel --quiet --no-deps --wheel-dir dist .
 fi
+# A wheel carries all its libraries but the C library, whose version is that of conda's sysroot.
+glibc=$(basename "$CONDA_PREFIX"/conda-meta/sysroot_linux-*.json | cut -d- -f3 | tr . _)
+python -m wheel tags --remove --platform-tag "manylinux_${glibc}_$(uname -m)" dist/*.whl >/dev/null
 
 name=gradwire-$(gradwire-server --version)-linux-$(uname -m)
 cmake --install build/release --prefix "build/package/$name" --strip >/dev/null

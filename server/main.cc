@@ -43,6 +43,8 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--tls-key", options.tls_key, "Its private key (PEM)");
   app.add_option("--tls-client-ca", options.tls_client_ca,
                  "Require client certificates signed by this authority (PEM)");
+  app.add_option("--tls-ca", options.tls_ca,
+                 "The authority of the other shards' certificates (PEM); else the system's");
   app.add_option("--token-file", options.token_file,
                  "Require the bearer token in this file; GRADWIRE_TOKEN stands in for it");
   app.add_option(

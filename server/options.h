@@ -15,6 +15,7 @@ struct ServerOptions {
   std::string tls_cert = "";
   std::string tls_key = "";
   std::string tls_client_ca = "";
+  std::string tls_ca = "";
   std::string token_file = "";
   std::string token = "";
   std::string audit_log = "";

@@ -9,6 +9,7 @@
 #include "absl/synchronization/notification.h"
 #include "common/base/clock.h"
 #include "common/base/file.h"
+#include "common/rpc/credentials.h"
 #include "common/rpc/grpc_server.h"
 #include "common/rpc/listen.h"
 #include "grpc/health/v1/health.pb.h"
@@ -26,6 +27,9 @@
 #include "server/replay/replay_service.h"
 #include "server/replay/table_host.h"
 #include "server/routing/routing_service.h"
+#include "server/shards/job_mirror.h"
+#include "server/shards/shard_service.h"
+#include "server/shards/slice_host.h"
 #include "server/web/pages.h"
 
 namespace gradwire::server {
@@ -42,6 +46,10 @@ absl::Status CheckOptions(const ServerOptions& options, const Address& address) 
   const bool encrypted = !options.tls_cert.empty();
   if (!options.tls_client_ca.empty() && !encrypted) {
     return Invalid("--tls-client-ca needs --tls-cert and --tls-key");
+  }
+  if (!options.tls_ca.empty()) {
+    if (!encrypted) return Invalid("--tls-ca needs --tls-cert and --tls-key");
+    ABSL_RETURN_IF_ERROR(ReadCertificates(options.tls_ca).status());
   }
   if (options.http_tls && !encrypted) return Invalid("--http-tls needs --tls-cert and --tls-key");
   if (!options.audit_log.empty()) ABSL_RETURN_IF_ERROR(CheckWritable(options.audit_log));
@@ -77,16 +85,19 @@ class RunningServer : public Server {
         replay_service_(runtime_),
         routing_service_(runtime_),
         meeting_service_(runtime_),
-        relay_service_(runtime_) {}
+        relay_service_(runtime_),
+        shard_service_(runtime_) {}
 
   ~RunningServer() override {
     const absl::Status stopping = absl::UnavailableError("the server is shutting down");
+    runtime_.stopping = true;
     stop_.Notify();
     if (ticker_.joinable()) ticker_.join();
     if (grpc_) grpc_->GetHealthCheckService()->Shutdown();
     runtime_.streams.EndAll(stopping);
     if (grpc_) grpc_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
     http_.reset();
+    runtime_.shard_executor.Stop();
     // On the strand, so that it follows any Join that is still to create a job.
     runtime_.job_strand->Post([&] {
       for (const auto& job : runtime_.jobs.All()) job->Close(stopping);
@@ -101,6 +112,7 @@ class RunningServer : public Server {
     ABSL_RETURN_IF_ERROR(runtime_.identities.Recover());
     runtime_.jobs.FreeRanksOfOthersThan(runtime_.identities.Sites());
     ABSL_RETURN_IF_ERROR(ExchangeHost::Recover(runtime_));
+    ABSL_RETURN_IF_ERROR(SliceHost::Recover(runtime_));
     ABSL_RETURN_IF_ERROR(RecoverTopologies(runtime_));
     ABSL_RETURN_IF_ERROR(TableHost::Recover(runtime_));
     ABSL_RETURN_IF_ERROR(PublicationHost::Recover(runtime_));
@@ -109,23 +121,27 @@ class RunningServer : public Server {
 
   absl::Status Listen(Address grpc, Address http) {
     runtime_.identities.SetServerToken(secrets_.token());
+    runtime_.shard_credentials.SetToken(secrets_.token());
     ABSL_ASSIGN_OR_RETURN(http_, HttpServer::Start(http, MakePages(runtime_), OfHttp()));
     http.port = http_->port();
     grpc::EnableDefaultHealthCheckService(true);
     google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     const std::vector<grpc::Service*> services = {
-        &job_service_,     &exchange_service_, &replay_service_,     &routing_service_,
-        &meeting_service_, &relay_service_,    &publication_service_};
+        &job_service_,     &exchange_service_, &replay_service_,      &routing_service_,
+        &meeting_service_, &relay_service_,    &publication_service_, &shard_service_};
     ABSL_ASSIGN_OR_RETURN(grpc_, StartGrpcServer(grpc, secrets_.tls().credentials(), runtime_,
                                                  runtime_.lease, services));
     grpc_address_ = grpc.ToString();
     http_address_ = http.ToString();
+    // A change may have been stored just before a crash.
+    for (const auto& job : runtime_.jobs.All()) Mirror(runtime_, job);
     ticker_ = std::thread([this] {
       for (uint64_t tick = 0; !stop_.WaitForNotificationWithTimeout(kTickInterval); ++tick) {
         for (const auto& job : runtime_.jobs.All()) job->Tick(SteadyNow(), runtime_.idle_after);
         runtime_.executor.AddThreadIfStuck();
         runtime_.replay_executor.AddThreadIfStuck();
+        runtime_.shard_executor.AddThreadIfStuck();
         // At the limit gRPC accepts no connection, so no call would be there to log it.
         if (tick % 25 == 0) CheckFileLimit().IgnoreError();
       }
@@ -135,6 +151,7 @@ class RunningServer : public Server {
 
   void ReloadSecrets() override {
     if (!secrets_.Reload()) return;
+    runtime_.shard_credentials.SetToken(secrets_.token());
     if (runtime_.identities.SetServerToken(secrets_.token())) runtime_.streams.EndRevoked();
     runtime_.Report(http_->Secure(OfHttp()));
   }
@@ -157,6 +174,7 @@ class RunningServer : public Server {
   RoutingService routing_service_;
   MeetingService meeting_service_;
   RelayService relay_service_;
+  ShardService shard_service_;
   std::unique_ptr<grpc::Server> grpc_;
   std::unique_ptr<HttpServer> http_;
   std::string grpc_address_;

@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
+#include "common/base/config_file.h"
 
 namespace gradwire {
 namespace {
@@ -69,6 +70,7 @@ void SetUpProcess(FailedHandshakes handshakes) {
 std::optional<int> ParseFlags(CLI::App& app, int argc, char** argv) {
   app.set_version_flag("--version", GRADWIRE_VERSION);
   app.set_config("--config", "", "A TOML file of flags");
+  app.config_formatter(std::make_shared<TomlConfig>());
   app.allow_config_extras(CLI::config_extras_mode::error);
   try {
     app.parse(argc, argv);

@@ -42,8 +42,9 @@ HWY_INLINE void Classify(const char* HWY_RESTRICT words, size_t count, int shift
   if constexpr (sizeof(Word) == 2) {
     const hn::CappedTag<int16_t, kRun> d;
     const hn::Rebind<uint8_t, decltype(d)> narrow;
+    const size_t lanes = hn::Lanes(d);  // On Arm, GCC unrolls no loop whose condition has a call.
     HWY_UNROLL(4)
-    for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+    for (; i + lanes <= count; i += lanes) {
       const auto some = hn::LoadU(d, reinterpret_cast<const int16_t*>(words) + i);
       const auto exponents = hn::ShiftRightSame(hn::And(some, hn::Set(d, 0x7fff)), shift);
       const auto below = hn::Min(hn::Sub(hn::Set(d, top), exponents), hn::Set(d, lowest));

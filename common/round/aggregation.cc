@@ -139,17 +139,23 @@ CompressedTensor WeightedMean(std::span<const Contribution> parts, DType dtype) 
   return OwningDense(DenseMean(parts, total_weight, dtype));
 }
 
+float VoteRate(std::span<const double> magnitudes) {
+  double sum = 0;
+  double voters = 0;
+  for (double magnitude : magnitudes) {
+    sum += magnitude;
+    voters += magnitude != 0 ? 1 : 0;
+  }
+  return voters > 0 ? static_cast<float>(sum / voters) : 0;
+}
+
 CompressedTensor MajorityVote(std::span<const Contribution> parts) {
   const size_t size = parts[0].tensor->size;
   if (AllAbsent(parts)) return {size, AbsentForm{}};
   std::vector<float> votes(size);
-  double rate_sum = 0;
-  double voters = 0;
+  std::vector<double> magnitudes;
   for (const Contribution& part : parts) {
-    const double rate = part.scale * Peak(*part.tensor);
-    if (rate == 0) continue;
-    rate_sum += rate;
-    voters += 1;
+    if (magnitudes.emplace_back(part.scale * Peak(*part.tensor)) == 0) continue;
     const auto add = [&](const SignForm& signs) {
       kernels::AddSigns(votes, 1, signs.nonzero.data(), signs.negative.data());
     };
@@ -159,7 +165,7 @@ CompressedTensor MajorityVote(std::span<const Contribution> parts) {
       add(SignsOfAnyForm(*part.tensor));
     }
   }
-  const float rate = voters > 0 ? static_cast<float>(rate_sum / voters) : 0;
+  const float rate = VoteRate(magnitudes);
   if (rate == 0) return {size, SparseForm{}};
   return {size, SignsOf(votes, rate)};
 }

@@ -21,5 +21,7 @@ CompressedTensor WeightedMean(std::span<const Contribution> parts, DType dtype);
 
 // rate * sign(sum of signs), a tie giving 0. The rate is the mean of the voters' magnitudes.
 CompressedTensor MajorityVote(std::span<const Contribution> parts);
+// That rate. A magnitude of 0 is no voter's.
+float VoteRate(std::span<const double> magnitudes);
 
 }  // namespace gradwire

@@ -10,6 +10,24 @@
 #include "common/tensor/kernels.h"
 
 namespace gradwire {
+namespace {
+
+std::vector<bool> PresenceIn(std::span<const CompressedTensor> tensors) {
+  std::vector<bool> present;
+  for (const CompressedTensor& tensor : tensors) present.push_back(!tensor.absent());
+  return present;
+}
+
+void DecayAndAccumulate(const CompressedTensor& aggregate, OuterFactors factors,
+                        ErrorFeedback& feedback) {
+  const std::span<float> residual = feedback.mutable_residual();
+  if (factors.residual_decay != 1) {
+    for (float& entry : residual) entry = Decayed(entry, factors.residual_decay);
+  }
+  feedback.Add(aggregate, factors.rate);
+}
+
+}  // namespace
 
 std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
                                         Aggregation aggregation) {
@@ -36,6 +54,50 @@ std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, c
   return aggregate;
 }
 
+std::vector<std::optional<RoundSettings>> SelectionFor(const Layout& layout, const Recipe& recipe,
+                                                       const std::vector<bool>& present,
+                                                       uint64_t round,
+                                                       const std::optional<AutoRound>& automatic) {
+  const auto selects = [&](size_t i) {
+    return present[i] && layout[i].role != Role::kBuffer && MethodOf(recipe.downlink).sparse();
+  };
+  RoundSettings shared = {.density = DensityInRound(recipe.downlink, round)};
+  if (automatic) {
+    std::vector<size_t> sizes;
+    uint64_t elements = 0;
+    for (size_t i = 0; i < layout.size(); ++i) {
+      if (selects(i)) elements += sizes.emplace_back(layout[i].size());
+    }
+    const Sparsity sparsity =
+        SparsityWithin(sizes, automatic->result_bytes,
+                       MostDensity(recipe.rule, elements, automatic->steps, automatic->last));
+    shared = {.density = sparsity.density, .coding = sparsity.coding};
+  }
+  std::vector<std::optional<RoundSettings>> settings(layout.size());
+  SeededRandom seeds(round);
+  for (size_t i = 0; i < layout.size(); ++i) {
+    shared.seed = automatic ? 0 : seeds.Next();
+    shared.max_magnitude = LargestFinite(layout[i].dtype);
+    if (selects(i)) settings[i] = shared;
+  }
+  return settings;
+}
+
+CompressedTensor SelectAmong(const CompressedTensor& candidates, const Compressor& compressor,
+                             RoundSettings settings) {
+  SparseForm all = std::get<SparseForm>(candidates.form);
+  if (all.values.empty()) return candidates;
+  const size_t count =
+      std::min(all.values.size(), EntriesToKeep(candidates.size, settings.density));
+  settings.density = static_cast<double>(count) / static_cast<double>(all.values.size());
+  CompressedTensor sent =
+      MethodOf(compressor)
+          .compress({.size = all.values.size(), .residual = all.values}, compressor, settings);
+  for (uint32_t& index : std::get<SparseForm>(sent.form).indices) index = all.indices[index];
+  sent.size = candidates.size;
+  return sent;
+}
+
 Downlink::Downlink(Layout layout, const Recipe& recipe)
     : layout_(std::move(layout)),
       recipe_(recipe),
@@ -47,13 +109,13 @@ bool Downlink::PassesThrough(size_t tensor, const CompressedTensor& aggregate) c
          (!sparse_ && !recipe_.has_outer_step());
 }
 
-CompressedTensor Downlink::OuterStep(size_t tensor, const CompressedTensor& aggregate) {
+CompressedTensor Downlink::OuterStep(const CompressedTensor& aggregate,
+                                     std::vector<float>& momentum) const {
   Tensor step(aggregate.size, DType::kFloat32);
   Expand(aggregate, step.mutable_view());
   const std::span values(static_cast<float*>(step.mutable_view().data), step.size());
   const auto decay = static_cast<float>(recipe_.outer_momentum);
   if (recipe_.outer_momentum != 0) {
-    std::vector<float>& momentum = state_.momentum[tensor];
     momentum.resize(values.size());
     kernels::DecayAndAdd(momentum, decay, values.data());
     for (size_t i = 0; i < values.size(); ++i) values[i] += decay * momentum[i];
@@ -65,21 +127,15 @@ CompressedTensor Downlink::OuterStep(size_t tensor, const CompressedTensor& aggr
 std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, uint64_t round,
                              int threads) {
   std::vector<CompressedTensor> published;
-  SeededRandom seeds(round);
+  const auto selection = SelectionFor(layout_, recipe_, PresenceIn(aggregate), round, std::nullopt);
   for (size_t i = 0; i < aggregate.size(); ++i) {
-    const RoundSettings settings = {.density = DensityInRound(recipe_.downlink, round),
-                                    .seed = seeds.Next(),
-                                    .max_magnitude = LargestFinite(layout_[i].dtype),
-                                    .threads = threads};
-    if (PassesThrough(i, aggregate[i])) {
-      published.push_back(aggregate[i]);
-    } else if (!sparse_) {
-      published.push_back(OuterStep(i, aggregate[i]));
-    } else if (recipe_.has_outer_step()) {
-      published.push_back(state_.feedback[i].CompressChecked(OuterStep(i, aggregate[i]), settings));
-    } else {
-      published.push_back(state_.feedback[i].CompressChecked(aggregate[i], settings));
-    }
+    const bool steps = recipe_.has_outer_step() && !PassesThrough(i, aggregate[i]);
+    const CompressedTensor stepped =
+        steps ? OuterStep(aggregate[i], state_.momentum[i]) : CompressedTensor();
+    const CompressedTensor& step = steps ? stepped : aggregate[i];
+    std::optional<RoundSettings> settings = selection[i];
+    if (settings) settings->threads = threads;
+    published.push_back(settings ? state_.feedback[i].CompressChecked(step, *settings) : step);
   }
   return EncodePayload(published);
 }
@@ -89,7 +145,7 @@ void Downlink::Replay(std::span<const CompressedTensor> aggregate,
   for (size_t i = 0; i < aggregate.size(); ++i) {
     if (PassesThrough(i, aggregate[i])) continue;
     const CompressedTensor step =
-        recipe_.has_outer_step() ? OuterStep(i, aggregate[i]) : aggregate[i];
+        recipe_.has_outer_step() ? OuterStep(aggregate[i], state_.momentum[i]) : aggregate[i];
     if (sparse_) {
       state_.feedback[i].Add(step, 1);
       state_.feedback[i].Add(published[i], -1);
@@ -97,36 +153,39 @@ void Downlink::Replay(std::span<const CompressedTensor> aggregate,
   }
 }
 
-void Downlink::Accumulate(size_t tensor, const CompressedTensor& aggregate, OuterFactors factors) {
-  ErrorFeedback& feedback = state_.feedback[tensor];
-  const std::span<float> residual = feedback.mutable_residual();
-  if (factors.residual_decay != 1) {
-    for (float& entry : residual) entry = Decayed(entry, factors.residual_decay);
+CompressedTensor Downlink::Candidates(size_t tensor, const CompressedTensor& aggregate,
+                                      OuterFactors factors, size_t count) const {
+  if (aggregate.size == 0) return {0, SparseForm{}};
+  ErrorFeedback trial = state_.feedback[tensor];
+  if (recipe_.automatic()) {
+    DecayAndAccumulate(aggregate, factors, trial);
+  } else {
+    trial.Add(Unselected(tensor, aggregate), 1);
   }
-  feedback.Add(aggregate, factors.rate);
+  return {aggregate.size,
+          SelectExactly({.size = aggregate.size, .residual = trial.mutable_residual()},
+                        std::min(count, aggregate.size), 0)};
+}
+
+CompressedTensor Downlink::Unselected(size_t tensor, const CompressedTensor& aggregate) const {
+  if (!recipe_.has_outer_step() || PassesThrough(tensor, aggregate)) return aggregate;
+  std::vector<float> momentum = state_.momentum[tensor];
+  return OuterStep(aggregate, momentum);
 }
 
 std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, const AutoRound& round,
                              int threads) {
-  std::vector<size_t> sizes;
-  uint64_t elements = 0;
-  for (size_t i = 0; i < aggregate.size(); ++i) {
-    if (!PassesThrough(i, aggregate[i])) elements += sizes.emplace_back(aggregate[i].size);
-  }
-  const Sparsity sparsity = SparsityWithin(
-      sizes, round.result_bytes, MostDensity(recipe_.rule, elements, round.steps, round.last));
+  const auto selection = SelectionFor(layout_, recipe_, PresenceIn(aggregate), 1, round);
   std::string payload = StartPayload();
   for (size_t i = 0; i < aggregate.size(); ++i) {
-    if (PassesThrough(i, aggregate[i])) {
+    std::optional<RoundSettings> settings = selection[i];
+    if (!settings) {
       AppendRecord(aggregate[i], payload);
       continue;
     }
-    Accumulate(i, aggregate[i], round.factors);
-    const RoundSettings settings = {.density = sparsity.density,
-                                    .max_magnitude = LargestFinite(layout_[i].dtype),
-                                    .threads = threads,
-                                    .coding = sparsity.coding};
-    AppendRecord(state_.feedback[i].CompressResidual(settings), payload);
+    settings->threads = threads;
+    DecayAndAccumulate(aggregate[i], round.factors, state_.feedback[i]);
+    AppendRecord(state_.feedback[i].CompressResidual(*settings), payload);
   }
   return payload;
 }
@@ -135,7 +194,7 @@ void Downlink::Replay(std::span<const CompressedTensor> aggregate,
                       std::span<const CompressedTensor> published, OuterFactors factors) {
   for (size_t i = 0; i < aggregate.size(); ++i) {
     if (PassesThrough(i, aggregate[i])) continue;
-    Accumulate(i, aggregate[i], factors);
+    DecayAndAccumulate(aggregate[i], factors, state_.feedback[i]);
     state_.feedback[i].Add(published[i], -1);
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -37,6 +38,17 @@ struct AutoRound {
   bool last = false;
 };
 
+// How a round selects from each tensor, or nothing where it does not. `present` is false for the
+// tensors that no worker sent.
+std::vector<std::optional<RoundSettings>> SelectionFor(const Layout& layout, const Recipe& recipe,
+                                                       const std::vector<bool>& present,
+                                                       uint64_t round,
+                                                       const std::optional<AutoRound>& automatic);
+
+// What a sparse method sends of a whole tensor, given at least the entries that it would select.
+CompressedTensor SelectAmong(const CompressedTensor& candidates, const Compressor& compressor,
+                             RoundSettings settings);
+
 // The outer step and the downlink compressor, with the state of both. Not thread-safe.
 class Downlink {
  public:
@@ -57,6 +69,13 @@ class Downlink {
   void Replay(std::span<const CompressedTensor> aggregate,
               std::span<const CompressedTensor> published, OuterFactors factors);
 
+  // For a shard, which holds part of each tensor, and changes its state by Replay. The first gives
+  // the largest entries that Encode would select from, and the second what it would publish of a
+  // tensor that it does not select from.
+  CompressedTensor Candidates(size_t tensor, const CompressedTensor& aggregate,
+                              OuterFactors factors, size_t count) const;
+  CompressedTensor Unselected(size_t tensor, const CompressedTensor& aggregate) const;
+
   // Whether Encode changes anything, and so whether Replay is needed.
   bool has_state() const { return sparse_ || recipe_.outer_momentum != 0; }
 
@@ -65,8 +84,7 @@ class Downlink {
 
  private:
   bool PassesThrough(size_t tensor, const CompressedTensor& aggregate) const;
-  CompressedTensor OuterStep(size_t tensor, const CompressedTensor& aggregate);
-  void Accumulate(size_t tensor, const CompressedTensor& aggregate, OuterFactors factors);
+  CompressedTensor OuterStep(const CompressedTensor& aggregate, std::vector<float>& momentum) const;
 
   Layout layout_;
   Recipe recipe_;

@@ -90,6 +90,15 @@ uint32_t HashOf(TensorView weights) {
   return kernels::SumOfHashes(weights.data, weights.bytes().size() / sizeof(uint32_t));
 }
 
+uint32_t HashOfPart(TensorView part, size_t begin) {
+  const size_t first = begin * ByteWidth(part.dtype) / sizeof(uint32_t);
+  const auto* words = static_cast<const uint32_t*>(part.data);
+  uint32_t sum = 0;
+  for (size_t i = 0; i < part.bytes().size() / sizeof(uint32_t); ++i)
+    sum += kernels::HashWord(words[i], first + i);
+  return sum;
+}
+
 uint32_t BaseChecksumOf(std::span<const uint32_t> hashes) { return CrcOfWords(hashes); }
 
 uint32_t ChainChecksum(uint32_t before, uint32_t digest) {

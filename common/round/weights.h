@@ -77,6 +77,8 @@ absl::StatusOr<std::vector<CompressedTensor>> DecodeWeights(const Layout& layout
 
 // Weights::BaseChecksum is BaseChecksumOf the HashOf each tensor.
 uint32_t HashOf(TensorView weights);
+// The term in that of the entries that start at `begin`.
+uint32_t HashOfPart(TensorView part, size_t begin);
 uint32_t BaseChecksumOf(std::span<const uint32_t> hashes);
 
 // A reduce exchange has no weights. Its base checksum starts at 0, and takes in each result's

@@ -12,8 +12,9 @@ namespace gradwire {
 
 inline void AddPlaceFlags(CLI::App& app, GroupOptions& options) {
   app.add_option("--job", options.job, "The job's name")->required();
-  app.add_option("--rank", options.rank,
-                 "Else GRADWIRE_RANK, RANK, SLURM_PROCID, or a free one from the server");
+  app.add_option(
+      "--rank", options.rank,
+      "Else GRADWIRE_RANK, RANK, srun's SLURM_PROCID, JOB_COMPLETION_INDEX, or a free one");
   app.add_option("--world-size", options.world_size,
                  "Else GRADWIRE_WORLD_SIZE, WORLD_SIZE or SLURM_NTASKS");
   app.add_option("--site-name", options.site_name,

@@ -1,6 +1,8 @@
 #include "common/rpc/endpoint.h"
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "common/base/errors.h"
 #include "common/rpc/channel.h"
 #include "common/rpc/credentials.h"
@@ -10,8 +12,15 @@ namespace gradwire {
 
 absl::StatusOr<Endpoint> Endpoint::Create(const std::string& address, const Security& security) {
   Endpoint endpoint;
-  ABSL_ASSIGN_OR_RETURN(const Address parsed, InContext("server", ParseAddress(address)));
-  endpoint.address_ = parsed.ToString();
+  for (std::string_view listed : absl::StrSplit(address, ',')) {
+    ABSL_ASSIGN_OR_RETURN(
+        const Address parsed,
+        InContext("server", ParseAddress(std::string(absl::StripAsciiWhitespace(listed)))));
+    *endpoint.shards_.Add() = parsed.ToString();
+  }
+  endpoint.address_ = endpoint.shards_[0];
+  if (endpoint.shards_.size() == 1) endpoint.shards_.Clear();
+  ABSL_RETURN_IF_ERROR(InContext("server", ValidateShards(endpoint.shards_)));
   if (!security.token.empty()) {
     ABSL_ASSIGN_OR_RETURN(endpoint.token_, CleanToken(security.token));
   }
@@ -32,6 +41,13 @@ absl::StatusOr<Endpoint> Endpoint::Create(const std::string& address, const Secu
           ? grpc::SslCredentials({tls.authorities, tls.identity.key, tls.identity.certificates})
           : grpc::InsecureChannelCredentials();
   return endpoint;
+}
+
+Endpoint Endpoint::At(const std::string& address) const {
+  Endpoint other = *this;
+  other.address_ = address;
+  other.shards_.Clear();
+  return other;
 }
 
 std::shared_ptr<grpc::Channel> Endpoint::NewChannel(absl::Duration keepalive) const {

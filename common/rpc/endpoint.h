@@ -13,12 +13,14 @@
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
 #include "grpcpp/security/credentials.h"
+#include "proto/policy.h"
 
 namespace gradwire {
 
 class Endpoint {
  public:
-  // Reads and checks the files that `security` names. Makes no connection.
+  // Reads and checks the files that `security` names. Makes no connection. `address` may list a
+  // job's shards, with commas; the endpoint is then the first, their leader.
   static absl::StatusOr<Endpoint> Create(const std::string& address, const Security& security);
 
   // Each channel has a connection of its own, so that heartbeats never queue behind a large push.
@@ -26,6 +28,10 @@ class Endpoint {
   void Authorize(grpc::ClientContext& context) const;
 
   const std::string& address() const { return address_; }
+  // Empty for one server.
+  const Addresses& shards() const { return shards_; }
+  // Another server, with the same credentials.
+  Endpoint At(const std::string& address) const;
   const std::string& token() const { return token_; }
   bool encrypted() const { return tls_.enabled; }
 
@@ -43,6 +49,7 @@ class Endpoint {
 
  private:
   std::string address_;
+  Addresses shards_;
   std::string token_;
   Security security_;
   TlsSettings tls_;

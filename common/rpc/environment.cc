@@ -30,6 +30,14 @@ absl::Status FillNumber(std::optional<int>& setting, std::initializer_list<const
   return absl::OkStatus();
 }
 
+// A batch script and salloc's shell have SLURM_PROCID too, which would make every process that they
+// start rank 0. They have no step number, or one of Slurm's own, which lie just below 2^32.
+bool OutsideSrun() {
+  int32_t step = 0;
+  return !Variable("SLURM_JOB_ID").empty() &&
+         !(absl::SimpleAtoi(Variable("SLURM_STEP_ID"), &step) && step >= 0);
+}
+
 }  // namespace
 
 std::string ServerOrDefault(const std::string& server) {
@@ -56,7 +64,9 @@ absl::StatusOr<GroupOptions> WithEnvironment(GroupOptions options) {
   FillText(options.site_name, "GRADWIRE_SITE_NAME");
   FillText(options.peer_address, "GRADWIRE_PEER_ADDRESS");
   FillText(options.peer_listen, "GRADWIRE_PEER_LISTEN");
-  ABSL_RETURN_IF_ERROR(FillNumber(options.rank, {"GRADWIRE_RANK", "RANK", "SLURM_PROCID"}));
+  ABSL_RETURN_IF_ERROR(FillNumber(options.rank, {"GRADWIRE_RANK", "RANK"}));
+  if (!OutsideSrun()) ABSL_RETURN_IF_ERROR(FillNumber(options.rank, {"SLURM_PROCID"}));
+  ABSL_RETURN_IF_ERROR(FillNumber(options.rank, {"JOB_COMPLETION_INDEX"}));
   ABSL_RETURN_IF_ERROR(
       FillNumber(options.world_size, {"GRADWIRE_WORLD_SIZE", "WORLD_SIZE", "SLURM_NTASKS"}));
   return options;

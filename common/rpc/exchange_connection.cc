@@ -1,5 +1,6 @@
 #include "common/rpc/exchange_connection.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace gradwire {
@@ -10,16 +11,35 @@ ExchangeConnection::ExchangeConnection(const Endpoint& endpoint, Conversation& c
     : endpoint_(endpoint),
       lease_(lease),
       round_trip_(std::move(round_trip)),
-      transfers_(conversation, timeout, lease) {}
+      sharded_(conversation),
+      transfers_(sharded_, timeout, lease) {}
 
 void ExchangeConnection::Drop(bool broken) {
   stream_.reset();
+  if (shards_) shards_->Cancel();
   transfers_.Disconnect(broken);
 }
 
 void ExchangeConnection::StartWrite() {
   if (!stream_ || !stream_->can_write()) return;
   if (const auto chunk = transfers_.NextChunk(SteadyNow())) stream_->StartWrite(*chunk);
+}
+
+absl::Status ExchangeConnection::MoveSlices(absl::Duration wait) {
+  if (!shards_ || shards_->servers() != sharded_.servers())
+    shards_ = std::make_unique<ShardCalls>(endpoint_, sharded_.servers(), lease_);
+  if (!shards_->running()) {
+    ABSL_ASSIGN_OR_RETURN(auto requests, sharded_.SliceRequests());
+    shards_->Begin(std::move(requests), sharded_.max_payload_bytes());
+  }
+  std::optional<absl::StatusOr<ShardCalls::Responses>> responses = shards_->Await(wait);
+  const std::vector<ChunkCount> counts = shards_->TakeCounts();
+  for (const ChunkCount& count : counts) sharded_.CountSlice(count);
+  // Asking a shard again and again for what it lacks is no progress.
+  transfers_.NoteSlices(std::ranges::count(counts, true, &ChunkCount::of_several), SteadyNow());
+  if (!responses) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(responses->status());
+  return sharded_.Complete(**std::move(responses), SteadyNow());
 }
 
 // Sends and receives at the same time, so that the server's word on an upload is heard during it.
@@ -33,11 +53,15 @@ absl::Status ExchangeConnection::Exchange(absl::Duration wait) {
         endpoint_, lease_, "/gradwire.v1.ExchangeService/Run");
   }
   StartWrite();
+  if (sharded_.awaits_slices()) return MoveSlices(wait);
   ABSL_ASSIGN_OR_RETURN(std::optional<v1::RunResponse> chunk, stream_->Poll(wait));
   if (!chunk) {
     return transfers_.CheckSilence(SteadyNow(), round_trip_ ? round_trip_() : absl::ZeroDuration());
   }
-  trouble_ = absl::OkStatus();
+  // A leader that answers an Open may yet be unable to reach its shards.
+  if (sharded_.servers().empty() || chunk->has_result() || chunk->has_waiting() ||
+      chunk->has_current())
+    trouble_ = absl::OkStatus();
   return transfers_.OnChunk(*std::move(chunk), SteadyNow());
 }
 
@@ -69,6 +93,7 @@ absl::Status ExchangeConnection::Run(Deadline& deadline) {
 std::string ExchangeConnection::Describe() const {
   if (!trouble_.ok())
     return absl::StrCat("reconnecting to ", endpoint_.address(), ": ", trouble_.message());
+  if (sharded_.awaits_slices()) return "moving slices to or from the shards";
   if (std::string transfer = transfers_.DescribeTransfer(); !transfer.empty()) return transfer;
   const std::string awaited = transfers_.Awaited(SteadyNow());
   return "waiting for " + (awaited.empty() ? "the server at " + endpoint_.address() : awaited);

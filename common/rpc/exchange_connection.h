@@ -6,7 +6,8 @@
 #include <string>
 
 #include "common/rpc/rpc_stream.h"
-#include "common/rpc/transfer_client.h"
+#include "common/rpc/shard_calls.h"
+#include "common/rpc/sharded_conversation.h"
 
 namespace gradwire {
 
@@ -33,12 +34,15 @@ class ExchangeConnection {
 
  private:
   absl::Status Exchange(absl::Duration wait);
+  absl::Status MoveSlices(absl::Duration wait);
   void Drop(bool broken);
 
   const Endpoint& endpoint_;
   const absl::Duration lease_;
   const std::function<absl::Duration()> round_trip_;
+  ShardedConversation sharded_;
   TransferClient transfers_;
+  std::unique_ptr<ShardCalls> shards_;
   std::unique_ptr<RpcStream<v1::RunRequest, v1::RunResponse>> stream_;
   Backoff backoff_;
   absl::Status trouble_;  // Why the last stream broke, until another has answered.

@@ -12,7 +12,7 @@ namespace gradwire {
 namespace {
 
 constexpr std::array kNeededFeatures = {v1::FEATURE_RESUMABLE_TRANSFERS, v1::FEATURE_NAMED_BASE,
-                                        v1::FEATURE_CONTEXT_CODING};
+                                        v1::FEATURE_CONTEXT_CODING, v1::FEATURE_SHARDS};
 
 std::string DescribeBytes(std::string_view verb, TrafficKind kind, std::string_view of_round,
                           uint64_t done, uint64_t total) {

@@ -60,6 +60,11 @@ class TransferClient {
   // An error if the stream has carried nothing for too long, given a round trip that is known from
   // elsewhere.
   absl::Status CheckSilence(absl::Time now, absl::Duration round_trip = absl::ZeroDuration());
+  // The stream has rested while `chunks` of slices moved on others.
+  void NoteSlices(size_t chunks, absl::Time now) {
+    progress_ += chunks;
+    heard_ = now;
+  }
   // The stream is gone. `broken` says that this side did not choose so.
   void Disconnect(bool broken);
 

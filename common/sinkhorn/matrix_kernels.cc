@@ -31,8 +31,9 @@ template <typename T, typename Visit>
 HWY_INLINE void ForEachVector(size_t size, Visit visit) {
   const Tag<T> d;
   size_t j = 0;
+  const size_t lanes = hn::Lanes(d);  // On Arm, GCC unrolls no loop whose condition has a call.
   HWY_UNROLL(2)
-  for (; j + hn::Lanes(d) <= size; j += hn::Lanes(d)) {
+  for (; j + lanes <= size; j += lanes) {
     visit([&](const T* row, T /*fill*/) HWY_ATTR { return hn::LoadU(d, row + j); },
           [&](hn::Vec<Tag<T>> v, T* row) HWY_ATTR { hn::StoreU(v, d, row + j); });
   }

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <tuple>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
@@ -10,6 +12,7 @@
 #include "absl/strings/strip.h"
 #include "common/base/errors.h"
 #include "common/base/file.h"
+#include "common/topology/edge_columns.h"
 #include "gradwire/topology.h"
 
 namespace gradwire::topology {
@@ -35,8 +38,14 @@ std::vector<std::string> CellsOf(std::string_view line) {
   // Where something else separates the cells, a comma within one is a decimal mark.
   const bool decimal_comma = absl::StrContains(line, ';') ||
                              (absl::StrContains(line, '\t') && !absl::StrContains(line, ",\t"));
-  const std::string plain = absl::StrReplaceAll(
-      line, {{"\"", ""}, {";", ","}, {"|", ","}, {",", decimal_comma ? "." : ","}});
+  const std::string plain = absl::StrReplaceAll(line, {{"\"", ""},
+                                                       {"{'weight':", ""},
+                                                       {"{}", ""},
+                                                       {"}", ""},
+                                                       {"->", " "},
+                                                       {";", ","},
+                                                       {"|", ","},
+                                                       {",", decimal_comma ? "." : ","}});
   std::vector<std::string> cells;
   for (std::string_view part : absl::StrSplit(plain, ',')) {
     const std::vector<std::string> words =
@@ -48,21 +57,78 @@ std::vector<std::string> CellsOf(std::string_view line) {
   return cells;
 }
 
-bool IsHeader(std::span<const std::string> cells) {
+// A title or a header, and not an edge with a slip in it.
+bool IsText(std::span<const std::string> cells) {
   double unused = 0;
-  return std::ranges::none_of(cells,
-                              [&](const auto& cell) { return absl::SimpleAtod(cell, &unused); });
+  const auto number = [&](const auto& cell) { return absl::SimpleAtod(cell, &unused); };
+  const auto word = [&](const auto& cell) { return !cell.empty() && !number(cell); };
+  return !number(cells[0]) &&
+         std::ranges::count_if(cells, word) >=
+             std::ranges::count_if(cells, number) + (cells.size() == 2 ? 1 : 0) &&
+         std::ranges::any_of(cells, word);
 }
 
-// A header with the columns in another order would otherwise reverse or garble every edge.
-absl::Status CheckHeader(std::span<const std::string> cells) {
-  for (std::string_view name : {"receiver", "target", "to", "dst", "destination", "weight"}) {
-    if (absl::EqualsIgnoreCase(cells[0], name)) {
-      return Invalid("the columns must be in the order sender, receiver, weight");
+bool GoesBothWays(std::span<const Edge> edges) {
+  std::set<std::tuple<int, int, std::optional<double>>> all;
+  for (const Edge& edge : edges) all.emplace(edge.sender, edge.receiver, edge.weight);
+  return std::ranges::all_of(edges, [&](const Edge& edge) {
+    return all.contains({edge.receiver, edge.sender, edge.weight});
+  });
+}
+
+// The lines above the first edge, of which the last may name the columns.
+class Preamble {
+ public:
+  void Add(std::string_view line, size_t number) {
+    const bool commented = absl::StripLeadingAsciiWhitespace(line).starts_with('#');
+    const Header header = ReadHeader(absl::StrReplaceAll(
+        commented ? line.substr(line.find('#') + 1) : line.substr(0, line.find('#')),
+        {{"\"", ""}}));
+    // numpy.savetxt writes its header as a comment.
+    if (header.columns || (!commented && header.names > 1 && !header_.columns)) {
+      header_ = header;
+      commented_ = commented;
+      only_spaces_ = line.find_first_of(",;|\t") == std::string_view::npos;
+      line_ = number;
     }
   }
-  return absl::OkStatus();
-}
+
+  // Puts the cells of an edge in the order sender, receiver, weight.
+  absl::Status Arrange(std::vector<std::string>& cells) const {
+    if (!header_.columns) return absl::OkStatus();
+    const EdgeColumns& columns = *header_.columns;
+    if (cells.size() != columns.count) {
+      if (columns.sender == 0 && columns.receiver == 1 &&
+          (commented_ || cells.size() < columns.count))
+        return absl::OkStatus();
+      return Invalid("it has ", cells.size(), " values, and line ", line_, " names ", columns.count,
+                     " columns");
+    }
+    std::vector<std::string> arranged = {cells[columns.sender], cells[columns.receiver]};
+    if (columns.weight) arranged.push_back(cells[*columns.weight]);
+    cells = std::move(arranged);
+    return absl::OkStatus();
+  }
+
+  // Names that we do not know might put the receiver first.
+  absl::Status CheckDirection(std::span<const Edge> edges, std::string_view first_edge,
+                              size_t its_line) const {
+    const bool title = only_spaces_ && (line_ + 1 < its_line || first_edge.find_first_of(",;|\t") !=
+                                                                    std::string_view::npos);
+    if (header_.columns || title || header_.names != CellsOf(first_edge).size() ||
+        GoesBothWays(edges))
+      return absl::OkStatus();
+    return Invalid("line ", line_,
+                   ": name the columns sender, receiver and weight; or, if they are in that order, "
+                   "start the line with #");
+  }
+
+ private:
+  Header header_;
+  bool commented_ = false;
+  bool only_spaces_ = false;
+  size_t line_ = 0;
+};
 
 absl::StatusOr<int> RankIn(const std::string& cell, int size) {
   double rank = 0;
@@ -95,15 +161,20 @@ absl::StatusOr<Graph> ParseEdgeList(std::string_view text, std::optional<int> si
       absl::StrReplaceAll(WithoutEncodingMarks(text), {{"\r\n", "\n"}, {"\r", "\n"}});
   std::vector<Edge> edges;
   int highest = 0;
+  int lowest = kMaxRanks;
   size_t line_number = 0;
+  Preamble preamble;
+  std::pair<std::string_view, size_t> first_edge;
   for (std::string_view line : absl::StrSplit(plain, '\n')) {
     const std::string where = absl::StrCat("line ", ++line_number);
-    const std::vector<std::string> cells = CellsOf(line);
-    if (cells.empty()) continue;
-    if (edges.empty() && IsHeader(cells)) {
-      ABSL_RETURN_IF_ERROR(InContext(where, CheckHeader(cells)));
+    std::vector<std::string> cells = CellsOf(line);
+    if (edges.empty() && (cells.empty() || IsText(cells))) {
+      preamble.Add(line, line_number);
       continue;
     }
+    if (cells.empty()) continue;
+    if (edges.empty()) first_edge = {line, line_number};
+    ABSL_RETURN_IF_ERROR(InContext(where, preamble.Arrange(cells)));
     ABSL_ASSIGN_OR_RETURN(const Edge edge,
                           InContext(where, EdgeIn(cells, size.value_or(kMaxRanks))));
     if (!edges.empty() && edge.weight.has_value() != edges[0].weight.has_value()) {
@@ -113,8 +184,11 @@ absl::StatusOr<Graph> ParseEdgeList(std::string_view text, std::optional<int> si
     edges.push_back(edge);
     if (undirected) edges.push_back({edge.receiver, edge.sender, edge.weight});
     highest = std::max({highest, edge.sender, edge.receiver});
+    lowest = std::min({lowest, edge.sender, edge.receiver});
   }
   if (edges.empty() && size != 1) return Invalid("there are no edges");
+  if (!edges.empty() && lowest > 0) return Invalid("no edge has rank 0; ranks count from 0");
+  ABSL_RETURN_IF_ERROR(preamble.CheckDirection(edges, first_edge.first, first_edge.second));
   return Graph::FromEdges(size.value_or(highest + 1), edges);
 }
 

@@ -23,7 +23,8 @@ struct Security {
 struct GroupOptions {
   std::string server = "";  // HOST:PORT. GRADWIRE_SERVER, else 127.0.0.1:7070.
   std::string job = "";
-  // GRADWIRE_RANK, RANK or SLURM_PROCID. Without any, the server gives a free rank.
+  // GRADWIRE_RANK, RANK, srun's SLURM_PROCID or JOB_COMPLETION_INDEX. Without any, the server gives
+  // a free rank.
   std::optional<int> rank = std::nullopt;
   // GRADWIRE_WORLD_SIZE, WORLD_SIZE or SLURM_NTASKS.
   std::optional<int> world_size = std::nullopt;

@@ -36,6 +36,10 @@ class Access : public Caller {
 
   // Empty for the server's admin.
   std::string site_name() const { return principal_->site ? principal_->site->name() : ""; }
+  // Null for the server's admin, who may name any.
+  const Addresses* allowed_shards() const {
+    return principal_->site ? &principal_->site->shards() : nullptr;
+  }
   bool Sees(const std::string& job) const {
     return !principal_->site || principal_->site->job() == job;
   }

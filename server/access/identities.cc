@@ -9,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "common/base/errors.h"
 #include "common/rpc/token.h"
+#include "google/protobuf/util/message_differencer.h"
 #include "proto/policy.h"
 
 namespace gradwire::server {
@@ -32,17 +33,27 @@ std::shared_ptr<Principal> SitePrincipal(const v1::Identity& identity, const Sha
   return site;
 }
 
+absl::StatusOr<std::shared_ptr<Principal>> FromStored(const stored::v1::HashedToken& entry) {
+  Sha256Digest token;
+  if (entry.sha256().size() != token.size())
+    return AsDamagedState(Damaged("a token's hash is unreadable"));
+  std::ranges::copy(entry.sha256(), token.begin());
+  return SitePrincipal(entry.identity(), token);
+}
+
+void AddStored(const Principal& site, stored::v1::Identities& stored) {
+  stored::v1::HashedToken& entry = *stored.add_tokens();
+  *entry.mutable_identity() = site.site.value();
+  entry.mutable_sha256()->assign(site.token.begin(), site.token.end());
+}
+
 }  // namespace
 
 absl::Status Identities::Recover() {
   ABSL_ASSIGN_OR_RETURN(const stored::v1::Identities stored, store_.ReadIdentities());
   ByName sites;
   for (const stored::v1::HashedToken& entry : stored.tokens()) {
-    Sha256Digest token;
-    if (entry.sha256().size() != token.size())
-      return AsDamagedState(Damaged("a token's hash is unreadable"));
-    std::ranges::copy(entry.sha256(), token.begin());
-    sites[entry.identity().name()] = SitePrincipal(entry.identity(), token);
+    ABSL_ASSIGN_OR_RETURN(sites[entry.identity().name()], FromStored(entry));
   }
   Adopt(std::move(sites));
   return absl::OkStatus();
@@ -92,11 +103,7 @@ void Identities::Adopt(ByName sites) {
 
 absl::Status Identities::Commit(ByName sites) {
   stored::v1::Identities stored;
-  for (const auto& [name, site] : sites) {
-    stored::v1::HashedToken& entry = *stored.add_tokens();
-    *entry.mutable_identity() = site->site.value();
-    entry.mutable_sha256()->assign(site->token.begin(), site->token.end());
-  }
+  for (const auto& [name, site] : sites) AddStored(*site, stored);
   ABSL_RETURN_IF_ERROR(
       InContext("the server cannot store the tokens", store_.WriteIdentities(stored)));
   Adopt(std::move(sites));
@@ -106,6 +113,7 @@ absl::Status Identities::Commit(ByName sites) {
 absl::StatusOr<std::string> Identities::Add(const v1::Identity& identity) {
   ABSL_RETURN_IF_ERROR(ValidateSiteName(identity.name()));
   ABSL_RETURN_IF_ERROR(ValidateName("job", identity.job()));
+  ABSL_RETURN_IF_ERROR(ValidateShards(identity.shards()));
   if (identity.role() == v1::SITE_ROLE_UNSPECIFIED || !v1::SiteRole_IsValid(identity.role()))
     return Invalid("the role must be worker, follower or admin");
   ByName sites = Copy();
@@ -127,6 +135,39 @@ absl::Status Identities::Revoke(const std::string& name) {
   if (!revoked) return Refused("there is no token named ", Quote(name));
   ABSL_RETURN_IF_ERROR(Commit(std::move(sites)));
   revoked.mapped()->revoked = true;
+  return absl::OkStatus();
+}
+
+stored::v1::Identities Identities::HashesOf(const std::string& job) const {
+  stored::v1::Identities stored;
+  for (const auto& [name, site] : Copy()) {
+    if (site->site.value().job() == job) AddStored(*site, stored);
+  }
+  return stored;
+}
+
+absl::Status Identities::ReplaceOf(const std::string& job, const stored::v1::Identities& hashes) {
+  if (google::protobuf::util::MessageDifferencer::Equals(HashesOf(job), hashes))
+    return absl::OkStatus();
+  const ByName before = Copy();
+  ByName sites = before;
+  std::erase_if(sites, [&](const auto& site) { return site.second->site.value().job() == job; });
+  for (const stored::v1::HashedToken& entry : hashes.tokens()) {
+    const std::string& name = entry.identity().name();
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Principal> site, FromStored(entry));
+    // One that stays must keep its streams.
+    const auto old = before.find(name);
+    const bool stays = old != before.end() && old->second->token == site->token;
+    if (entry.identity().job() != job || !sites.emplace(name, stays ? old->second : site).second)
+      return Refused("it has a token named ", Quote(name), " for another job");
+  }
+  if (sites.size() > kMaxIdentities)
+    return OverLimit("it is at its limit of ", kMaxIdentities, " tokens");
+  ABSL_RETURN_IF_ERROR(Commit(sites));
+  for (const auto& [name, site] : before) {
+    if (const auto now = sites.find(name); now == sites.end() || now->second != site)
+      site->revoked = true;
+  }
   return absl::OkStatus();
 }
 

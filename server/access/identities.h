@@ -45,6 +45,9 @@ class Identities {
   // Returns the new token.
   absl::StatusOr<std::string> Add(const v1::Identity& identity);
   absl::Status Revoke(const std::string& name);
+  // For the shards of a job: its tokens as they are stored, and the call that takes them over.
+  stored::v1::Identities HashesOf(const std::string& job) const;
+  absl::Status ReplaceOf(const std::string& job, const stored::v1::Identities& hashes);
   // By name.
   std::vector<v1::Identity> Sites() const;
 

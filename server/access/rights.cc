@@ -8,6 +8,7 @@
 #include "gradwire/v1/publication.pb.h"
 #include "gradwire/v1/replay.pb.h"
 #include "gradwire/v1/routing.pb.h"
+#include "gradwire/v1/shards.pb.h"
 
 namespace gradwire::server {
 namespace {
@@ -57,14 +58,15 @@ std::optional<Claim> ClaimOfAdministration(const google::protobuf::Message& requ
     return Claim{Right::kManage, r->identity().job()};
   if (As<v1::RevokeTokenRequest>(request) != nullptr) return Claim{Right::kManage};
   if (As<v1::BackUpRequest>(request) != nullptr) return Claim{Right::kBackUp};
+  if (const auto* r = As<v1::MoveJobRequest>(request)) return Claim{Right::kLead, r->job()};
   return std::nullopt;
 }
 
 }  // namespace
 
 std::string_view RightName(Right right) {
-  constexpr std::array<std::string_view, 6> kNames = {"follow", "train",  "inspect",
-                                                      "export", "manage", "backup"};
+  constexpr std::array<std::string_view, 7> kNames = {"follow", "train",  "inspect", "export",
+                                                      "manage", "backup", "lead"};
   return kNames.at(static_cast<size_t>(right));
 }
 
@@ -75,7 +77,7 @@ bool HasRight(const v1::Identity& identity, Right right) {
     case v1::SITE_ROLE_WORKER:
       return right == Right::kFollow || right == Right::kTrain || right == Right::kInspect;
     case v1::SITE_ROLE_ADMIN:
-      return right != Right::kBackUp;
+      return right != Right::kBackUp && right != Right::kLead;
     default:
       return false;
   }
@@ -85,6 +87,12 @@ std::optional<Claim> ClaimOf(const google::protobuf::Message& request,
                              const std::optional<Claim>& opening) {
   if (const auto* r = As<v1::SupplyRequest>(request)) return AsRank(*r, r->rank());
   if (const auto* r = As<v1::FollowRequest>(request)) return Claim{Right::kFollow, r->job()};
+  if (const auto* r = As<v1::UseShardRequest>(request)) {
+    if (r->has_stage()) return AsRank(r->slice(), r->stage().rank());
+    if (r->has_download()) return Claim{Right::kFollow, r->slice().job()};
+    // A further chunk goes with a head that has been allowed.
+    if (r->has_from_leader() || !opening) return Claim{Right::kLead, r->slice().job()};
+  }
   if (!opening) {
     std::optional<Claim> claim = ClaimOfOpening(request);
     return claim ? claim : ClaimOfAdministration(request);

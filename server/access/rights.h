@@ -17,7 +17,9 @@ enum class Right : uint8_t {
   kInspect,  // See a job's rounds and sites.
   kExport,
   kManage,  // Change a job, its rounds or its tokens.
-  kBackUp,  // For the server's own token alone.
+  // These two are for the server's own token alone.
+  kBackUp,
+  kLead,  // Choose a job's shards, or command one.
 };
 
 std::string_view RightName(Right right);

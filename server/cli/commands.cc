@@ -45,6 +45,10 @@ absl::Status List(const Request& request) {
   };
   row("JOB", "WORKERS", "EXCHANGE", "ROUNDS", "ELEMENTS");
   for (const v1::JobInfo& job : list.jobs()) {
+    if (job.shard() > 0) {
+      row(job.name(), "-", absl::StrCat("(shard of ", job.shards(0), ")"), "-", "-");
+      continue;
+    }
     const std::string workers = absl::StrCat(job.live_ranks_size(), "/", job.policy().world_size());
     if (job.exchanges().empty()) row(job.name(), workers, "-", 0, 0);
     for (const v1::ExchangeInfo& exchange : job.exchanges()) {
@@ -116,7 +120,19 @@ absl::Status Readmit(const Request& request) {
   return request.client().Call(&Stub::Readmit, readmit).status();
 }
 
+absl::Status Move(const Request& request) {
+  ABSL_ASSIGN_OR_RETURN(const Endpoint to, Endpoint::Create(request.servers, {}));
+  if (to.address() != request.endpoint.address())
+    return Invalid("a job keeps its leader, so --to must start with ", request.endpoint.address());
+  v1::MoveJobRequest move;
+  move.set_job(request.job);
+  *move.mutable_shards() = to.shards();
+  return Patient(request).Call(&Stub::MoveJob, move).status();
+}
+
 absl::Status BackUp(const Request& request) {
+  if (!request.endpoint.shards().empty())
+    return Invalid("a backup is of one server; stop the workers, and back up each shard in turn");
   v1::BackUpRequest backup;
   std::error_code left_to_the_server;
   backup.set_folder(std::filesystem::absolute(request.path, left_to_the_server).string());
@@ -132,6 +148,7 @@ absl::Status AddToken(const Request& request) {
   add.mutable_identity()->set_name(request.name);
   add.mutable_identity()->set_job(request.job);
   add.mutable_identity()->set_role(role);
+  *add.mutable_identity()->mutable_shards() = request.endpoint.shards();
   ABSL_ASSIGN_OR_RETURN(const auto added, request.client().Call(&Stub::AddToken, add));
   if (added.server_is_open())
     std::cerr

@@ -16,6 +16,7 @@ struct Request {
   std::string job = "";
   std::string exchange = "";
   std::string path = "";
+  std::string servers = "";
   std::string name = "";  // Of a token,
   std::string role = "";  // and its role.
   std::optional<uint64_t> round = std::nullopt;
@@ -34,6 +35,7 @@ absl::Status Delete(const Request& request);
 absl::Status Set(const Request& request);
 absl::Status RollBack(const Request& request);
 absl::Status Readmit(const Request& request);
+absl::Status Move(const Request& request);
 absl::Status BackUp(const Request& request);
 absl::Status AddToken(const Request& request);
 absl::Status ListTokens(const Request& request);

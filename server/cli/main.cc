@@ -48,6 +48,10 @@ void AddCommands(CLI::App& app, Request& request, Command& chosen) {
       ->expected(1)
       ->allow_extra_args(false)
       ->required();
+  add_of_job("move", "Spread a stopped job over other shards", Move)
+      ->add_option("--to", request.servers,
+                   "Their addresses with commas, the job's leader first; or that alone")
+      ->required();
   add_of_job("restart", "Discard a job's rounds and weights, and keep its policy", Restart);
   add_of_job("delete", "Remove a job and all that it has stored", Delete);
   add(app, "backup", "Copy the state folder while the server runs", BackUp)

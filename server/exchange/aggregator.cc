@@ -20,8 +20,8 @@ absl::Status CheckSkipReason(std::string_view reason) {
   return Invalid("a skip reason takes up to ", kMaxSkipReasonBytes, " printable ASCII characters");
 }
 
-absl::Status CheckDensity(const CompressedTensor& tensor, const Compressor& uplink,
-                          uint64_t round) {
+absl::Status CheckDensity(const CompressedTensor& tensor, size_t whole_size,
+                          const Compressor& uplink, uint64_t round) {
   // The smallest form of a few signs is their floats.
   constexpr size_t kMostSignsAsFloats = 8;
   const MethodInfo& method = MethodOf(uplink);
@@ -34,26 +34,57 @@ absl::Status CheckDensity(const CompressedTensor& tensor, const Compressor& upli
   }
   if (!method.sparse()) return absl::OkStatus();
   const size_t count = sparse != nullptr ? sparse->indices.size() : NonzeroIndices(tensor).size();
-  const size_t most = EntriesToKeep(tensor.size, DensityInRound(uplink, round));
+  const size_t most = EntriesToKeep(whole_size, DensityInRound(uplink, round));
   if (count <= most) return absl::OkStatus();
   return Damaged("it has ", count, " entries, and the recipe's density allows ", most);
 }
 
+stored::v1::Portion PortionOf(uint32_t rank, const PushedTensors& part) {
+  stored::v1::Portion portion;
+  portion.set_rank(rank);
+  portion.set_examples(part.examples);
+  portion.set_parameter_scale(part.parameter_scale);
+  portion.set_buffer_scale(part.buffer_scale);
+  return portion;
+}
+
 }  // namespace
 
-absl::Status Aggregator::CheckTensors(const DecodedPush& push) const {
-  for (size_t i = 0; i < push.tensors.size(); ++i) {
+absl::Status CheckPushedTensors(std::span<const CompressedTensor> tensors,
+                                const ExchangeSpec& whole, uint64_t base_version) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const TensorSpec& spec = whole.layout[i];
     absl::Status status;
-    if (const double peak = Peak(push.tensors[i]); peak > kMaxPushMagnitude) {
+    if (const double peak = Peak(tensors[i]); peak > kMaxPushMagnitude) {
       status = Damaged("a value of magnitude ", peak, " is over the limit of ", kMaxPushMagnitude);
-    } else if (spec_.layout[i].role == Role::kParameter) {
+    } else if (spec.role == Role::kParameter) {
       // The density only falls during warm-up, and the push was made no earlier than its base.
-      status = CheckDensity(push.tensors[i], spec_.recipe.uplink, push.head.base_version() + 1);
+      status = CheckDensity(tensors[i], spec.size(), whole.recipe.uplink, base_version + 1);
     }
-    if (!status.ok())
-      return InContext("bad payload: tensor " + Quote(spec_.layout[i].name), status);
+    if (!status.ok()) return InContext("bad payload: tensor " + Quote(spec.name), status);
   }
   return absl::OkStatus();
+}
+
+absl::Status Aggregator::CheckHead(const v1::Push& head) const {
+  if (spec_.recipe.automatic() != head.has_pace())
+    return Invalid("a push has a pace exactly when its exchange has an automatic rule");
+  if (spec_.layout.empty() == head.layout().empty())
+    return Invalid("a push has a layout exactly when its exchange has none");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<DecodedPush> Aggregator::Decode(v1::Push head, v1::Manifest manifest) const {
+  ABSL_RETURN_IF_ERROR(CheckHead(head));
+  return DecodedPush{.head = std::move(head), .manifest = std::move(manifest)};
+}
+
+std::map<uint32_t, v1::Manifest> Aggregator::Manifests() const {
+  std::map<uint32_t, v1::Manifest> manifests;
+  for (const auto& [rank, push] : pushes_) {
+    if (push.manifest) manifests[rank] = *push.manifest;
+  }
+  return manifests;
 }
 
 absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) const {
@@ -63,17 +94,14 @@ absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) co
     ABSL_RETURN_IF_ERROR(CheckSkipReason(push.head.skip_reason()));
     return push;
   }
-  if (spec_.recipe.automatic() != push.head.has_pace())
-    return Invalid("a push has a pace exactly when its exchange has an automatic rule");
-  if (spec_.layout.empty() == push.head.layout().empty()) {
-    return Invalid("a push has a layout exactly when its exchange has none");
-  }
+  ABSL_RETURN_IF_ERROR(CheckHead(push.head));
   ABSL_ASSIGN_OR_RETURN(push.layout, FromProto(push.head.layout()));
   ABSL_RETURN_IF_ERROR(limits_.Check(push.layout));
   const Layout& layout = spec_.layout.empty() ? push.layout : spec_.layout;
   ABSL_ASSIGN_OR_RETURN(push.tensors, DecodePayload(request.payload, layout));
-  if (!spec_.stateless()) ABSL_RETURN_IF_ERROR(CheckTensors(push));
-  if (spec_.recipe.guard != 0) push.norms = NormsOf(push.tensors, layout);
+  if (!spec_.stateless())
+    ABSL_RETURN_IF_ERROR(CheckPushedTensors(push.tensors, spec_, push.head.base_version()));
+  if (spec_.recipe.guard != 0) push.norms = NormsFrom(SquaredNormsOf(push.tensors, layout));
   uint64_t decoded_bytes = 0;
   for (const CompressedTensor& tensor : push.tensors) decoded_bytes += HeapBytes(tensor);
   ABSL_ASSIGN_OR_RETURN(push.memory, memory_.Reserve(decoded_bytes));
@@ -187,7 +215,10 @@ RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks
       part.parameter_scale = verdict->second.parameter_scale;
       part.buffer_scale = verdict->second.buffer_scale;
     }
-    if (!mark.guard().set_aside() && (idle_count || !push.head.idle())) pushed.push_back(part);
+    if (!mark.guard().set_aside() && (idle_count || !push.head.idle())) {
+      pushed.push_back(part);
+      if (push.manifest) input.portions.push_back(PortionOf(rank, part));
+    }
     if (push.head.context_coding() && !spec_.stateless()) input.coding = Coding::kContext;
     mark.set_rank(rank);
     mark.set_round(push.head.round());
@@ -197,6 +228,7 @@ RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks
   }
   input.last = all_last();
   if (spec_.recipe.automatic()) input.automatic = PlanResult(std::max<size_t>(pushed.size(), 1));
+  if (pushes_.begin()->second.manifest) return input;
   input.aggregate = Aggregate(pushed, spec_.layout.empty() ? input.layout : spec_.layout,
                               spec_.recipe.aggregation);
   metrics_.ObserveCodec(CodecStage::kAggregate, SecondsSince(start));

@@ -24,7 +24,13 @@ struct DecodedPush {
   uint64_t incarnation = 0;  // Of the process that sent it.
   absl::Time arrived = absl::InfinitePast();
   PushNorms norms = {};  // Only under a guard.
+  // In place of the tensors, if they lie on shards.
+  std::optional<v1::Manifest> manifest = std::nullopt;
 };
+
+// Refuses tensors that are out of range, or denser than the recipe allows. They may be slices.
+absl::Status CheckPushedTensors(std::span<const CompressedTensor> tensors,
+                                const ExchangeSpec& whole, uint64_t base_version);
 
 // Not thread-safe.
 class Aggregator {
@@ -37,6 +43,9 @@ class Aggregator {
   // Refuses a payload that is damaged, out of range, or denser than the recipe allows.
   absl::StatusOr<DecodedPush> Decode(Whole<v1::RunRequest> request) const;
 
+  // The same for a push whose payload was `manifest`.
+  absl::StatusOr<DecodedPush> Decode(v1::Push head, v1::Manifest manifest) const;
+
   absl::Status Add(uint32_t rank, DecodedPush push);
   // Says whether the rank had a push.
   bool Remove(uint32_t rank);
@@ -47,6 +56,10 @@ class Aggregator {
   // Whether every push is its worker's last.
   bool all_last() const;
 
+  // By rank. The shards say what the norms of these pushes are.
+  std::map<uint32_t, v1::Manifest> Manifests() const;
+  void SetNorms(uint32_t rank, PushNorms norms) { pushes_.at(rank).norms = norms; }
+
   // The ranks whose model checksum is not that of most, each with a rank that has that.
   std::map<uint32_t, uint32_t> Dissenters() const;
   // Why the round is to change nothing, if it is.
@@ -56,7 +69,7 @@ class Aggregator {
   RoundInput Combine(const std::map<uint32_t, stored::v1::Mark>& marks) const;
 
  private:
-  absl::Status CheckTensors(const DecodedPush& push) const;
+  absl::Status CheckHead(const v1::Push& head) const;
   AutoRound PlanResult(size_t contributors) const;
 
   const ExchangeSpec& spec_;

@@ -94,6 +94,8 @@ void CatchUp::ToGolomb(Reply& reply) {
 // While a snapshot travels on a link that can carry the rounds, their results come to less than the
 // snapshot. A reader that is twice as far behind cannot catch up by them.
 void CatchUp::KeepLatest() {
+  if (ledger_.sharded())
+    return;  // A manifest is of no use once the shards have dropped its slices.
   if (std::ranges::none_of(pins_, [](const auto& pin) { return pin.second.version.has_value(); }))
     return;
   const PublishedRound& latest = ledger_.ring().rounds().back();

@@ -6,12 +6,13 @@
 #include "absl/status/status_macros.h"
 #include "common/base/clock.h"
 #include "proto/convert.h"
+#include "proto/policy.h"
 
 namespace gradwire::server {
 namespace {
 
 constexpr std::array kFeatures = {v1::FEATURE_RESUMABLE_TRANSFERS, v1::FEATURE_NAMED_BASE,
-                                  v1::FEATURE_CONTEXT_CODING};
+                                  v1::FEATURE_CONTEXT_CODING, v1::FEATURE_SHARDS};
 
 absl::Status AheadOfServer(uint64_t held, uint64_t version) {
   return Refused("the worker has seen round ", held, " but the server has finished only ", version);
@@ -31,8 +32,9 @@ Coordinator::Coordinator(CoordinatorContext context, std::unique_ptr<Ledger> led
       policy_(context_.policy, context_.membership, context_.metrics),
       aggregator_(ledger_->spec(), context_.limits, context_.memory, context_.metrics),
       catch_up_(*ledger_, context_.memory),
-      uploads_(context_.policy.world_size(), ledger_->spec().layout, context_.limits,
-               context_.memory),
+      uploads_(context_.policy.world_size(),
+               ledger_->sharded() ? kMaxManifestBytes : MaxPayloadBytes(ledger_->spec().layout),
+               context_.limits, context_.memory),
       streams_by_rank_(context_.policy.world_size()) {
   const stored::v1::Roster roster = context_.membership.roster();
   for (const auto& [rank, mark] : ledger_->marks()) {
@@ -63,6 +65,9 @@ absl::Status Coordinator::Readmit(uint32_t rank) {
 }
 
 void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open, absl::Time now) {
+  if (ledger_->sharded() && !Lists(open, v1::FEATURE_SHARDS))
+    return peer->Fail(
+        Refused("the job is spread over shards, which needs a later release of this program"));
   Stream stream = {.peer = peer,
                    .incarnation = open.incarnation(),
                    .resumable = Lists(open, v1::FEATURE_RESUMABLE_TRANSFERS),
@@ -72,6 +77,11 @@ void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open
   opened.set_version(ledger_->version());
   opened.set_rollbacks(ledger_->rollbacks());
   opened.set_abandoned_version(ledger_->abandoned_version());
+  if (ledger_->sharded()) {
+    *opened.mutable_shards() = ledger_->placement().servers();
+    opened.set_placement(ledger_->placement().number());
+    opened.set_generation(context_.generation);
+  }
   for (v1::Feature feature : kFeatures) {
     if (Lists(open, feature)) opened.add_features(feature);
   }
@@ -245,7 +255,13 @@ absl::Status Coordinator::CheckBase(uint32_t rank, const v1::Push& push) const {
 
 absl::Status Coordinator::OnPush(Stream& stream, Whole<v1::RunRequest> request, absl::Time now) {
   const uint32_t rank = *stream.rank;
-  const v1::Push head = request.head.push();
+  v1::Push head = request.head.push();
+  std::optional<v1::Manifest> manifest;
+  if (ledger_->sharded() && !head.inquiry() && !head.has_skip_reason()) {
+    ABSL_ASSIGN_OR_RETURN(manifest,
+                          ParseManifest(request.bytes(), ledger_->placement().servers_size()));
+    head.set_digest(manifest->whole_digest());
+  }
   const uint64_t version = ledger_->version();
   if (head.round() == 0) return Invalid("rounds count from 1");
   if (ledger_->needs_weights()) return Refused("the exchange has no weights yet");
@@ -254,7 +270,9 @@ absl::Status Coordinator::OnPush(Stream& stream, Whole<v1::RunRequest> request, 
   if (StartsFromReplacedWeights(rank, head)) return Rebase(stream, head);
   ABSL_RETURN_IF_ERROR(CheckBase(rank, head));
   if (!head.inquiry()) {
-    ABSL_ASSIGN_OR_RETURN(DecodedPush push, aggregator_.Decode(std::move(request)));
+    ABSL_ASSIGN_OR_RETURN(DecodedPush push, manifest
+                                                ? aggregator_.Decode(head, *std::move(manifest))
+                                                : aggregator_.Decode(std::move(request)));
     if (head.round() > version) {
       push.incarnation = stream.incarnation;
       push.arrived = now;
@@ -266,6 +284,7 @@ absl::Status Coordinator::OnPush(Stream& stream, Whole<v1::RunRequest> request, 
   }
   // A rank that repeats its rounds after a restart is on its way to the open one.
   if (head.inquiry()) context_.membership.NoteTransfer(rank, now);
+  ABSL_RETURN_IF_ERROR(ledger_->ReachShards());
   AnswerPush(stream, head);
   return absl::OkStatus();
 }
@@ -279,6 +298,7 @@ absl::Status Coordinator::OnFetch(Stream& stream, const v1::Fetch& fetch) {
     return Refused("the exchange has no weights yet");
   if (!follows && fetch.version() > ledger_->version())
     return AheadOfServer(fetch.version(), ledger_->version());
+  ABSL_RETURN_IF_ERROR(ledger_->ReachShards());
   stream.fetch = fetch;
   return absl::OkStatus();
 }
@@ -329,18 +349,46 @@ absl::Status Coordinator::Poll(absl::Time now) {
   return absl::OkStatus();
 }
 
+// They come back by themselves, and what they have staged need not travel again.
+void Coordinator::DismissPushes(const absl::Status& status, absl::Time now) {
+  while (!aggregator_.pushes().empty())
+    Dismiss(*streams_by_rank_[aggregator_.pushes().begin()->first], status, now);
+}
+
+// Leaves only the pushes of which every shard has its slice.
+absl::Status Coordinator::ScreenPushes(absl::Time now) {
+  const std::map<uint32_t, v1::Manifest> manifests = aggregator_.Manifests();
+  ABSL_ASSIGN_OR_RETURN(const auto squared_norms, ledger_->shards()->Screen(manifests));
+  for (const auto& [rank, manifest] : manifests) {
+    if (const auto squared = squared_norms.find(rank); squared != squared_norms.end()) {
+      aggregator_.SetNorms(rank, NormsFrom(squared->second));
+    } else {
+      Dismiss(*streams_by_rank_[rank],
+              absl::UnavailableError("a shard has lost its slice of the push"), now);
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
   if (!policy_.Decide(now).closes()) return absl::OkStatus();
   const uint64_t round = ledger_->version() + 1;
   for (const auto& [rank, other] : aggregator_.Dissenters()) {
     Dismiss(*streams_by_rank_[rank], ModelDiffers(rank, absl::StrCat("rank ", other), round), now);
   }
+  const absl::Time start = SteadyNow();
+  absl::Status status = ledger_->sharded() ? ScreenPushes(now) : absl::OkStatus();
   const RoundDecision decision = policy_.Decide(now);
   if (!decision.closes()) return absl::OkStatus();
-  const absl::Time start = SteadyNow();
   const std::optional<std::string> skip_reason = aggregator_.SkipReason();
-  ABSL_RETURN_IF_ERROR(skip_reason ? ledger_->Skip(*skip_reason)
-                                   : ledger_->Publish(aggregator_.Combine(ledger_->marks())));
+  if (status.ok())
+    status = skip_reason ? ledger_->Skip(*skip_reason)
+                         : ledger_->Publish(aggregator_.Combine(ledger_->marks()));
+  if (!status.ok() && ledger_->sharded() && !absl::IsInternal(status)) {
+    DismissPushes(status, now);
+    return absl::OkStatus();
+  }
+  ABSL_RETURN_IF_ERROR(status);
   policy_.CountRound(decision, now, SecondsSince(start));
   catch_up_.KeepLatest();
   for (const auto& [rank, push] : aggregator_.pushes()) {
@@ -398,7 +446,8 @@ void Coordinator::AnswerFetch(Stream& stream, absl::Time now) {
     uploads_.Forget(*stream.rank);
   }
   std::vector<Reply> replies = catch_up_.Answer(stream.reader(), fetch, stream.partial, now);
-  if (replies.empty()) return;  // A later Poll tries again.
+  if (replies.empty() && ledger_->trouble_with_shards().ok()) return;  // A later Poll tries again.
+  if (replies.empty()) stream.peer->Fail(ledger_->trouble_with_shards());
   for (Reply& reply : replies) Send(stream, std::move(reply));
   stream.fetch.reset();
 }

@@ -28,7 +28,8 @@ struct CoordinatorContext {
   const Limits& limits;
   MemoryBudget& memory;
   JobMetrics& metrics;
-  std::string name = "";  // Of the exchange.
+  std::string name = "";    // Of the exchange.
+  uint64_t generation = 0;  // Of its job.
 };
 
 inline bool Lists(const v1::Open& open, v1::Feature feature) {
@@ -104,6 +105,9 @@ class Coordinator {
   bool HasPush(const Stream& stream) const {
     return stream.rank && aggregator_.pushes().contains(*stream.rank);
   }
+  // These two are for an exchange on shards.
+  absl::Status ScreenPushes(absl::Time now);
+  void DismissPushes(const absl::Status& status, absl::Time now);
   absl::Status CloseRoundIfDue(absl::Time now);
   // `held` is how long the push has waited for its round.
   void AnswerPush(Stream& stream, const v1::Push& push, absl::Duration held = absl::ZeroDuration());

@@ -40,7 +40,7 @@ absl::Status Coordinator::FindWeightsSource(absl::Time now) {
   Stream* const source = weights_source_ == nullptr ? ChooseWeightsSource(now) : nullptr;
   if (source == nullptr) return absl::OkStatus();
   const v1::Fetch& fetch = *source->fetch;
-  if (!fetch.has_promised_base_checksum() || !fetch.has_initial_checksum()) {
+  if (!fetch.has_promised_base_checksum() || !fetch.has_initial_checksum() || ledger_->sharded()) {
     AskForWeights(*source);
     return absl::OkStatus();
   }
@@ -60,8 +60,9 @@ void Coordinator::AskForWeights(Stream& stream) {
 }
 
 absl::Status Coordinator::OnFirstWeights(Stream& stream, std::string_view payload, absl::Time now) {
-  const bool replaces = !ledger_->needs_weights();
-  ABSL_RETURN_IF_ERROR(ledger_->SetFirstWeights(payload));
+  // On shards, a replacement that has failed leaves no weights, but may leave pushes.
+  const bool replaces = !ledger_->needs_weights() || ledger_->sharded();
+  ABSL_RETURN_IF_ERROR(ledger_->SetFirstWeights(payload, *stream.rank));
   uploads_.Forget(*stream.rank);
   stream.fetch->set_replace_weights(false);
   weights_source_ = nullptr;

@@ -6,6 +6,7 @@
 #include "common/base/clock.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
+#include "server/shards/leader_links.h"
 
 namespace gradwire::server {
 namespace {
@@ -16,6 +17,16 @@ absl::Status NoSuchExchange(const Job& job, const std::string& name) {
 }
 
 }  // namespace
+
+LedgerContext LedgerContextFor(Runtime& runtime, Job& job, Log& log, Log& history) {
+  return {log,
+          runtime.memory,
+          job.metrics(),
+          runtime.limits.max_ring_bytes,
+          static_cast<int>(runtime.executor.threads()),
+          log.durable() ? &history : nullptr,
+          runtime.limits};
+}
 
 absl::StatusOr<std::shared_ptr<ExchangeHost>> ExchangeHost::Find(Runtime& runtime,
                                                                  const std::shared_ptr<Job>& job,
@@ -58,18 +69,19 @@ absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
   ABSL_ASSIGN_OR_RETURN(
       auto history,
       runtime().store->OpenLog(job().generation(), LogKind::kExchange, "#history/" + name_));
-  const LedgerContext context = {*log,
-                                 runtime().memory,
-                                 job().metrics(),
-                                 runtime().limits.max_ring_bytes,
-                                 static_cast<int>(runtime().executor.threads()),
-                                 log->durable() ? history.get() : nullptr,
-                                 runtime().limits};
+  LedgerContext context = LedgerContextFor(runtime(), job(), *log, *history);
+  context.connect = [this](const stored::v1::Placement& placement) {
+    return LinkToShards(runtime(), job(), {placement.servers().begin(), placement.servers().end()},
+                        name_, placement.number());
+  };
   const std::string where = absl::StrCat("job ", Quote(job().name()), ", exchange ", Quote(name_));
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Ledger> ledger, InContext(where, Ledger::Load(context)));
   if (!ledger) {
     if (!spec) return NoSuchExchange(job(), name_);
-    ABSL_ASSIGN_OR_RETURN(ledger, InContext(where, Ledger::Create(context, *spec)));
+    stored::v1::Placement placement;
+    // Without a layout, there is nothing to cut by.
+    if (!spec->layout.empty()) *placement.mutable_servers() = job().record().shards();
+    ABSL_ASSIGN_OR_RETURN(ledger, InContext(where, Ledger::Create(context, *spec, placement)));
   }
   info_.set_name(name_);
   *info_.mutable_spec() = ToProto({ledger->spec().kind, {}, ledger->spec().recipe});
@@ -79,7 +91,7 @@ absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
   history_ = std::move(history);
   coordinator_ = std::make_unique<Coordinator>(
       CoordinatorContext{job().policy(), job().membership(), runtime().limits, runtime().memory,
-                         job().metrics(), name_},
+                         job().metrics(), name_, job().generation()},
       std::move(ledger));
   NoteLoaded(runtime().memory);
   Publish();
@@ -150,6 +162,20 @@ void ExchangeHost::Readmit(uint32_t rank, Done done) {
     if (const absl::Status admitted = Admit(std::nullopt); !admitted.ok()) return done(admitted);
     const absl::Status status = coordinator_->Readmit(rank);
     CheckStored(status);
+    done(status);
+  });
+}
+
+void ExchangeHost::Move(std::vector<std::string> servers, Done done) {
+  Post([this, servers = std::move(servers), done = std::move(done)]() mutable {
+    if (const absl::Status admitted = Admit(std::nullopt); !admitted.ok())
+      return done(absl::IsNotFound(admitted) ? absl::OkStatus() : admitted);
+    Ledger& ledger = coordinator_->ledger();
+    if (ledger.spec().layout.empty() || std::ranges::equal(ledger.placement().servers(), servers))
+      return done(absl::OkStatus());
+    const absl::Status status = ledger.Move(servers);
+    if (status.ok() || absl::IsInternal(status))
+      Unload(absl::UnavailableError("the exchange is being moved"));
     done(status);
   });
 }

@@ -11,6 +11,9 @@
 
 namespace gradwire::server {
 
+// The arguments outlive the result.
+LedgerContext LedgerContextFor(Runtime& runtime, Job& job, Log& log, Log& history);
+
 // Thread-safe; no call but Recover blocks.
 class ExchangeHost : public HostedPart {
  public:
@@ -35,6 +38,7 @@ class ExchangeHost : public HostedPart {
   using Done = absl::AnyInvocable<void(const absl::Status&)>;
   void RollBack(uint64_t round, Done done);
   void Readmit(uint32_t rank, Done done);
+  void Move(std::vector<std::string> servers, Done done);
 
  private:
   bool WantsTicks() const override { return coordinator_ != nullptr; }

@@ -68,13 +68,14 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
   absl::Status Open(v1::RunRequest request) {
     if (!request.has_open()) return Invalid("a stream must start with Open");
     const v1::Open& open = request.open();
-    ABSL_ASSIGN_OR_RETURN(job_, runtime().jobs.Find(open.job(), open.generation()));
+    ABSL_ASSIGN_OR_RETURN(job_, runtime().jobs.FindOwn(open.job(), open.generation()));
     job_->metrics().CountWire(Direction::kUp, TrafficKind::kControl, request.ByteSizeLong());
     std::optional<ExchangeSpec> spec;
     if (!open.observer()) {
       ABSL_RETURN_IF_ERROR(job_->membership().CheckHolder(open.rank(), open.incarnation()));
       ABSL_ASSIGN_OR_RETURN(spec, FromProto(open.spec()));
-      ABSL_RETURN_IF_ERROR(runtime().limits.Check(spec->layout));
+      ABSL_RETURN_IF_ERROR(
+          runtime().limits.Check(spec->layout, std::max<size_t>(1, job_->shards().size())));
       rank_ = open.rank();
     }
     resumable_ = Lists(open, v1::FEATURE_RESUMABLE_TRANSFERS);

@@ -40,14 +40,24 @@ double UsualNorm(std::span<const Norms* const> ranks) {
 
 }  // namespace
 
-PushNorms NormsOf(std::span<const CompressedTensor> tensors, const Layout& layout) {
+PushNorms SquaredNormsOf(std::span<const CompressedTensor> tensors, const Layout& layout) {
   PushNorms squared;
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (layout[i].dtype == DType::kInt64) continue;
     (layout[i].role == Role::kParameter ? squared.parameters : squared.buffers) +=
         SquaredNorm(tensors[i]);
   }
-  return {std::sqrt(squared.parameters), std::sqrt(squared.buffers)};
+  return squared;
+}
+
+PushNorms NormsFrom(PushNorms squared) {
+  const auto coarse_root = [](double square) {
+    constexpr int kBits = 16;
+    int exponent = 0;
+    const double fraction = std::frexp(std::sqrt(square), &exponent);
+    return std::ldexp(std::round(std::ldexp(fraction, kBits)), exponent - kBits);
+  };
+  return {coarse_root(squared.parameters), coarse_root(squared.buffers)};
 }
 
 std::map<uint32_t, Verdict> Judge(double guard, uint64_t round,

@@ -17,7 +17,9 @@ struct PushNorms {
   double buffers = 0;
 };
 
-PushNorms NormsOf(std::span<const CompressedTensor> tensors, const Layout& layout);
+PushNorms SquaredNormsOf(std::span<const CompressedTensor> tensors, const Layout& layout);
+// Their roots, rounded so coarsely that it hardly ever matters in which order shards have summed.
+PushNorms NormsFrom(PushNorms squared);
 
 struct Verdict {
   stored::v1::GuardRecord record;  // For the push's mark.

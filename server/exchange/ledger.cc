@@ -16,11 +16,8 @@ namespace gradwire::server {
 namespace {
 
 constexpr size_t kKeptBaseChecksums = 64;
-// A CRC costs a pass over the weights at both ends.
-constexpr uint64_t kRoundsBetweenChecksums = 32;
-// Stored rounds give way to a checkpoint at this many, which bounds the time to recover, or when
-// they outweigh the state this many times, which bounds the disk space.
-constexpr uint64_t kMaxStoredRounds = 1000;
+// Stored rounds also give way to a checkpoint when they outweigh the state this many times, which
+// bounds the disk space.
 constexpr uint64_t kMaxLogToStateRatio = 4;
 constexpr uint64_t kSmallestStateBytes = 256 << 10;
 
@@ -28,24 +25,6 @@ uint64_t RingBytes(const ExchangeSpec& spec, uint64_t limit) {
   // Beyond the size of the weights, a snapshot is the cheaper way to catch up.
   return spec.kind == ExchangeKind::kWeights ? std::min(limit, MaxPayloadBytes(spec.layout))
                                              : limit;
-}
-
-uint64_t StateBytes(const ExchangeSpec& spec) {
-  const uint64_t vectors =
-      (MethodOf(spec.recipe.downlink).sparse() ? 1 : 0) + (spec.recipe.outer_momentum != 0 ? 1 : 0);
-  return (spec.kind == ExchangeKind::kWeights ? MaxPayloadBytes(spec.layout) : 0) +
-         vectors * sizeof(float) * ElementCount(spec.layout);
-}
-
-stored::v1::Round RoundRecord(const v1::Result& result, const BitCounts& counts,
-                              std::optional<uint32_t> model_checksum = std::nullopt) {
-  stored::v1::Round round;
-  if (model_checksum) round.set_model_checksum(*model_checksum);
-  *round.mutable_result() = result;
-  round.set_dense_bits(counts.dense_bits);
-  round.set_nominal_bits(counts.nominal_bits);
-  round.set_entropy_bits(counts.entropy_bits);
-  return round;
 }
 
 PublishedRound ToPublished(const stored::v1::Round& round, SharedBytes payload) {
@@ -58,6 +37,24 @@ PublishedRound ToPublished(const stored::v1::Round& round, SharedBytes payload) 
 
 }  // namespace
 
+uint64_t Ledger::StateBytes(const ExchangeSpec& spec) {
+  const uint64_t vectors =
+      (MethodOf(spec.recipe.downlink).sparse() ? 1 : 0) + (spec.recipe.outer_momentum != 0 ? 1 : 0);
+  return (spec.kind == ExchangeKind::kWeights ? MaxPayloadBytes(spec.layout) : 0) +
+         vectors * sizeof(float) * ElementCount(spec.layout);
+}
+
+stored::v1::Round Ledger::RoundRecord(const v1::Result& result, const BitCounts& counts,
+                                      std::optional<uint32_t> model_checksum) {
+  stored::v1::Round round;
+  if (model_checksum) round.set_model_checksum(*model_checksum);
+  *round.mutable_result() = result;
+  round.set_dense_bits(counts.dense_bits);
+  round.set_nominal_bits(counts.nominal_bits);
+  round.set_entropy_bits(counts.entropy_bits);
+  return round;
+}
+
 Ledger::Ledger(const LedgerContext& context, ExchangeSpec spec, MemoryBudget::Reservation memory)
     : context_(context),
       spec_(std::move(spec)),
@@ -66,19 +63,28 @@ Ledger::Ledger(const LedgerContext& context, ExchangeSpec spec, MemoryBudget::Re
       ring_(RingBytes(spec_, context_.max_ring_bytes)) {}
 
 absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Allocate(const LedgerContext& context,
-                                                         ExchangeSpec spec) {
-  const uint64_t bytes =
-      StateBytes(spec) + WorkingBytes(spec.layout) + RingBytes(spec, context.max_ring_bytes);
+                                                         ExchangeSpec spec,
+                                                         const stored::v1::Placement& placement) {
+  const bool leads = !placement.servers().empty();
+  const uint64_t bytes = (leads ? 0 : StateBytes(spec) + WorkingBytes(spec.layout)) +
+                         RingBytes(spec, context.max_ring_bytes);
   ABSL_ASSIGN_OR_RETURN(MemoryBudget::Reservation memory, context.memory.Reserve(bytes));
   std::unique_ptr<Ledger> ledger(new Ledger(context, std::move(spec), std::move(memory)));
-  ABSL_RETURN_IF_ERROR(ledger->OpenHistory());
+  if (leads) {
+    ledger->shards_ =
+        std::make_unique<ShardSet>(ledger->spec_, placement, context.connect(placement));
+  } else {
+    ABSL_RETURN_IF_ERROR(ledger->OpenHistory());
+  }
   return ledger;
 }
 
 absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Create(const LedgerContext& context,
-                                                       ExchangeSpec spec) {
-  ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(context, std::move(spec)));
+                                                       ExchangeSpec spec,
+                                                       const stored::v1::Placement& placement) {
+  ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(context, std::move(spec), placement));
   if (!ledger->needs_weights()) ledger->NoteBaseChecksum(0);
+  if (ledger->shards_) ABSL_RETURN_IF_ERROR(ledger->shards_->Install(ledger->Dump()));
   if (ledger->context_.log.durable()) ABSL_RETURN_IF_ERROR(ledger->Checkpoint());
   return ledger;
 }
@@ -98,11 +104,13 @@ absl::Status Ledger::Readmit(uint32_t rank) {
 
 std::optional<uint32_t> Ledger::Checksum() {
   if (!checksum_ && weights_) checksum_ = weights_->Checksum();
+  if (!checksum_ && weights_on_shards_) ChecksumOnShards().IgnoreError();
   return checksum_;
 }
 
 std::optional<uint32_t> Ledger::BaseChecksum(uint64_t version) const {
   if (version == 0) return first_base_checksum_;
+  if (base_on_shards_ && base_on_shards_->first == version) return base_on_shards_->second;
   if (version > version_ || version_ - version >= base_checksums_.size()) return std::nullopt;
   return base_checksums_[base_checksums_.size() - 1 - (version_ - version)];
 }
@@ -117,6 +125,11 @@ void Ledger::NoteBaseChecksum(uint32_t checksum) {
 }
 
 std::optional<WeightsSnapshot> Ledger::Snapshot() {
+  if (weights_on_shards_) {
+    const absl::StatusOr<WeightsSnapshot> snapshot = SnapshotOnShards(version_);
+    trouble_with_shards_ = snapshot.status();
+    return snapshot.ok() ? std::optional(*snapshot) : std::nullopt;
+  }
   if (!weights_) return std::nullopt;
   SharedBytes snapshot = snapshot_.lock();
   if (!snapshot) {
@@ -139,7 +152,8 @@ absl::Status Ledger::StoreFirstWeights() {
   return absl::OkStatus();
 }
 
-absl::Status Ledger::SetFirstWeights(std::string_view payload) {
+absl::Status Ledger::SetFirstWeights(std::string_view payload, uint32_t rank) {
+  if (shards_) return SetFirstWeightsOnShards(rank, payload);
   ABSL_ASSIGN_OR_RETURN(weights_, Weights::Decode(spec_.layout, payload));
   promised_.reset();
   snapshot_.reset();
@@ -194,9 +208,31 @@ void Ledger::Record(const stored::v1::Round& round, SharedBytes payload) {
   version_ = round.result().round();
   for (const stored::v1::Mark& mark : round.marks()) marks_[mark.rank()] = mark;
   ring_.Add(ToPublished(round, std::move(payload)), promised_.has_value());
-  if (promised_) return;
+  if (weights_on_shards_) base_checksums_.clear();
+  if (promised_ || weights_on_shards_) return;
   NoteBaseChecksum(weights_ ? weights_->BaseChecksum()
                             : ChainChecksum(base_checksums_.back(), ring_.rounds().back().digest));
+}
+
+// The weights move by what the workers will decode, and by nothing else.
+absl::StatusOr<Ledger::FinalResult> Ledger::Finalize(SharedBytes payload, const Layout& layout,
+                                                     Coding coding) const {
+  auto published = DecodePayload(payload, layout);
+  const size_t dropped =
+      published.ok() && weights_ ? weights_->DropOverflows(layout, *published) : 0;
+  if (dropped > 0) {
+    LOG_EVERY_N_SEC(WARNING, 10)
+        << "round " << version_ + 1 << " would carry " << dropped
+        << " weights beyond the range of their type, and leaves them as they are";
+    payload = Share(EncodePayload(*published));
+    published = DecodePayload(payload, layout);
+  }
+  if (!published.ok()) {
+    return absl::InternalError(
+        absl::StrCat("the result overflowed: ", published.status().message()));
+  }
+  if (coding == Coding::kContext) payload = Share(EncodeWithContexts(*published, layout));
+  return FinalResult{std::move(payload), *std::move(published), dropped > 0};
 }
 
 absl::Status Ledger::Publish(RoundInput input) {
@@ -207,65 +243,77 @@ absl::Status Ledger::Publish(RoundInput input) {
   result.set_contributors(static_cast<uint32_t>(std::ranges::count_if(
       input.marks, [](const stored::v1::Mark& mark) { return !mark.guard().set_aside(); })));
   result.set_last(input.last);
+  const auto record = [&](const BitCounts& counts) {
+    stored::v1::Round round = RoundRecord(result, counts, input.model_checksum);
+    round.mutable_marks()->Add(input.marks.begin(), input.marks.end());
+    if (input.automatic) {
+      round.set_outer_rate(input.automatic->factors.rate);
+      round.set_residual_decay(input.automatic->factors.residual_decay);
+    }
+    return round;
+  };
+  if (shards_) return PublishOnShards(input, record({}));
   SharedBytes payload = Share(
       spec_.layout.empty() ? EncodePayload(input.aggregate)
       : input.automatic    ? downlink_.Encode(input.aggregate, *input.automatic, context_.threads)
                            : downlink_.Encode(input.aggregate, result.round(), context_.threads));
-  // The weights move by what the workers will decode, and by nothing else.
-  auto published = DecodePayload(payload, layout);
-  if (const size_t dropped =
-          published.ok() && weights_ ? weights_->DropOverflows(layout, *published) : 0) {
-    LOG_EVERY_N_SEC(WARNING, 10)
-        << "round " << result.round() << " would carry " << dropped
-        << " weights beyond the range of their type, and leaves them as they are";
-    payload = Share(EncodePayload(*published));
-    published = DecodePayload(payload, layout);
-    // Replaying this round would leave what was dropped in the residual.
-    rounds_since_checkpoint_ = kMaxStoredRounds;
-  }
-  if (!published.ok()) {
-    return absl::InternalError(
-        absl::StrCat("the result overflowed: ", published.status().message()));
-  }
-  if (input.coding == Coding::kContext) payload = Share(EncodeWithContexts(*published, layout));
-  ApplyToWeights(*published);
+  ABSL_ASSIGN_OR_RETURN(const FinalResult published,
+                        Finalize(std::move(payload), layout, input.coding));
+  // Replaying this round would leave what was dropped in the residual.
+  if (published.dropped_overflows) rounds_since_checkpoint_ = kMaxStoredRounds;
+  ApplyToWeights(published.tensors);
   if (weights_ && result.round() % kRoundsBetweenChecksums == 0)
     result.set_checksum(Checksum().value());
-  stored::v1::Round round = RoundRecord(
-      result, CountBits(*published, layout, spec_.recipe.downlink.method, payload->size()),
-      input.model_checksum);
+  const stored::v1::Round round = record(CountBits(
+      published.tensors, layout, spec_.recipe.downlink.method, published.payload->size()));
   context_.metrics.ObserveCodec(CodecStage::kEncode, SecondsSince(start));
-  round.mutable_marks()->Add(input.marks.begin(), input.marks.end());
-  if (input.automatic) {
-    round.set_outer_rate(input.automatic->factors.rate);
-    round.set_residual_decay(input.automatic->factors.residual_decay);
-  }
-  return Commit(round, payload, input.aggregate);
+  const bool replayed = context_.log.durable() && downlink_.has_state();
+  return Commit(round, published.payload, replayed ? EncodePayload(input.aggregate) : "");
 }
 
 absl::Status Ledger::Skip(const std::string& reason) {
   v1::Result result;
   result.set_round(version_ + 1);
   result.set_skip_reason(reason);
-  return Commit(RoundRecord(result, {}), Share(""), {});
+  if (!shards_) return Commit(RoundRecord(result, {}), Share(""), "");
+  ABSL_RETURN_IF_ERROR(shards()->PrepareSkip());
+  return CommitOnShards(RoundRecord(result, {}), Share(""));
 }
 
 absl::Status Ledger::Commit(const stored::v1::Round& round, const SharedBytes& payload,
-                            std::span<const CompressedTensor> aggregate) {
+                            std::string_view aggregate) {
   Record(round, payload);
   if (!context_.log.durable()) return absl::OkStatus();
   const absl::Time start = SteadyNow();
   const std::string record = round.SerializeAsString();
-  const std::string replayed = downlink_.has_state() ? EncodePayload(aggregate) : "";
-  bytes_since_checkpoint_ += record.size() + payload->size() + replayed.size();
+  bytes_since_checkpoint_ += record.size() + payload->size() + aggregate.size();
   const uint64_t state_bytes = std::max(kSmallestStateBytes, StateBytes(spec_) + ring_.bytes());
   const bool due = ++rounds_since_checkpoint_ >= kMaxStoredRounds ||
                    bytes_since_checkpoint_ > kMaxLogToStateRatio * state_bytes;
-  const std::array<std::string_view, 3> parts = {record, *payload, replayed};
+  const std::array<std::string_view, 3> parts = {record, *payload, aggregate};
   absl::Status status = due ? Checkpoint() : context_.log.Append(version_, parts);
   if (status.ok() && kept_ && kept_->Due(version_)) KeepCheckpoint();
   context_.metrics.ObserveStore(SecondsSince(start));
   return status;
+}
+
+// `selected` is empty where it equals the result.
+absl::Status Ledger::Apply(const stored::v1::Round& record, std::string_view result,
+                           std::string_view aggregate, std::string_view selected) {
+  if (record.result().has_skip_reason() || spec_.stateless()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const auto published, DecodePayload(result, spec_.layout));
+  if (downlink_.has_state()) {
+    ABSL_ASSIGN_OR_RETURN(const auto added, DecodePayload(aggregate, spec_.layout));
+    ABSL_ASSIGN_OR_RETURN(const auto taken,
+                          selected.empty() ? published : DecodePayload(selected, spec_.layout));
+    if (spec_.recipe.automatic()) {
+      downlink_.Replay(added, taken, {record.outer_rate(), record.residual_decay()});
+    } else {
+      downlink_.Replay(added, taken);
+    }
+  }
+  ApplyToWeights(published);
+  return absl::OkStatus();
 }
 
 absl::Status Ledger::ReplayRound(uint64_t round, Log::Parts parts) {
@@ -275,18 +323,7 @@ absl::Status Ledger::ReplayRound(uint64_t round, Log::Parts parts) {
   if (parts.size() != 3 || !record.ParseFromString(parts[0]) || record.result().round() != round) {
     return Damaged("round ", round, " is unreadable");
   }
-  if (!record.result().has_skip_reason() && !spec_.stateless()) {
-    ABSL_ASSIGN_OR_RETURN(const auto published, DecodePayload(parts[1], spec_.layout));
-    if (downlink_.has_state()) {
-      ABSL_ASSIGN_OR_RETURN(const auto aggregate, DecodePayload(parts[2], spec_.layout));
-      if (spec_.recipe.automatic()) {
-        downlink_.Replay(aggregate, published, {record.outer_rate(), record.residual_decay()});
-      } else {
-        downlink_.Replay(aggregate, published);
-      }
-    }
-    ApplyToWeights(published);
-  }
+  if (!shards_) ABSL_RETURN_IF_ERROR(Apply(record, parts[1], parts[2], ""));
   if (record.result().has_checksum() && record.result().checksum() != Checksum()) {
     return Damaged("the weights after round ", round, " have the wrong checksum");
   }
@@ -296,18 +333,24 @@ absl::Status Ledger::ReplayRound(uint64_t round, Log::Parts parts) {
   return absl::OkStatus();
 }
 
-// A checkpoint's parts: the record, the weights, the ring's payloads, the downlink's state.
-absl::Status Ledger::Checkpoint() {
+stored::v1::Exchange Ledger::Describe() const {
   stored::v1::Exchange exchange;
   *exchange.mutable_spec() = ToProto(spec_);
   exchange.set_version(version_);
   for (const auto& [rank, mark] : marks_) *exchange.add_marks() = mark;
-  if (weights_ || promised_) exchange.set_initial_checksum(initial_checksum_);
+  if (weights_ || promised_ || weights_on_shards_) exchange.set_initial_checksum(initial_checksum_);
   exchange.set_rollbacks(rollbacks_);
   exchange.set_abandoned_version(abandoned_version_);
   exchange.set_promised(promised_.has_value());
   exchange.mutable_base_checksums()->Assign(base_checksums_.begin(), base_checksums_.end());
   if (first_base_checksum_) exchange.set_first_base_checksum(*first_base_checksum_);
+  if (shards_) *exchange.mutable_placement() = shards_->placement();
+  return exchange;
+}
+
+// A checkpoint's parts: the record, the weights, the ring's payloads, the downlink's state.
+absl::Status Ledger::Checkpoint() {
+  stored::v1::Exchange exchange = Describe();
   const std::string weights = weights_ ? weights_->Encode() : "";
   std::vector<std::string_view> parts = {"", weights};
   for (const PublishedRound& round : ring_.rounds()) {
@@ -330,7 +373,7 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
     return Damaged("its checkpoint is unreadable");
   }
   ABSL_ASSIGN_OR_RETURN(ExchangeSpec spec, FromProto(exchange.spec()));
-  ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(context, std::move(spec)));
+  ABSL_ASSIGN_OR_RETURN(auto ledger, Allocate(context, std::move(spec), exchange.placement()));
   ledger->version_ = exchange.version();
   for (const stored::v1::Mark& mark : exchange.marks()) ledger->marks_[mark.rank()] = mark;
   ledger->rollbacks_ = exchange.rollbacks();
@@ -338,6 +381,8 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
   ledger->initial_checksum_ = exchange.initial_checksum();
   if (exchange.promised()) {
     ledger->promised_.emplace(ledger->spec_.layout);
+  } else if (ledger->shards_) {
+    ledger->weights_on_shards_ = exchange.has_initial_checksum();
   } else if (exchange.has_initial_checksum()) {
     ABSL_ASSIGN_OR_RETURN(ledger->weights_, Weights::Decode(ledger->spec_.layout, parts[1]));
   }
@@ -346,7 +391,8 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
   if (exchange.has_first_base_checksum())
     ledger->first_base_checksum_ = exchange.first_base_checksum();
   // Release 8e4869e stored none.
-  if (ledger->base_checksums_.empty() && !ledger->needs_weights() && !exchange.promised()) {
+  if (ledger->base_checksums_.empty() && !ledger->needs_weights() && !exchange.promised() &&
+      !ledger->weights_on_shards_) {
     ledger->NoteBaseChecksum(ledger->weights_ ? ledger->weights_->BaseChecksum() : 0);
   }
   size_t next = 2;

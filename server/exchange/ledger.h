@@ -19,6 +19,7 @@
 #include "server/exchange/result_ring.h"
 #include "server/metrics/metrics.h"
 #include "server/runtime/memory_budget.h"
+#include "server/shards/shard_set.h"
 #include "server/storage/log.h"
 
 namespace gradwire::server {
@@ -32,6 +33,7 @@ struct LedgerContext {
   int threads = 1;         // For selecting from a large tensor.
   Log* history = nullptr;  // For earlier checkpoints, if any are kept.
   Limits limits = {};
+  std::function<CallShards(const stored::v1::Placement&)> connect = nullptr;
 };
 
 // What a round's pushes come to.
@@ -43,6 +45,16 @@ struct RoundInput {
   bool last = false;  // Whether every push was its worker's last.
   std::optional<AutoRound> automatic = std::nullopt;
   Coding coding = Coding::kGolomb;  // Of the result.
+  // In place of the aggregate, if the pushes lie on shards.
+  std::vector<stored::v1::Portion> portions = {};
+};
+
+// A shard's part of a round that its leader may yet give up.
+struct PreparedRound {
+  stored::v1::Round record = {};
+  SharedBytes result = nullptr;
+  std::string aggregate = "";
+  std::string selected = "";  // Only if the result lacks some of that.
 };
 
 // The weights as they travel.
@@ -57,8 +69,8 @@ struct WeightsSnapshot {
 // kInternal the memory may be ahead of the log, and the ledger must be dropped. Not thread-safe.
 class Ledger {
  public:
-  static absl::StatusOr<std::unique_ptr<Ledger>> Create(const LedgerContext& context,
-                                                        ExchangeSpec spec);
+  static absl::StatusOr<std::unique_ptr<Ledger>> Create(
+      const LedgerContext& context, ExchangeSpec spec, const stored::v1::Placement& placement = {});
   // Null if the log is empty.
   static absl::StatusOr<std::unique_ptr<Ledger>> Load(const LedgerContext& context);
 
@@ -77,7 +89,7 @@ class Ledger {
   std::optional<uint32_t> BaseChecksum(uint64_t version) const;
 
   bool needs_weights() const {
-    return spec_.kind == ExchangeKind::kWeights && !weights_ && !promised_;
+    return spec_.kind == ExchangeKind::kWeights && !weights_ && !promised_ && !weights_on_shards_;
   }
   // Set from a promise until all the weights have arrived. The ring keeps every round meanwhile, so
   // that any rank that still has the first weights can supply them.
@@ -90,7 +102,8 @@ class Ledger {
   // memory for another.
   std::optional<WeightsSnapshot> Snapshot();
 
-  absl::Status SetFirstWeights(std::string_view payload);
+  // `rank` matters only where `payload` is its manifest.
+  absl::Status SetFirstWeights(std::string_view payload, uint32_t rank = 0);
   // In place of that, before the first round: lets rounds begin from weights with these checksums.
   absl::Status Promise(uint32_t initial_checksum, uint32_t base_checksum);
   // Takes the request's piece, if it has one, and asks for the next.
@@ -112,16 +125,62 @@ class Ledger {
   uint64_t rollbacks() const { return rollbacks_; }
   uint64_t abandoned_version() const { return abandoned_version_; }
 
+  // In ledger_shards.cc. For a leader, whose other calls may also fail with the error of a shard,
+  // which changes nothing:
+  bool sharded() const { return shards_ != nullptr; }
+  const stored::v1::Placement& placement() const;
+  // Null on one server.
+  ShardSet* shards();
+  // Brings them to the last round, and forgets the results that they no longer hold.
+  absl::Status ReachShards();
+  // Why Snapshot last gave nothing, if it was for them.
+  const absl::Status& trouble_with_shards() const { return trouble_with_shards_; }
+  // Stores the exchange on these servers, or on this one if there are none. The ledger must then be
+  // dropped. Earlier rounds are not kept.
+  absl::Status Move(const std::vector<std::string>& servers);
+  // For a shard:
+  const Weights* weights() const { return weights_ ? &*weights_ : nullptr; }
+  // A checkpoint without the ring.
+  std::vector<std::string> Dump() const;
+  // `selected` is absent where the leader has not selected.
+  absl::StatusOr<PreparedRound> Prepare(std::span<const CompressedTensor> aggregate,
+                                        std::span<const CompressedTensor> selected,
+                                        OuterFactors factors, Coding coding) const;
+  absl::Status Follow(const PreparedRound& round);
+
   // The memory to set aside for aggregating a round of this layout.
   static uint64_t WorkingBytes(const Layout& layout) { return 2 * MaxPayloadBytes(layout); }
 
  private:
+  // A CRC costs a pass over the weights at both ends.
+  static constexpr uint64_t kRoundsBetweenChecksums = 32;
+  // Stored rounds give way to a checkpoint at this many, which bounds the time to recover.
+  static constexpr uint64_t kMaxStoredRounds = 1000;
+
+  // A result as it is published.
+  struct FinalResult {
+    SharedBytes payload;
+    std::vector<CompressedTensor> tensors;
+    bool dropped_overflows = false;
+  };
+
+  static uint64_t StateBytes(const ExchangeSpec& spec);
+  static stored::v1::Round RoundRecord(const v1::Result& result, const BitCounts& counts,
+                                       std::optional<uint32_t> model_checksum = std::nullopt);
+
   Ledger(const LedgerContext& context, ExchangeSpec spec, MemoryBudget::Reservation memory);
   static absl::StatusOr<std::unique_ptr<Ledger>> Allocate(const LedgerContext& context,
-                                                          ExchangeSpec spec);
+                                                          ExchangeSpec spec,
+                                                          const stored::v1::Placement& placement);
   static absl::StatusOr<std::unique_ptr<Ledger>> Restore(const LedgerContext& context,
                                                          Log::Parts parts);
   absl::Status ReplayRound(uint64_t round, Log::Parts parts);
+  absl::Status Apply(const stored::v1::Round& record, std::string_view result,
+                     std::string_view aggregate, std::string_view selected);
+  absl::StatusOr<FinalResult> Finalize(SharedBytes payload, const Layout& layout,
+                                       Coding coding) const;
+  // Without the ring.
+  stored::v1::Exchange Describe() const;
   absl::Status KeepPromise();
   absl::Status StoreFirstWeights();
   absl::Status OpenHistory();
@@ -131,7 +190,15 @@ class Ledger {
   void NoteBaseChecksum(uint32_t checksum);
   void Record(const stored::v1::Round& round, SharedBytes payload);
   absl::Status Commit(const stored::v1::Round& round, const SharedBytes& payload,
-                      std::span<const CompressedTensor> aggregate);
+                      std::string_view aggregate);
+
+  absl::Status ChecksumOnShards();
+  absl::StatusOr<WeightsSnapshot> SnapshotOnShards(uint64_t round);
+  absl::Status SetFirstWeightsOnShards(uint32_t rank, std::string_view manifest);
+  absl::Status PublishOnShards(const RoundInput& input, const stored::v1::Round& round);
+  absl::Status CommitOnShards(const stored::v1::Round& round, const SharedBytes& manifest);
+  absl::Status RollBackOnShards(uint64_t round);
+  void Rewind(uint64_t round);
 
   LedgerContext context_;
   ExchangeSpec spec_;
@@ -148,6 +215,12 @@ class Ledger {
   uint64_t abandoned_version_ = 0;
   std::deque<uint32_t> base_checksums_;  // The last is that of version_.
   std::optional<uint32_t> first_base_checksum_;
+
+  std::unique_ptr<ShardSet> shards_;
+  bool weights_on_shards_ = false;
+  // The last version whose base checksum the shards have given, and that.
+  std::optional<std::pair<uint64_t, uint32_t>> base_on_shards_;
+  absl::Status trouble_with_shards_;
 
   // Of the present weights, once someone has asked.
   std::optional<uint32_t> checksum_;

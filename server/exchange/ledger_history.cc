@@ -22,6 +22,7 @@ void Ledger::KeepCheckpoint() {
 }
 
 std::vector<v1::RoundRange> Ledger::KeptRounds() const {
+  if (shards_) return shards_->kept_rounds();
   return kept_ && weights_ ? kept_->Rounds(version_) : std::vector<v1::RoundRange>();
 }
 
@@ -34,6 +35,7 @@ absl::StatusOr<Weights> Ledger::WeightsAt(uint64_t round) {
 }
 
 absl::StatusOr<WeightsSnapshot> Ledger::SnapshotAt(uint64_t round) {
+  if (shards_) return SnapshotOnShards(round);
   ABSL_ASSIGN_OR_RETURN(MemoryBudget::Reservation memory,
                         context_.memory.Reserve(MaxPayloadBytes(spec_.layout)));
   ABSL_ASSIGN_OR_RETURN(const Weights weights, WeightsAt(round));
@@ -43,14 +45,9 @@ absl::StatusOr<WeightsSnapshot> Ledger::SnapshotAt(uint64_t round) {
                          weights.Checksum()};
 }
 
-absl::Status Ledger::RollBack(uint64_t round) {
-  if (!context_.log.durable()) return Refused("a server can roll back only with --state-dir");
-  ABSL_ASSIGN_OR_RETURN(Weights weights, WeightsAt(round));
-  // First, so that no crash leaves checkpoints of rounds that are to be trained again.
-  if (kept_) ABSL_RETURN_IF_ERROR(kept_->DropAfter(round));
+void Ledger::Rewind(uint64_t round) {
   ++rollbacks_;
   abandoned_version_ = std::exchange(version_, round);
-  weights_ = std::move(weights);
   checksum_.reset();
   snapshot_.reset();
   ring_.Clear();
@@ -60,6 +57,17 @@ absl::Status Ledger::RollBack(uint64_t round) {
     mark.clear_digest();
   }
   base_checksums_.clear();
+  base_on_shards_.reset();
+}
+
+absl::Status Ledger::RollBack(uint64_t round) {
+  if (!context_.log.durable()) return Refused("a server can roll back only with --state-dir");
+  if (shards_) return RollBackOnShards(round);
+  ABSL_ASSIGN_OR_RETURN(Weights weights, WeightsAt(round));
+  // First, so that no crash leaves checkpoints of rounds that are to be trained again.
+  if (kept_) ABSL_RETURN_IF_ERROR(kept_->DropAfter(round));
+  Rewind(round);
+  weights_ = std::move(weights);
   NoteBaseChecksum(weights_->BaseChecksum());
   ABSL_RETURN_IF_ERROR(Checkpoint());
   KeepCheckpoint();

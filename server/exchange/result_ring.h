@@ -34,6 +34,12 @@ class ResultRing {
     }
   }
 
+  // Keeps the latest all the same.
+  void DropBefore(uint64_t round) {
+    for (; rounds_.size() > 1 && rounds_.front().result.round() < round; rounds_.pop_front())
+      bytes_ -= Cost(rounds_.front());
+  }
+
   // Null if the round is not held.
   const PublishedRound* Find(uint64_t round) const {
     if (rounds_.empty()) return nullptr;

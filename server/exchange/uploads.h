@@ -17,8 +17,8 @@ namespace gradwire::server {
 class Uploads {
  public:
   // The arguments outlive it.
-  Uploads(size_t world_size, const Layout& layout, const Limits& limits, MemoryBudget& memory)
-      : max_payload_bytes_(MaxPayloadBytes(layout)),
+  Uploads(size_t world_size, uint64_t max_payload_bytes, const Limits& limits, MemoryBudget& memory)
+      : max_payload_bytes_(max_payload_bytes),
         limits_(limits),
         memory_(memory),
         uploads_(world_size) {}

@@ -7,6 +7,7 @@
 #include "common/base/clock.h"
 #include "server/jobs/job_service.h"
 #include "server/runtime/server_stream.h"
+#include "server/shards/job_mirror.h"
 
 namespace gradwire::server {
 namespace {
@@ -20,7 +21,12 @@ class AttendStream : public ServerStream<v1::AttendRequest, v1::AttendResponse> 
   void OnRequest(v1::AttendRequest request) override {
     if (job_) return Reply(request, Renew(request.report()));
     runtime().job_strand->Post([self = Shared<AttendStream>(), request = std::move(request)] {
-      self->Reply(request, self->Join(request.join()));
+      const absl::StatusOr<v1::AttendResponse> welcome = self->Join(request.join());
+      if (!welcome.ok()) return self->Refuse(welcome.status());
+      // The shards must know who holds the rank before its first slice arrives.
+      Mirror(self->runtime(), self->job_, [self, request, welcome](const absl::Status& mirrored) {
+        self->Reply(request, mirrored.ok() ? welcome : mirrored);
+      });
     });
   }
 
@@ -34,7 +40,8 @@ class AttendStream : public ServerStream<v1::AttendRequest, v1::AttendResponse> 
   absl::StatusOr<v1::AttendResponse> Join(const v1::Join& join) {
     // A revocation may have come first on the strand.
     ABSL_RETURN_IF_ERROR(access().CheckStanding());
-    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Job> job, runtime().jobs.Admit(join));
+    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Job> job,
+                          runtime().jobs.Admit(join, access().allowed_shards()));
     const auto ticket = InContext("job " + Quote(job->name()),
                                   runtime().jobs.Seat(*job, join, access().site_name()));
     if (absl::IsPermissionDenied(ticket.status()))

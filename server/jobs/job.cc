@@ -24,12 +24,23 @@ v1::JobPolicy Job::policy() const {
   return policy_;
 }
 
+std::vector<std::string> Job::shards() const {
+  const absl::ReaderMutexLock lock(policy_mutex_);
+  return shards_;
+}
+
+bool Job::IsUnused(absl::Time now) const {
+  return Parts().size() == Parts("mirrors").size() && LiveRanks(now).empty();
+}
+
 stored::v1::Job Job::record() const {
   stored::v1::Job record;
   record.set_name(name_);
   record.set_generation(generation_);
   *record.mutable_policy() = policy();
   *record.mutable_roster() = membership_.roster();
+  for (std::string& server : shards()) record.add_shards(std::move(server));
+  record.set_shard(shard_);
   return record;
 }
 
@@ -38,6 +49,8 @@ void Job::Change(const stored::v1::Job& record) {
   for (uint32_t rank : record.roster().removed()) metrics_.sites().Forget(rank);
   const absl::MutexLock lock(policy_mutex_);
   policy_ = record.policy();
+  shards_.assign(record.shards().begin(), record.shards().end());
+  shard_ = record.shard();
 }
 
 std::vector<std::shared_ptr<JobPart>> Job::Parts(std::string_view only_kind) const {
@@ -51,6 +64,7 @@ std::vector<std::shared_ptr<JobPart>> Job::Parts(std::string_view only_kind) con
 }
 
 std::vector<uint32_t> Job::LiveRanks(absl::Time now) const {
+  if (is_copy()) return {};
   const std::vector<Presence> presences = membership_.Presences(now);
   std::vector<uint32_t> live;
   for (uint32_t rank = 0; rank < presences.size(); ++rank) {
@@ -66,7 +80,7 @@ History::Point Job::Now() const {
 
 void Job::Tick(absl::Time now, absl::Duration idle_after) {
   const size_t live = LiveRanks(now).size();
-  metrics_.SetWorkers(policy().world_size(), live, membership_.CountLost(now));
+  if (!is_copy()) metrics_.SetWorkers(policy().world_size(), live, membership_.CountLost(now));
   reports_.Publish();
   if (live > 0) {
     last_attended_ = now;
@@ -114,11 +128,14 @@ v1::JobInfo Job::Describe(absl::Time now) const {
   *info.mutable_policy() = policy();
   for (uint32_t rank : LiveRanks(now)) info.add_live_ranks(rank);
   *info.mutable_removed_ranks() = membership_.roster().removed();
+  for (std::string& server : shards()) info.add_shards(std::move(server));
+  info.set_shard(shard_);
   for (const auto& part : Parts()) part->Describe(info);
   return info;
 }
 
 void Job::DescribeSites(absl::Time now, v1::JobInfo& info) const {
+  if (is_copy()) return;
   const std::vector<Presence> presences = membership_.Presences(now);
   for (uint32_t rank = 0; rank < presences.size(); ++rank) {
     if (presences[rank] == Presence::kRemoved) continue;

@@ -1,6 +1,7 @@
 // A named group of ranks, and what each service keeps for it.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <set>
@@ -40,9 +41,14 @@ class Job {
   const std::string& name() const { return name_; }
   uint64_t generation() const { return generation_; }
   v1::JobPolicy policy() const;
+  // The servers that it is spread over, if any. On all but the first it is a copy, without workers.
+  std::vector<std::string> shards() const;
+  bool is_copy() const { return shard_ > 0; }
+  // Whether nothing would be lost with it.
+  bool IsUnused(absl::Time now) const;
   // As it is stored.
   stored::v1::Job record() const;
-  // Takes the policy and the roster of a record that has been stored.
+  // Takes the policy, the roster and the shards of a record that has been stored.
   void Change(const stored::v1::Job& record);
   Membership& membership() { return membership_; }
   JobMetrics& metrics() { return metrics_; }
@@ -87,6 +93,7 @@ class Job {
  private:
   const std::string name_;
   const uint64_t generation_;
+  std::atomic<uint32_t> shard_ = 0;
   Membership membership_;
   JobMetrics metrics_;
   WorkerReports reports_;
@@ -97,6 +104,7 @@ class Job {
 
   mutable absl::Mutex policy_mutex_;
   v1::JobPolicy policy_ ABSL_GUARDED_BY(policy_mutex_);
+  std::vector<std::string> shards_ ABSL_GUARDED_BY(policy_mutex_);
   mutable absl::Mutex removal_mutex_;
   mutable absl::Mutex mutex_;
   std::map<std::string, std::map<std::string, std::shared_ptr<JobPart>>> parts_

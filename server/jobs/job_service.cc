@@ -8,6 +8,8 @@
 #include "common/rpc/channel.h"
 #include "proto/policy.h"
 #include "server/exchange/exchange_host.h"
+#include "server/shards/job_mirror.h"
+#include "server/shards/move_job.h"
 
 namespace gradwire::server {
 
@@ -71,6 +73,16 @@ JobService::Reactor* JobService::Answer(
   return call->reactor();
 }
 
+void JobService::TellShards(const std::string& job, const std::shared_ptr<Call>& call) {
+  const auto found = runtime_.jobs.Find(job);
+  if (!found.ok()) return;
+  Mirror(runtime_, *found, [call](const absl::Status& status) {
+    if (!status.ok())
+      call->Update(Refused("the change is made, and will reach the other shards when they answer: ",
+                           status.message()));
+  });
+}
+
 JobService::Reactor* JobService::ListJobs(Context* context, const v1::ListJobsRequest* request,
                                           v1::ListJobsResponse* response) {
   return Answer(*context, *request, [this, response](const auto& call) {
@@ -94,17 +106,28 @@ JobService::Reactor* JobService::GetJob(Context* context, const v1::GetJobReques
 
 JobService::Reactor* JobService::RestartJob(Context* context, const v1::RestartJobRequest* request,
                                             v1::RestartJobResponse* /*response*/) {
-  return Answer(*context, *request, [this, request](const auto& call) {
+  return Answer(*context, *request, [this, request](const auto& call) -> absl::Status {
     call->NoteChange(request->job(), "restarted the job");
-    return runtime_.jobs.Restart(request->job());
+    ABSL_RETURN_IF_ERROR(runtime_.jobs.Restart(request->job()));
+    TellShards(request->job(), call);
+    return absl::OkStatus();
   });
 }
 
 JobService::Reactor* JobService::DeleteJob(Context* context, const v1::DeleteJobRequest* request,
                                            v1::DeleteJobResponse* /*response*/) {
-  return Answer(*context, *request, [this, request](const auto& call) {
+  return Answer(*context, *request, [this, request](const auto& call) -> absl::Status {
     call->NoteChange(request->job(), "deleted the job");
-    return runtime_.jobs.Delete(request->job());
+    ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(request->job()));
+    ABSL_RETURN_IF_ERROR(runtime_.jobs.Delete(request->job()));
+    if (job->is_copy() || job->shards().empty()) return absl::OkStatus();
+    runtime_.shard_executor.Post([this, job, call] {
+      const absl::Status removed = MirrorTo(runtime_, *job, job->shards(), /*remove=*/true);
+      if (!removed.ok())
+        call->Update(Refused("the job is deleted here; delete it on each other shard too: ",
+                             removed.message()));
+    });
+    return absl::OkStatus();
   });
 }
 
@@ -116,6 +139,7 @@ JobService::Reactor* JobService::SetJob(Context* context, const v1::SetJobReques
                      " and min_workers ", response->policy().min_workers(), ", added ranks [",
                      absl::StrJoin(response->added_ranks(), ", "), "] and removed [",
                      absl::StrJoin(response->removed_ranks(), ", "), "]");
+    TellShards(request->job(), call);
     return absl::OkStatus();
   });
 }
@@ -149,14 +173,34 @@ JobService::Reactor* JobService::Readmit(Context* context, const v1::ReadmitRequ
   });
 }
 
+JobService::Reactor* JobService::MoveJob(Context* context, const v1::MoveJobRequest* request,
+                                         v1::MoveJobResponse* /*response*/) {
+  return Answer(*context, *request, [this, request](const auto& call) -> absl::Status {
+    ABSL_RETURN_IF_ERROR(ValidateShards(request->shards()));
+    ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.FindOwn(request->job()));
+    call->NoteChange(request->job(), "moved the job to ", DescribeShards(request->shards()));
+    MoveToShards(runtime_, job, {request->shards().begin(), request->shards().end()},
+                 [call](const absl::Status& status) {
+                   // The caller would take kUnavailable for this server's.
+                   call->Update(absl::IsUnavailable(status) ? Refused(status.message()) : status);
+                 });
+    return absl::OkStatus();
+  });
+}
+
 JobService::Reactor* JobService::AddToken(Context* context, const v1::AddTokenRequest* request,
                                           v1::AddTokenResponse* response) {
   return Answer(*context, *request, [this, request, response](const auto& call) -> absl::Status {
-    const v1::Identity& site = request->identity();
+    v1::Identity site = request->identity();
+    if (const Addresses* allowed = call->access().allowed_shards())
+      *site.mutable_shards() = *allowed;
     ABSL_ASSIGN_OR_RETURN(*response->mutable_token(), runtime_.identities.Add(site));
     response->set_server_is_open(!runtime_.identities.needs_token());
     call->NoteChange(site.job(), "added the token of ", Quote(site.name()), " as ",
                      RoleName(site.role()));
+    // The token is shown once, and so this call must not fail for a shard.
+    if (const auto job = runtime_.jobs.Find(site.job()); job.ok())
+      Mirror(runtime_, *job, [call](const absl::Status& /*status*/) {});
     return absl::OkStatus();
   });
 }
@@ -184,6 +228,7 @@ JobService::Reactor* JobService::RevokeToken(Context* context,
     ABSL_RETURN_IF_ERROR(runtime_.identities.Revoke(request->name()));
     runtime_.streams.EndRevoked();
     runtime_.jobs.FreeRanksOfOthersThan(runtime_.identities.Sites());
+    TellShards(site->job(), call);
     return absl::OkStatus();
   });
 }

@@ -33,6 +33,8 @@ class JobService : public v1::JobService::CallbackService {
                     v1::RollBackResponse* response) override;
   Reactor* Readmit(Context* context, const v1::ReadmitRequest* request,
                    v1::ReadmitResponse* response) override;
+  Reactor* MoveJob(Context* context, const v1::MoveJobRequest* request,
+                   v1::MoveJobResponse* response) override;
   Reactor* AddToken(Context* context, const v1::AddTokenRequest* request,
                     v1::AddTokenResponse* response) override;
   Reactor* ListTokens(Context* context, const v1::ListTokensRequest* request,
@@ -49,6 +51,9 @@ class JobService : public v1::JobService::CallbackService {
   // last copy of it is gone, with the first error that it was given.
   Reactor* Answer(Context& context, const google::protobuf::Message& request,
                   std::function<absl::Status(const std::shared_ptr<Call>&)> work);
+
+  // Keeps `call` open until the shards of that job, if it has any, know of the change.
+  void TellShards(const std::string& job, const std::shared_ptr<Call>& call);
 
   Runtime& runtime_;
 };

@@ -28,6 +28,14 @@ absl::StatusOr<std::shared_ptr<Job>> JobTable::Find(const std::string& name,
   return found->second;
 }
 
+absl::StatusOr<std::shared_ptr<Job>> JobTable::FindOwn(const std::string& name,
+                                                       uint64_t generation) const {
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Job> job, Find(name, generation));
+  if (!job->is_copy()) return job;
+  return Refused("job ", Quote(name), " runs on ", DescribeShards(job->record().shards()),
+                 ", in that order, and this server is not the first of them");
+}
+
 std::vector<std::shared_ptr<Job>> JobTable::All() const {
   const absl::ReaderMutexLock lock(mutex_);
   std::vector<std::shared_ptr<Job>> jobs;
@@ -60,9 +68,18 @@ absl::Status JobTable::CheckWorldSize(uint32_t world_size) const {
                    limits_.max_workers);
 }
 
-absl::StatusOr<std::shared_ptr<Job>> JobTable::Admit(const v1::Join& join) {
+absl::Status JobTable::CheckRoomForJob() const {
+  if (All().size() < limits_.max_jobs) return absl::OkStatus();
+  return OverLimit("the server is at its --max-jobs of ", limits_.max_jobs,
+                   "; delete a job with gradwire-jobs");
+}
+
+absl::StatusOr<std::shared_ptr<Job>> JobTable::Admit(const v1::Join& join,
+                                                     const Addresses* allowed) {
   ABSL_RETURN_IF_ERROR(ValidateJoin(join));
-  absl::StatusOr<std::shared_ptr<Job>> job = Find(join.job(), join.generation());
+  const bool may_choose = allowed == nullptr || std::ranges::equal(*allowed, join.shards());
+  absl::StatusOr<std::shared_ptr<Job>> job = FindOwn(join.job(), join.generation());
+  if (absl::IsFailedPrecondition(job.status())) return job;
   if (job.ok()) {
     v1::JobPolicy expected = (*job)->policy();
     // What an admin has set holds, and workers keep the settings that they were started with.
@@ -74,17 +91,73 @@ absl::StatusOr<std::shared_ptr<Job>> JobTable::Admit(const v1::Join& join) {
     if (!same.ok()) {
       return Refused("this worker does not match job ", Quote(join.job()), ": ", same.message());
     }
+    if (std::ranges::equal((*job)->shards(), join.shards())) return job;
+    // A mistyped list has left nothing behind but the job.
+    if (!may_choose || !(*job)->IsUnused(SteadyNow())) {
+      return Refused("this worker does not match job ", Quote(join.job()), ": it names ",
+                     DescribeShards(join.shards()), ", and the job runs on ",
+                     DescribeShards((*job)->record().shards()));
+    }
+    ABSL_RETURN_IF_ERROR(SetShards(**job, {join.shards().begin(), join.shards().end()}));
   }
   if (job.ok() || join.generation() != 0) return job;
-  ABSL_RETURN_IF_ERROR(CheckWorldSize(join.policy().world_size()));
-  if (All().size() >= limits_.max_jobs) {
-    return OverLimit("the server is at its --max-jobs of ", limits_.max_jobs,
-                     "; delete a job with gradwire-jobs");
+  if (!may_choose) {
+    return absl::PermissionDeniedError(
+        absl::StrCat("this worker names ", DescribeShards(join.shards()),
+                     ", and its token was made for ", DescribeShards(*allowed)));
   }
+  ABSL_RETURN_IF_ERROR(CheckWorldSize(join.policy().world_size()));
+  ABSL_RETURN_IF_ERROR(CheckRoomForJob());
   stored::v1::Job record;
   record.set_name(join.job());
   *record.mutable_policy() = join.policy();
+  *record.mutable_shards() = join.shards();
   return Create(std::move(record));
+}
+
+absl::Status JobTable::Update(Job& job, const stored::v1::Job& record) {
+  ABSL_RETURN_IF_ERROR(job.closed());
+  ABSL_RETURN_IF_ERROR(InContext("the server cannot store the job", store_.UpdateJob(record)));
+  job.Change(record);
+  return absl::OkStatus();
+}
+
+absl::Status JobTable::SetShards(Job& job, const std::vector<std::string>& servers) {
+  stored::v1::Job record = job.record();
+  record.mutable_shards()->Assign(servers.begin(), servers.end());
+  return Update(job, record);
+}
+
+absl::Status JobTable::AdoptCopy(const stored::v1::Job& record) {
+  ABSL_RETURN_IF_ERROR(ValidateName("job", record.name()));
+  ABSL_RETURN_IF_ERROR(ValidatePolicy(record.policy()));
+  ABSL_RETURN_IF_ERROR(ValidateShards(record.shards()));
+  ABSL_RETURN_IF_ERROR(
+      CheckWorldSize(std::max(record.policy().world_size(), record.roster().ranks())));
+  if (record.shard() == 0 || std::cmp_greater_equal(record.shard(), record.shards_size()) ||
+      record.generation() == 0)
+    return Invalid("there is no such shard");
+  const std::shared_ptr<Job> old = Find(record.name()).value_or(nullptr);
+  const auto write = [&] {
+    return InContext("the server cannot store the job", store_.WriteJob(record));
+  };
+  if (!old) {
+    ABSL_RETURN_IF_ERROR(CheckRoomForJob());
+    ABSL_RETURN_IF_ERROR(write());
+  } else if (old->generation() == record.generation()) {
+    const bool twice = !old->is_copy() || (std::ranges::equal(old->shards(), record.shards()) &&
+                                           old->record().shard() != record.shard());
+    return twice ? Refused("it is listed twice, under two addresses") : Update(*old, record);
+  } else if (old->IsUnused(SteadyNow()) ||
+             (old->is_copy() && old->shards()[0] == record.shards(0))) {
+    ABSL_RETURN_IF_ERROR(old->Remove(
+        write, absl::AbortedError(absl::StrCat("job ", Quote(record.name()), " was restarted"))));
+  } else {
+    return Refused("it has another job named ", Quote(record.name()), ", which runs on ",
+                   DescribeShards(old->record().shards()));
+  }
+  Add(record, Membership::Origin::kNew);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Membership::Ticket> JobTable::Seat(Job& job, const v1::Join& join,
@@ -117,7 +190,7 @@ void JobTable::FreeRanksOfOthersThan(std::span<const v1::Identity> sites) {
 }
 
 absl::StatusOr<v1::SetJobResponse> JobTable::Set(const v1::SetJobRequest& request) {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Find(request.job()));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, FindOwn(request.job()));
   ABSL_RETURN_IF_ERROR(CheckWorldSize(request.world_size()));
   stored::v1::Job record = job->record();
   ABSL_ASSIGN_OR_RETURN(v1::SetJobResponse change,
@@ -127,13 +200,12 @@ absl::StatusOr<v1::SetJobResponse> JobTable::Set(const v1::SetJobRequest& reques
     return Refused("job ", Quote(job->name()),
                    " averages with neighbours or routes over its group, which needs fixed ranks");
   }
-  ABSL_RETURN_IF_ERROR(InContext("the server cannot store the job", store_.UpdateJob(record)));
-  job->Change(record);
+  ABSL_RETURN_IF_ERROR(Update(*job, record));
   return change;
 }
 
 absl::Status JobTable::Restart(const std::string& name) {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Job> old, Find(name));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Job> old, FindOwn(name));
   return old->Remove([&] { return Create(old->record()).status(); },
                      absl::AbortedError(absl::StrCat("job ", Quote(name), " was restarted")));
 }

@@ -81,6 +81,11 @@ void JobMetrics::CountRollback() {
   Counter("gradwire_rollbacks_total", "Returns to an earlier round.").Increment();
 }
 
+void JobMetrics::CountBetweenShards(size_t bytes) {
+  Counter("gradwire_shard_bits_total", "Sent between a job's leader and its shards, both ways.")
+      .Increment(8 * static_cast<double>(bytes));
+}
+
 void JobMetrics::PublishSetAside() {
   Gauge("gradwire_set_aside_workers", "Ranks whose pushes the guard leaves out now.")
       .Set(static_cast<double>(sites_.CountSetAside()));

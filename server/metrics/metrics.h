@@ -33,6 +33,7 @@ class JobMetrics : public MetricSet {
   // Starts the rank's series at 0, so that Prometheus sees its first clipped push as an increase.
   void CountGuardedPush(uint32_t rank, bool clipped);
   void CountRollback();
+  void CountBetweenShards(size_t bytes);
   void ObserveCodec(CodecStage stage, double seconds);
   void ObserveStore(double seconds) { store_seconds_->Observe(seconds); }
   void CountRefusedPush() { refused_pushes_->Increment(); }

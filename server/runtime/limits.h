@@ -36,8 +36,8 @@ struct Limits {
     return max_history_bytes.value_or(std::max(8 * weights_bytes, uint64_t{64} << 20));
   }
 
-  absl::Status Check(const Layout& layout) const {
-    return Check(layout.size(), ElementCount(layout));
+  absl::Status Check(const Layout& layout, size_t shards = 1) const {
+    return Check(layout.size(), (ElementCount(layout) + shards - 1) / shards);
   }
 
   absl::Status Check(size_t tensors, uint64_t elements) const {

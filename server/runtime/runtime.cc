@@ -11,6 +11,24 @@
 
 namespace gradwire::server {
 
+ShardCredentials::ShardCredentials(const ServerOptions& options) {
+  security_.tls = !options.tls_cert.empty();
+  if (security_.tls) security_.tls_ca = options.tls_ca;
+  if (options.tls_client_ca.empty()) return;
+  security_.tls_cert = options.tls_cert;
+  security_.tls_key = options.tls_key;
+}
+
+void ShardCredentials::SetToken(const std::string& token) {
+  const absl::MutexLock lock(mutex_);
+  security_.token = token;
+}
+
+Security ShardCredentials::Get() const {
+  const absl::MutexLock lock(mutex_);
+  return security_;
+}
+
 void Runtime::ReportStranger(const grpc::ServerContextBase& context, std::string_view method,
                              const absl::Status& status) {
   Report(status);

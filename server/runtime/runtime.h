@@ -1,11 +1,13 @@
 // What the services of one server share.
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "absl/log/log.h"
 #include "absl/time/time.h"
 #include "common/rpc/stream_host.h"
+#include "gradwire/group_options.h"
 #include "server/access/access.h"
 #include "server/jobs/job_table.h"
 #include "server/metrics/metrics.h"
@@ -16,6 +18,19 @@
 #include "server/storage/store.h"
 
 namespace gradwire::server {
+
+// How this server, as a job's leader, makes itself known to its shards. Thread-safe.
+class ShardCredentials {
+ public:
+  explicit ShardCredentials(const ServerOptions& options);
+
+  void SetToken(const std::string& token);
+  Security Get() const;
+
+ private:
+  mutable absl::Mutex mutex_;
+  Security security_ ABSL_GUARDED_BY(mutex_);
+};
 
 struct Runtime : StreamHost {
   Runtime(const ServerOptions& options, std::unique_ptr<Store> store_in)
@@ -36,9 +51,11 @@ struct Runtime : StreamHost {
         audit(options.audit_log.empty() && !options.state_dir.empty()
                   ? options.state_dir + "/audit.log"
                   : options.audit_log),
+        shard_credentials(options),
         executor(options.threads, buffers),
         replay_executor(options.threads, buffers),
         solver_executor((options.threads + 1) / 2, buffers),
+        shard_executor(1, buffers),
         job_strand(std::make_shared<Strand>(executor)) {}
 
   absl::StatusOr<std::shared_ptr<Access>> AuthenticateAccess(
@@ -78,11 +95,14 @@ struct Runtime : StreamHost {
   JobTable jobs;
   Identities identities;
   AuditLog audit;
+  ShardCredentials shard_credentials;
+  std::atomic<bool> stopping = false;
   // Tables, publications and whole matrices have threads of their own, so that they cannot starve a
   // round.
   Executor executor;
   Executor replay_executor;
   Executor solver_executor;
+  Executor shard_executor;  // For admins' calls that wait for other servers.
   // Runs the calls on `jobs` that use the store.
   const std::shared_ptr<Strand> job_strand;
 };

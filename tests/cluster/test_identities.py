@@ -32,6 +32,7 @@ METHODS = {
     "JobService.ListTokens": ({}, {"admin"}),
     "JobService.RevokeToken": ({"name": "spare"}, {"admin"}),
     "JobService.BackUp": ({}, set()),
+    "JobService.MoveJob": ({"job": "test"}, set()),
     "MeetingService.Meet": ({"seat": {"job": "test"}}, WORKERS),
     "NeighborService.Deliver": (LINK, WORKERS),
     "NeighborService.Collect": (LINK, WORKERS),
@@ -39,6 +40,7 @@ METHODS = {
     "PublicationService.Follow": ({"job": "test", "name": "x"}, EVERYONE),
     "ReplayService.Use": ({"open": {"job": "test"}}, WORKERS),
     "RoutingService.Solve": ({"job": "test"}, WORKERS),
+    "ShardService.Use": ({"slice": {"job": "test"}, "download": {}}, EVERYONE),
 }
 
 

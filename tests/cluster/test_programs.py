@@ -57,6 +57,58 @@ def test_the_environment_and_a_config_file_stand_in_for_flags(cluster, server, t
     ]
 
 
+@pytest.mark.parametrize(
+    ("variables", "rank"),
+    [
+        ({"JOB_COMPLETION_INDEX": "1"}, 1),
+        ({"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "1"}, 1),
+        ({"SLURM_JOB_ID": "7", "SLURM_PROCID": "1"}, 0),
+        ({"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "4294967290", "SLURM_PROCID": "1"}, 0),
+    ],
+    ids=["an Indexed Job", "srun", "a batch script", "salloc"],
+)
+def test_a_rank_comes_from_a_scheduler_only_where_each_process_has_its_own(
+    cluster, server, variables, rank
+):
+    program = "import gradwire; print(gradwire.connect(job='test', world_size=2).rank)"
+    started = cluster.spawn(
+        [sys.executable, "-c", program], variables | {"GRADWIRE_SERVER": server.address}
+    )
+    assert started.succeeds().stdout == f"{rank}\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b'# lab\rstate-dir = "%s"\r',
+        b'\xef\xbb\xbf# lab\r\n\r\n  STATE_DIR="%s"  # here\r\nlease-seconds = 2.5',
+        b"'state-dir' = '%s'\nmax-jobs = 1_000\ninsecure = false\nmax-ring-bytes = '1MB'\n",
+    ],
+)
+def test_a_config_file_takes_effect_however_it_was_saved(cluster, tmp_path, saved):
+    (tmp_path / "config").write_bytes(saved % bytes(tmp_path / "state"))
+    cluster.server(config=tmp_path / "config")
+    assert (tmp_path / "state").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (b"# lab\nstate-dir: here\n", "line 2: expected TOML"),
+        (b'state-dir = "here\n', "line 1: expected TOML"),
+        (b"max-jobs = 1\nmax_jobs = 2\n", "max-jobs is given twice"),
+        (b"[server]\nmax-jobs = 1\n", "server.max-jobs"),
+        (b"max-jobs = 1979-05-27\n", "line 1: a flag takes"),
+        ("max-jobs = 1\n".encode("utf-16"), "UTF-8"),
+        (b"a = " + 5000 * b"[", "128 lists"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_config_file_names_its_fault(cluster, tmp_path, saved, cause):
+    (tmp_path / "config").write_bytes(saved)
+    Server(cluster, config=tmp_path / "config").launch().fails_with(cause, 2)
+
+
 def test_an_unreachable_server_is_named_within_the_timeout(cluster):
     address = free_address()
     cluster.worker(address, timeout=1).fails_with(f"after 1 s: cannot use the server at {address}")

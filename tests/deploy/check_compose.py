@@ -108,7 +108,7 @@ def check_worker_stops():
 
 def main(flags):
     if "--no-build" not in flags:
-        Project()("build", "server", "worker")
+        Project()("build", "server", "worker", "prometheus")
     for service in ("server", "worker"):
         image = json.loads(Project()("config", "--format", "json"))["services"][service]["image"]
         megabytes = int(output_of("docker", "image", "inspect", "-f", "{{.Size}}", image)) / 1e6

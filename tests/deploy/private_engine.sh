@@ -42,6 +42,7 @@ case ${1:-} in
       docker build --network host --build-arg BASE_IMAGE=local-base --file deploy/Dockerfile \
         --target "$target" --tag "gradwire-$target:$(gradwire-server --version)" .
     done
+    docker build --tag "gradwire-prometheus:$(gradwire-server --version)" deploy/prometheus
     ;;
   check)
     mount -t tmpfs tmpfs /run

@@ -28,15 +28,24 @@ def test_each_profile_adds_its_tasks(files):
         assert services_of(*files, "--profile", profile).keys() == usual | tasks
 
 
-def test_images_are_pinned_ports_are_on_loopback_and_mounts_exist():
+def test_images_are_pinned_ports_are_on_loopback_and_nothing_is_mounted():
     version = subprocess.check_output(["gradwire-server", "--version"], text=True).strip()
     for service in services_of("--profile", "*").values():
         assert re.search(r":v?\d+\.\d+\.\d+$", service["image"])
         assert "build" not in service or service["image"].endswith(f":{version}")
         assert service["restart"]
         assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
-        for volume in service.get("volumes", []):
-            assert volume["type"] == "volume" or Path(volume["source"]).exists()
+        assert {volume["type"] for volume in service.get("volumes", [])} <= {"volume"}
+
+
+def test_each_image_has_one_builder_which_always_runs():
+    services = services_of("--profile", "*").values()
+    builders = [service for service in services if "build" in service]
+    assert sorted(b["image"] for b in builders) == sorted({s["image"] for s in services})
+    for builder in builders:
+        assert builder["pull_policy"] == "build"
+        assert Path(builder["build"]["context"], builder["build"]["dockerfile"]).exists()
+        assert re.search(r":v?\d+\.\d+", builder["build"]["args"]["BASE_IMAGE"])
 
 
 def test_settings_change_the_workers_and_start_another_job():

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# `./run check-wheel [VENV]`, after `./run package`. Installs gradwire in a plain virtual environment
+# `./run check-wheel [VENV]`. Installs gradwire in a plain virtual environment
 # beside PyPI's torch, grpcio and protobuf, and trains: first from dist/, then from the last commit.
 # VENV is an environment to reuse, which saves downloading gigabytes again.
 set -euo pipefail

@@ -112,7 +112,10 @@ def test_an_edge_list_reads_the_same_however_it_was_saved(tmp_path, saved):
         ("0 1\n2\n", "line 2: expected a sender"),
         ("0 1 0.5\n1 0\n", "line 2: give all edges a weight"),
         ("0 1 -1\n", 'line 1: "-1" is not a weight'),
-        ("target,source\n0,1\n", "line 1: the columns must be in the order"),
+        ("callee,caller\n1,0\n2,1\n0,2\n", "line 1: name the columns sender, receiver"),
+        ("to,from\n1,0,0.5\n", "line 2: it has 3 values, and line 1 names 2 columns"),
+        ("O 1\n1 2\n2 0\n", 'line 1: "O" is not a rank'),
+        ("1 2\n2 1\n", "ranks count from 0"),
         ("0 1\n1 2\n", "not strongly connected"),
         ("", "no edges"),
     ],
@@ -121,6 +124,29 @@ def test_a_bad_edge_list_names_the_line(tmp_path, text, cause):
     (tmp_path / "edges").write_text(text)
     with pytest.raises(ValueError, match=cause):
         topology.from_edge_list(tmp_path / "edges", size=3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "target,source\n1,0\n2,1\n0,2\n",
+        "dest,src\n1,0\n2,1\n0,2\n",
+        "to_rank\tfrom_rank\n1\t0\n2\t1\n0\t2\n",
+        'Ring of 3\n\n"To rank";"From rank"\n1;0\n2;1\n0;2\n',
+        "# ToNodeId FromNodeId\n1 0\n2 1\n0 2\n",
+        "weight,dst,src\n0.5,1,0\n0.5,2,1\n0.5,0,2\n",
+        ",source,target\n0,0,1\n1,1,2\n2,2,0\n",
+        "node1,node2\n0,1\n1,2\n2,0\n",
+        "My ring\n0,1\n1,2\n2,0\n",
+        "0 1 {}\n1 2 {}\n2 0 {}\n",
+        "0 1 {'weight': 0.5}\n1 2 {'weight': 0.5}\n2 0 {'weight': 0.5}\n",
+        "0 -> 1\n1 -> 2\n2 -> 0\n",
+    ],
+)
+def test_a_one_way_ring_keeps_its_direction(tmp_path, text):
+    (tmp_path / "edges").write_text(text)
+    graph = topology.from_edge_list(tmp_path / "edges")
+    assert [graph.out_neighbors(rank) for rank in range(3)] == [[1], [2], [0]]
 
 
 def test_undirected_lines_link_both_ways(tmp_path):

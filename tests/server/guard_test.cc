@@ -65,8 +65,8 @@ TEST(Guard, EveryFormHasItsNormAndCountersHaveNone) {
   Layout layout = LayoutOf({3, 3, 3, 3});
   layout[2].role = layout[3].role = Role::kBuffer;
   layout[3].dtype = DType::kInt64;
-  EXPECT_DOUBLE_EQ(NormsOf(tensors, layout).parameters, std::sqrt(25 + 8));
-  EXPECT_DOUBLE_EQ(NormsOf(tensors, layout).buffers, 7);
+  EXPECT_DOUBLE_EQ(SquaredNormsOf(tensors, layout).parameters, 25 + 8);
+  EXPECT_DOUBLE_EQ(NormsFrom(SquaredNormsOf(tensors, layout)).buffers, 7);
 }
 
 }  // namespace

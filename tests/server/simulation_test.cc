@@ -32,11 +32,13 @@ struct Scenario {
 
 class Simulation {
  public:
-  Simulation(const Scenario& scenario, uint64_t seed, server::Log& log, Tally& tally)
+  Simulation(const Scenario& scenario, uint64_t seed, server::Log& log, Tally& tally,
+             SimulatedShards* shards = nullptr)
       : scenario_(scenario),
         random_(seed),
         log_(log),
         tally_(tally),
+        shards_(shards),
         seats_(scenario.policy.world_size()) {
     StartServer();
     for (uint32_t rank = 0; rank < seats_.size(); ++rank) {
@@ -135,9 +137,16 @@ class Simulation {
   void StartServer() {
     coordinator_.reset();
     membership_.emplace(seats_.size(), absl::Hours(100), Membership::Origin::kRecovered);
-    const server::LedgerContext context = {log_, memory_, metrics_, scenario_.ring_bytes};
+    server::LedgerContext context = {log_, memory_, metrics_, scenario_.ring_bytes};
+    context.connect = [this](const stored::v1::Placement& /*placement*/) {
+      return
+          [this](const std::vector<std::string>& commands) { return shards_->Command(commands); };
+    };
     std::unique_ptr<Ledger> ledger = Ledger::Load(context).value();
-    if (!ledger) ledger = Ledger::Create(context, scenario_.program.spec).value();
+    if (!ledger)
+      ledger = Ledger::Create(context, scenario_.program.spec,
+                              shards_ != nullptr ? shards_->placement() : stored::v1::Placement())
+                   .value();
     coordinator_.emplace(
         server::CoordinatorContext{scenario_.policy, *membership_, limits_, memory_, metrics_},
         std::move(ledger));
@@ -158,7 +167,7 @@ class Simulation {
   // Follows the server's own account of which pushes it has counted.
   void NoteRound() {
     Ledger& ledger = coordinator_->ledger();
-    if (std::exchange(version_, ledger.version()) == ledger.version()) return;
+    if (ledger.sharded() || std::exchange(version_, ledger.version()) == ledger.version()) return;
     const size_t size = scenario_.program.size();
     if (ledger.spec().kind == ExchangeKind::kWeights) {
       const Values published = DecodeValues(*ledger.Snapshot()->payload, size);
@@ -202,6 +211,7 @@ class Simulation {
 
   void MoveChunk(Seat& seat, SimulatedTransport& transport, bool up) {
     if (!transport.active() || random_.Below(seat.slowness) > 0) return;
+    if (transport.awaits_slices()) return transport.MoveSlices(*shards_, now_);
     if (up) {
       if (const auto& push = transport.client().push(); push && push->payload)
         seat.pushes[push->head.digest()] = push->payload;
@@ -219,7 +229,9 @@ class Simulation {
 
   void Disturb(SimulatedWorker& worker, SimulatedTransport& transport) {
     const uint64_t fault = random_.Below(20);
-    if (fault < 10) {
+    if (shards_ != nullptr && fault < 3) {
+      shards_->KillOne();
+    } else if (fault < 10) {
       if (transport.wire())
         transport.wire()->up.resize(random_.Below(transport.wire()->up.size() + 1));
       transport.Drop(true);
@@ -259,6 +271,7 @@ class Simulation {
   SeededRandom random_;
   server::Log& log_;
   Tally& tally_;
+  SimulatedShards* const shards_;
   absl::Time now_ = absl::UnixEpoch();
   server::Limits limits_;
   server::MemoryBudget memory_{1 << 30};
@@ -403,6 +416,36 @@ TEST_F(Simulations, AutoWithARatioEndsWithTheSameBitsWhateverIsStoppedOrKilled) 
   }
   for (const char* path : {"inquiries", "black holes", "interrupted waits", "server restarts"})
     EXPECT_GT(tally_[path], 100) << path;
+}
+
+TEST_F(Simulations, ShardsEndWithTheBitsOfOneServerWhicheverIsKilled) {
+  for (uint64_t seed = 0; seed < 80 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    SeededRandom random(seed, 1);
+    Scenario scenario = DrawScenario(random);
+    scenario.program.spec.layout = LayoutOf({4200});
+    scenario.fates = {Fate::kGoesOn};
+    SimulatedShards shards(2 + seed % 3, [this] { return NewLog(); }, scenario.ring_bytes, seed);
+    const auto log = NewLog();
+    Simulation simulation(scenario, seed, *log, tally_, &shards);
+    shards.StartKilling();
+    const absl::Status error = simulation.Run();
+    simulation.CountStats();
+    tally_["shard kills"] += shards.kills();
+    if (scenario.awaits_all()) {
+      ASSERT_EQ(error, absl::OkStatus());
+      if (scenario.program.training.overlap) continue;
+      ++tally_["exact repeats"];
+      EXPECT_TRUE(simulation.final_weights() == RunUndisturbed(scenario).first);
+    } else if (!error.ok()) {
+      EXPECT_THAT(
+          std::string(error.message()),
+          testing::ContainsRegex("rank [0-9] (is .* behind|cannot catch up).* round [0-9]"));
+    }
+  }
+  for (const char* path :
+       {"shard kills", "server restarts", "missed rounds", "snapshots", "exact repeats"})
+    EXPECT_GT(tally_[path], 15) << path;
 }
 
 }  // namespace

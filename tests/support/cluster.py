@@ -12,7 +12,7 @@ import urllib.request
 from pathlib import Path
 
 PATIENCE_SECONDS = 180
-INHERITED_SETTINGS = re.compile(r"GRADWIRE_(?!FASHION)|RANK$|WORLD_SIZE$|SLURM_")
+INHERITED_SETTINGS = re.compile(r"GRADWIRE_(?!FASHION)|RANK$|WORLD_SIZE$|SLURM_|JOB_COMPLETION")
 
 
 def clean_environment(**extra):
@@ -143,6 +143,18 @@ class Server:
 
     def await_round(self, round_number, job="test"):
         wait_until(lambda: self.round(job) >= round_number)
+
+
+class Shards(list):
+    """Servers for one job, with the leader first."""
+
+    def __init__(self, cluster, count, durable=False, **options):
+        folders = [cluster.folder / f"shard-{i}" if durable else None for i in range(count)]
+        super().__init__(cluster.server(state_dir=folder, **options) for folder in folders)
+        self.cluster = cluster
+        self.address = ",".join(server.address for server in self)
+
+    jobs = Server.jobs
 
 
 class Worker(Process):

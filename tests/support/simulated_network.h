@@ -10,7 +10,9 @@
 #include <thread>
 #include <utility>
 
+#include "common/rpc/sharded_conversation.h"
 #include "server/exchange/coordinator.h"
+#include "tests/support/simulated_shards.h"
 #include "worker/client/exchange/transport.h"
 
 namespace gradwire::simulation {
@@ -63,7 +65,8 @@ class SimulatedTransport : public client::Transport {
   // `slot` points to the transport for as long as it lives.
   SimulatedTransport(client::RoundClient& client, Fiber& fiber, SimulatedTransport*& slot)
       : client_(client),
-        transfers_(client, absl::Minutes(1), absl::Seconds(10)),
+        sharded_(client),
+        transfers_(sharded_, absl::Minutes(1), absl::Seconds(10)),
         fiber_(fiber),
         slot_(slot) {
     slot_ = this;
@@ -117,9 +120,15 @@ class SimulatedTransport : public client::Transport {
     } else if (status.ok()) {
       status = transfers_.CheckSilence(now);
     }
-    if (status.ok()) return;
-    Drop(true);
-    if (!absl::IsUnavailable(status)) failure_ = status;
+    DropUnlessOk(status);
+  }
+
+  bool awaits_slices() const { return sharded_.awaits_slices(); }
+  void MoveSlices(SimulatedShards& shards, absl::Time now) {
+    auto responses = shards.Use(sharded_.SliceRequests().value());
+    transfers_.NoteSlices(1, now);
+    DropUnlessOk(responses.ok() ? sharded_.Complete(*std::move(responses), now)
+                                : responses.status());
   }
 
   void Drop(bool broken) {
@@ -128,7 +137,14 @@ class SimulatedTransport : public client::Transport {
   }
 
  private:
+  void DropUnlessOk(const absl::Status& status) {
+    if (status.ok()) return;
+    Drop(true);
+    if (!absl::IsUnavailable(status)) failure_ = status;
+  }
+
   client::RoundClient& client_;
+  ShardedConversation sharded_;
   TransferClient transfers_;
   Fiber& fiber_;
   SimulatedTransport*& slot_;

@@ -67,6 +67,7 @@ absl::StatusOr<std::shared_ptr<Session>> Session::Create(GroupOptions options, v
   }
   if (GrpcBelongsToAnotherProcess()) return UsedAfterFork();
   ABSL_ASSIGN_OR_RETURN(Endpoint endpoint, Endpoint::Create(options.server, options.security));
+  *join.mutable_shards() = endpoint.shards();
   return std::shared_ptr<Session>(
       new Session(std::move(options), std::move(endpoint), std::move(join)),
       [](const Session* old) {

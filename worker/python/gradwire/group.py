@@ -209,6 +209,8 @@ def connect(
 ) -> Group:
     """Joins `job` on the server at HOST:PORT, creating the job if it is new.
 
+    Several addresses with commas spread the job over those servers, its shards.
+
     `server`, `rank` and `world_size` default to GRADWIRE_SERVER, GRADWIRE_RANK and
     GRADWIRE_WORLD_SIZE, and the last two else to torchrun's or Slurm's variables.
     `timeout` is the longest that any call waits without progress, in seconds.

@@ -1,0 +1,147 @@
+#include "common/rpc/shard_calls.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "common/rpc/rpc_stream.h"
+
+namespace gradwire {
+
+TrafficKind KindOf(const v1::UseShardRequest& head) {
+  if (head.has_from_leader()) return TrafficKind::kControl;
+  return head.stage().first_weights() || head.download().snapshot() ? TrafficKind::kSnapshot
+                                                                    : TrafficKind::kRound;
+}
+
+class ShardCalls::Shard {
+ public:
+  Shard(ShardCalls& calls, Endpoint endpoint, absl::Duration keepalive)
+      : calls_(calls), endpoint_(std::move(endpoint)), keepalive_(keepalive) {}
+
+  absl::StatusOr<Whole<v1::UseShardResponse>> Call(const Whole<v1::UseShardRequest>& request,
+                                                   uint64_t max_bytes) {
+    // Every request can be repeated, and a stream that has rested may have ended unseen.
+    for (bool rested = stream_ != nullptr;; rested = false) {
+      auto response = Try(request, max_bytes);
+      if (response.ok()) return response;
+      stream_.reset();
+      download_.Interrupt();
+      sizer_ = {};
+      if (!rested || !Endpoint::WorthRetrying(response.status()))
+        return InContext("the shard at " + endpoint_.address(), response.status());
+    }
+  }
+
+ private:
+  absl::StatusOr<Whole<v1::UseShardResponse>> Try(Whole<v1::UseShardRequest> request,
+                                                  uint64_t max_bytes) {
+    if (!stream_) {
+      stream_ = std::make_unique<RpcStream<v1::UseShardRequest, v1::UseShardResponse>>(
+          endpoint_, keepalive_, "/gradwire.v1.ShardService/Use");
+      if (request.head.has_stage() && request.bytes().size() > ChunkSizer::kLeastBytes) {
+        Whole<v1::UseShardRequest> question = {request.head};
+        question.head.clear_digest();
+        ABSL_ASSIGN_OR_RETURN(auto answer, Exchange(std::move(question), 0));
+        ResumeFrom(*answer.head.mutable_done(), request);
+      }
+    }
+    if (request.head.has_download() && download_.received_bytes() > 0)
+      *request.head.mutable_download()->mutable_partial() = download_.partial();
+    return Exchange(std::move(request), max_bytes);
+  }
+
+  absl::StatusOr<Whole<v1::UseShardResponse>> Exchange(Whole<v1::UseShardRequest> request,
+                                                       uint64_t max_bytes) {
+    // The caller keeps the time, by the chunks that are counted.
+    Deadline deadline(absl::InfiniteDuration(), [this] {
+      return calls_.cancelled_ ? absl::CancelledError() : absl::OkStatus();
+    });
+    const TrafficKind kind = KindOf(request.head);
+    for (Splitter chunks(std::move(request)); !chunks.done();) {
+      if (!deadline.Continue()) return deadline.ended();
+      const v1::UseShardRequest chunk = chunks.Next(sizer_, SteadyNow());
+      ABSL_RETURN_IF_ERROR(stream_->Write(chunk, deadline));
+      calls_.NoteChunk(
+          {Direction::kUp, kind, chunk.ByteSizeLong(), FramingBytes(chunk), !chunks.done()});
+    }
+    for (bool first = true; deadline.Continue(); first = false) {
+      ABSL_ASSIGN_OR_RETURN(v1::UseShardResponse chunk, stream_->Read(deadline));
+      calls_.NoteChunk({Direction::kDown, kind, chunk.ByteSizeLong(), FramingBytes(chunk), !first});
+      if (first) sizer_.NoteDelivered(SteadyNow());
+      if (first)
+        ABSL_RETURN_IF_ERROR(
+            Assembler<v1::UseShardResponse>::CheckLength(chunk, max_bytes).status());
+      ABSL_ASSIGN_OR_RETURN(auto whole, download_.Add(std::move(chunk)));
+      if (!whole) continue;
+      if (whole->payload) download_.Forget();
+      return *std::move(whole);
+    }
+    return deadline.ended();
+  }
+
+  ShardCalls& calls_;
+  const Endpoint endpoint_;
+  const absl::Duration keepalive_;
+  std::unique_ptr<RpcStream<v1::UseShardRequest, v1::UseShardResponse>> stream_;
+  ChunkSizer sizer_;
+  IncomingTransfer<v1::UseShardResponse> download_;
+};
+
+ShardCalls::ShardCalls(const Endpoint& endpoint, std::vector<std::string> servers,
+                       absl::Duration keepalive)
+    : servers_(std::move(servers)) {
+  for (const std::string& server : servers_)
+    shards_.push_back(std::make_unique<Shard>(*this, endpoint.At(server), keepalive));
+}
+
+ShardCalls::~ShardCalls() { Cancel(); }
+
+void ShardCalls::Begin(std::vector<Whole<v1::UseShardRequest>> requests,
+                       uint64_t max_response_bytes) {
+  const absl::MutexLock lock(mutex_);
+  cancelled_ = false;
+  failure_ = absl::OkStatus();
+  responses_.assign(requests.size(), {});
+  for (size_t shard = 0; shard < requests.size(); ++shard) {
+    if (requests[shard].head.head_case() == v1::UseShardRequest::HEAD_NOT_SET) continue;
+    ++unfinished_;
+    threads_.emplace_back([this, shard, max_response_bytes, request = std::move(requests[shard])] {
+      auto response = shards_[shard]->Call(request, max_response_bytes);
+      const absl::MutexLock done(mutex_);
+      failure_.Update(response.status());
+      if (response.ok()) responses_[shard] = *std::move(response);
+      --unfinished_;
+    });
+  }
+}
+
+std::optional<absl::StatusOr<ShardCalls::Responses>> ShardCalls::Await(absl::Duration wait) {
+  absl::StatusOr<Responses> outcome;
+  {
+    const auto over = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return unfinished_ == 0 || !failure_.ok();
+    };
+    const absl::MutexLock lock(mutex_);
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&over), wait)) return std::nullopt;
+    outcome = failure_.ok() ? absl::StatusOr<Responses>(std::exchange(responses_, {})) : failure_;
+  }
+  Cancel();
+  return outcome;
+}
+
+void ShardCalls::Cancel() {
+  cancelled_ = true;
+  threads_.clear();
+}
+
+void ShardCalls::NoteChunk(const ChunkCount& count) {
+  const absl::MutexLock lock(mutex_);
+  counts_.push_back(count);
+}
+
+std::vector<ChunkCount> ShardCalls::TakeCounts() {
+  const absl::MutexLock lock(mutex_);
+  return std::exchange(counts_, {});
+}
+
+}  // namespace gradwire

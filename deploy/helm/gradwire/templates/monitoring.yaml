@@ -1,0 +1,35 @@
+{{- $labels := merge (include "gradwire.labels" . | fromYaml) .Values.monitoring.labels }}
+{{- if .Values.monitoring.serviceMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ .Release.Name | quote }}
+  labels: {{ toJson $labels }}
+spec:
+  # The rules expect the job "gradwire".
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels: {{- include "gradwire.serverLabels" . | nindent 6 }}
+  endpoints:
+    - { port: http, interval: 5s }
+{{- end }}
+{{- if .Values.monitoring.rules }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ .Release.Name | quote }}
+  labels: {{ toJson $labels }}
+spec: {{ .Files.Get "files/rules.yml" | fromYaml | toJson }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-dashboard
+  labels: {{ merge (dict "grafana_dashboard" "1") $labels | toJson }}
+data:
+  gradwire.json: {{ .Files.Get "files/gradwire.json" | toJson }}
+{{- end }}

@@ -1,0 +1,55 @@
+# docs/deployment.md has an example.
+
+# The number of servers. To change it for a job that exists, use `gradwire-jobs move`.
+shards: 1
+
+# A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it. The certificate must cover
+# *.RELEASE.NAMESPACE.svc.
+tlsSecret: ""
+# A Secret whose key "token" is the servers' own token.
+tokenSecret: ""
+# In place of those two, on a network that you trust.
+insecure: false
+
+imagePullSecrets: []
+
+server:
+  image: gradwire-server:0.1.0
+  extraArgs: []
+  # A server lets its clients fill three quarters of its memory limit.
+  resources:
+    requests: { cpu: "1", memory: 2Gi }
+    limits: { memory: 2Gi }
+  storage:
+    size: 10Gi
+    className: ""
+  nodeSelector: {}
+  tolerations: []
+
+workers:
+  # The job's world size. With 0, you start the workers yourself.
+  count: 0
+  image: gradwire-worker:0.1.0
+  # Any program that calls gradwire.connect() finds the servers, its rank and its token.
+  command: [gradwire-worker, train, --job=demo, --timeout=600]
+  # A Secret with a site's own token, if the workers are not to have the servers'.
+  tokenSecret: ""
+  env: []
+  resources:
+    requests: { cpu: "1", memory: 1Gi }
+    limits: { memory: 1Gi }
+  # How often workers may fail, in all.
+  backoffLimit: 20
+  volumes: []
+  volumeMounts: []
+  nodeSelector: {}
+  tolerations: []
+
+monitoring:
+  # These two need the Prometheus Operator.
+  serviceMonitor: false
+  rules: false
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false
+  # For all three, so that the operator selects them.
+  labels: {}

@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Trains with one worker for each task, and goes on from where it was when Slurm requeues it:
+#
+#   sbatch --ntasks 16 deploy/slurm/train.sh gradwire-worker train --job first --checkpoint {}.gw
+#
+# In the command, {} stands for a path of the task's own. Those paths, and the state of the server
+# that this starts unless GRADWIRE_SERVER is set, lie in GRADWIRE_FOLDER, which all nodes must share.
+#
+#SBATCH --job-name=gradwire
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+if (($# == 0)) || [[ -z ${SLURM_JOB_ID:-} ]]; then
+  echo "usage: sbatch --ntasks N train.sh COMMAND..." >&2
+  exit 2
+fi
+export GRADWIRE_FOLDER=${GRADWIRE_FOLDER:-$PWD/gradwire-$SLURM_JOB_ID}
+mkdir -p "$GRADWIRE_FOLDER"
+
+# Other users share the cluster's network. Each start may be on another node, and so gets new secrets.
+start_server() {
+  local host listening secrets=$GRADWIRE_FOLDER/secrets
+  host=${SLURMD_NODENAME:-$(hostname)}
+  install --directory --mode 700 "$secrets"
+  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365 -subj /CN=gradwire \
+    -addext "subjectAltName=DNS:$host" -keyout "$secrets/key.pem" -out "$secrets/cert.pem"
+  GRADWIRE_TOKEN=$(openssl rand -hex 32)
+  export GRADWIRE_TOKEN GRADWIRE_TLS_CA=$secrets/cert.pem
+  coproc server {
+    exec gradwire-server --listen 0.0.0.0:0 --http 127.0.0.1:0 --state-dir "$GRADWIRE_FOLDER/state" \
+      --tls-cert "$secrets/cert.pem" --tls-key "$secrets/key.pem"
+  }
+  trap 'jobs -p | xargs --no-run-if-empty kill; wait' EXIT
+  read -r listening <&"${server[0]}"
+  echo "On $host, gradwire-server is $listening"
+  listening=${listening%%,*}
+  export GRADWIRE_SERVER=$host:${listening##*:}
+}
+
+[[ -n ${GRADWIRE_SERVER:-} ]] || start_server
+# shellcheck disable=SC2016 # Each task expands these itself.
+srun bash -c 'exec "${@//\{\}/"$GRADWIRE_FOLDER/rank-$SLURM_PROCID"}"' task "$@"

@@ -1,0 +1,38 @@
+# Cross-compiles gradwire_common and its tests for 64-bit Arm; see check.sh.
+cmake_minimum_required(VERSION 3.28)
+project(gradwire_on_arm LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+add_compile_definitions(NDEBUG)
+cmake_path(SET PROJECT_SOURCE_DIR NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../..)
+set(libraries ${CMAKE_BINARY_DIR}/libraries)
+include_directories(SYSTEM . ${libraries}/conda/include ${libraries}/debian/usr/include)
+link_directories(${libraries}/conda/lib ${libraries}/debian/usr/lib ${libraries}/debian/usr/lib/aarch64-linux-gnu)
+
+function(stand_for target)
+  add_library(${target} INTERFACE IMPORTED)
+  target_link_libraries(${target} INTERFACE ${ARGN})
+endfunction()
+file(GLOB abseil ${libraries}/conda/lib/libabsl_*.so)
+foreach(part check cleanup crc32c status status_macros statusor str_format strings)
+  stand_for(absl::${part} ${abseil})
+endforeach()
+stand_for(hwy::hwy hwy)
+stand_for(hwy::hwy_contrib hwy_contrib)
+stand_for(OpenSSL::Crypto crypto)
+stand_for(nlohmann_json::nlohmann_json)
+
+include(${PROJECT_SOURCE_DIR}/cmake/targets.cmake)
+set(GRADWIRE_WERROR ON)
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 32)
+add_subdirectory(${PROJECT_SOURCE_DIR}/common common)
+# As in a release, where the compiler is free to vectorise.
+target_compile_options(gradwire_common PRIVATE -O2)
+
+gradwire_sources(sources ../common)
+gradwire_program(common_test ${sources} ../support/test_main.cc)
+target_compile_definitions(common_test PRIVATE GRADWIRE_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+target_link_libraries(common_test PRIVATE gradwire_common gmock gtest rapidcheck hwy)
+target_link_options(common_test PRIVATE LINKER:--allow-shlib-undefined)

@@ -1,0 +1,114 @@
+"""./run check-slurm: the batch script on a real one-node Slurm, and the systemd unit.
+
+It needs root, and Debian's slurmctld, slurmd, slurm-client, munge and systemd. ./run gives it a
+network of its own, because Slurm listens on every interface.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import agreed_hash, as_flags, clean_environment, wait_until
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+CONFIG = """
+ClusterName=check
+SlurmctldHost=localhost
+SlurmUser=root
+AuthInfo=socket={folder}/munge
+StateSaveLocation={folder}/controller
+SlurmdSpoolDir={folder}/node
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/node.pid
+SlurmdParameters=config_overrides
+MailProg=/bin/true
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName=localhost CPUs=2
+PartitionName=abrupt Nodes=localhost PriorityTier=1
+PartitionName=graceful Nodes=localhost PriorityTier=1 GraceTime=10
+PartitionName=high Nodes=localhost PriorityTier=2
+"""
+
+
+@pytest.fixture
+def slurm(cluster, tmp_path):
+    (tmp_path / "slurm.conf").write_text(CONFIG.format(folder=tmp_path))
+    (tmp_path / "key").write_bytes(os.urandom(128))
+    variables = {"SLURM_CONF": str(tmp_path / "slurm.conf")}
+    files = {"socket": "munge", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
+    cluster.spawn(
+        [
+            "munged",
+            "--foreground",
+            "--force",
+            *(f"--{flag}={tmp_path / name}" for flag, name in files.items()),
+        ]
+    )
+    wait_until((tmp_path / "munge").exists)
+    cluster.spawn(["slurmctld", "-D"], variables)
+    cluster.spawn(["slurmd", "-D", "-N", "localhost"], variables)
+
+    def run(*command):
+        return subprocess.check_output(
+            list(map(str, command)), cwd=tmp_path, env=clean_environment(**variables), text=True
+        ).strip()
+
+    wait_until(lambda: "idle" in run("sinfo"))
+    yield run
+    run("scancel", "--me")
+    wait_until(lambda: not run("squeue", "--noheader"))
+
+
+# Without a grace time the workers are killed at once, and only a ratio makes that repeatable.
+@pytest.mark.parametrize(("partition", "options"), [("graceful", {}), ("abrupt", {"ratio": 200})])
+def test_a_preempted_job_is_requeued_and_ends_with_the_same_weights(
+    cluster, server, slurm, tmp_path, small_data, partition, options
+):
+    options = options | {"rounds": 3000}
+    command = ["gradwire-worker", "train", "--job=test", f"--data={small_data}", *as_flags(options)]
+    command += ["--checkpoint={}.gw", "--summary={}.json"]
+    job = slurm(
+        "sbatch",
+        "--parsable",
+        "--ntasks=2",
+        f"--partition={partition}",
+        DEPLOY / "slurm/train.sh",
+        *command,
+    )
+    folder, output = tmp_path / f"gradwire-{job}", tmp_path / f"slurm-{job}.out"
+
+    def shown(field):
+        return re.search(rf"\b{field}=(\S+)", slurm("scontrol", "show", "job", job))[1]
+
+    wait_until(lambda: (folder / "rank-1.gw").exists() or shown("JobState") == "FAILED")
+    slurm("sbatch", "--partition=high", "--ntasks=2", "--wrap=true")
+    wait_until(lambda: shown("JobState") in ("PENDING", "COMPLETED", "FAILED"))
+    assert (shown("JobState"), shown("Restarts")) == ("PENDING", "1"), output.read_text()
+    # Slurm would hold it back for two minutes.
+    slurm("scontrol", "update", f"job={job}", "StartTime=now")
+    wait_until(lambda: shown("JobState") in ("COMPLETED", "FAILED"), 400)
+    assert shown("JobState") == "COMPLETED", output.read_text()
+    summaries = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
+    assert [summary["rank"] for summary in summaries] == [0, 1]
+    # The second server goes on from the first one's rounds, or it would refuse the checkpoints.
+    assert output.read_text().count("gradwire-server is listening") == 2
+    assert output.read_text().count("starts, for 2 workers") == 1
+    assert {summary["weights_sha256"] for summary in summaries} == {
+        agreed_hash(cluster.workers(server, 2, **options))
+    }
+
+
+def test_systemd_finds_no_fault_in_the_unit(cluster, tmp_path):
+    text = (DEPLOY / "systemd/gradwire-server.service").read_text()
+    unit = tmp_path / "gradwire-server.service"
+    unit.write_text(text.replace("/usr/local/bin/gradwire-server", shutil.which("gradwire-server")))
+    verified = cluster.spawn(["systemd-analyze", "verify", unit]).succeeds()
+    assert unit.name not in verified.stderr
