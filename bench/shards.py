@@ -1,5 +1,6 @@
 """A job on one server and on four shards. Needs root, for its network namespaces."""
 
+import itertools
 import json
 import os
 from pathlib import Path
@@ -36,11 +37,11 @@ def processor_seconds(server):
     return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
 
 
-def on_loopback(cluster, count, density, rounds):
+def on_loopback(cluster, count, elements, density, rounds):
     """For the busiest server: MB above an idle one's, and processor seconds. Then kB a round between them."""
     shards = Shards(cluster, count)
     idle = shards[0].process.status_field("VmRSS")
-    round_seconds(cluster, shards.address, 2, 32_000_000, rounds, density)
+    round_seconds(cluster, shards.address, 2, elements, rounds, density)
     megabytes = max(shard.process.status_field("VmHWM") - idle for shard in shards) / 1000
     figures = (
         megabytes,
@@ -59,7 +60,7 @@ def run(cluster):
     yield "four shards are 3.2 times as fast", one / four >= 3.2
 
     header(
-        "2 workers, one tensor of 32M",
+        "2 workers, one tensor",
         "Peak MB, one server",
         "Largest of four",
         "Share",
@@ -67,8 +68,12 @@ def run(cluster):
         "Busiest of four",
         "kB a round between shards",
     )
-    for name, density, rounds in (("dense", 0, 6), ("stc, 0.0025", 0.0025, 60)):
-        one, four = (on_loopback(cluster, count, density, rounds) for count in (1, 4))
+    kinds = (("dense", 0, 4), ("stc at 0.0025", 0.0025, 30))
+    for millions, (kind, density, rounds) in itertools.product((32, 256), kinds):
+        name = f"{millions}M, {kind}"
+        one, four = (
+            on_loopback(cluster, count, 10**6 * millions, density, rounds) for count in (1, 4)
+        )
         times = (f"{1000 * figures[1] / rounds:.0f}" for figures in (one, four))
         row(
             name,

@@ -46,8 +46,8 @@ void AppendSparseFloats(const CompressedTensor& tensor, const SparseForm& sparse
 }
 
 // Writes `width` bits for each value, a word at a time.
-template <typename Code>
-void PutCodes(std::span<const float> values, size_t width, BitWriter& out, Code code) {
+template <typename Value, typename Code>
+void PutCodes(std::span<const Value> values, size_t width, BitWriter& out, Code code) {
   const size_t group = BitWriter::kMaxBits / width;
   for (size_t begin = 0; begin < values.size(); begin += group) {
     const size_t count = std::min(group, values.size() - begin);
@@ -66,8 +66,23 @@ void AppendSparseLevels(const SparseForm& sparse, size_t size, std::string& out)
   const float small = record::AppendLevels(sparse, out);
   BitWriter bits(code.bits + count * width, out);
   WriteRice(sparse.indices, code.parameter, bits);
-  PutCodes(sparse.values, width, bits,
-           [small](float value) { return uint64_t{record::CodeOf(value, small)}; });
+  PutCodes<float>(sparse.values, width, bits,
+                  [small](float value) { return uint64_t{record::CodeOf(value, small)}; });
+}
+
+// The same record for `count` signs, without making their values. Requires one at least.
+void AppendListedSigns(const SignForm& signs, size_t count, size_t size, std::string& out) {
+  std::vector<uint32_t> indices(count + kernels::kListSlack);
+  kernels::ListBits(signs.nonzero, 0, indices.data());
+  indices.resize(count);
+  const RiceCode code = CheapestRiceCode(indices, size);
+  AppendFixed(record::Tag(ValueCoding::kSign, code.parameter), out);
+  AppendVarint(count, out);
+  AppendFixed(signs.scale, out);
+  BitWriter bits(code.bits + count, out);
+  WriteRice(indices, code.parameter, bits);
+  PutCodes<uint32_t>(indices, 1, bits,
+                     [&](uint32_t i) { return signs.negative[i / 64] >> (i % 64) & 1; });
 }
 
 // Requires a size above 0.
@@ -186,8 +201,10 @@ void AppendRecord(const CompressedTensor& tensor, std::string& payload) {
     AppendSparse(tensor, *sparse, payload);
   } else if (const auto* signs = std::get_if<SignForm>(&tensor.form)) {
     const size_t count = kernels::CountBits(signs->nonzero);
-    if (WorthListing(count, tensor.size)) {
-      AppendRecord({tensor.size, ToSparse(*signs)}, payload);
+    if (count == 0) {
+      AppendFixed(record::kZeroTag, payload);
+    } else if (WorthListing(count, tensor.size)) {
+      AppendListedSigns(*signs, count, tensor.size, payload);
     } else {
       AppendSignPlanes(*signs, count, tensor.size, payload);
     }

@@ -69,13 +69,22 @@ RiceCode CheapestRiceCode(std::span<const uint32_t> indices, size_t size) {
 void WriteRice(std::span<const uint32_t> indices, int parameter, BitWriter& out) {
   const auto b = static_cast<size_t>(parameter);
   const size_t longest_run = BitWriter::kMaxBits - 1 - b;
+  const auto code_of = [b](uint32_t skipped) { return ((skipped & LowBits(b)) << 1) | 1; };
   uint32_t next = 0;
-  for (uint32_t index : indices) {
-    const uint32_t skipped = index - next;
+  for (size_t i = 0; i < indices.size(); next = indices[i++] + 1) {
+    const uint32_t skipped = indices[i] - next;
     size_t zeros = skipped >> b;
+    // Each write waits for the last, so two codes share one where they fit.
+    if (i + 1 < indices.size()) {
+      const uint32_t second = indices[i + 1] - indices[i] - 1;
+      if (const size_t start = zeros + 1 + b + (second >> b); start <= longest_run) {
+        out.Put(code_of(skipped) << zeros | code_of(second) << start, start + 1 + b);
+        ++i;
+        continue;
+      }
+    }
     for (; zeros > longest_run; zeros -= longest_run) out.Put(0, longest_run);
-    out.Put((((skipped & LowBits(b)) << 1) | 1) << zeros, zeros + 1 + b);
-    next = index + 1;
+    out.Put(code_of(skipped) << zeros, zeros + 1 + b);
   }
 }
 

@@ -61,6 +61,27 @@ CompressedTensor ErrorFeedback::CompressResidual(const RoundSettings& round) {
   return sent;
 }
 
+SparseForm ErrorFeedback::LargestWith(const CompressedTensor& update, size_t k) {
+  const auto* sparse = std::get_if<SparseForm>(&update.form);
+  if (sparse == nullptr) {
+    ErrorFeedback trial = *this;
+    trial.Add(update, 1);
+    return SelectExactly({.size = size_, .residual = trial.mutable_residual()}, k, 0);
+  }
+  const bool few_change = BlockMaxima::SaveTime(size_, sparse->indices.size() + k);
+  if (!few_change) block_maxima_.reset();
+  std::vector<float> before(sparse->indices.size());
+  for (size_t i = 0; i < before.size() && !residual_.empty(); ++i)
+    before[i] = residual_[sparse->indices[i]];
+  Add(update, 1);
+  if (few_change && !block_maxima_) block_maxima_.emplace(residual_);
+  SparseForm largest = block_maxima_ ? block_maxima_->Select(residual_, k, 0)
+                                     : SelectExactly({.size = size_, .residual = residual_}, k, 0);
+  for (size_t i = 0; i < before.size(); ++i) residual_[sparse->indices[i]] = before[i];
+  if (block_maxima_) block_maxima_->Refresh(residual_, sparse->indices);
+  return largest;
+}
+
 void ErrorFeedback::Add(const CompressedTensor& tensor, double factor) {
   if (method_->sends_signs() || tensor.absent()) return;
   if (residual_.empty()) residual_ = ZerosInHugePages<float>(size_);

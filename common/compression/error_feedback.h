@@ -29,6 +29,10 @@ class ErrorFeedback {
   // For a sparse method only: the same with no update.
   CompressedTensor CompressResidual(const RoundSettings& round);
 
+  // For a sparse method only: the k largest entries of residual + update. It leaves the residual as
+  // it was.
+  SparseForm LargestWith(const CompressedTensor& update, size_t k);
+
   // residual += factor * tensor. With a factor of 1, this takes back what was sent and not counted.
   void Add(const CompressedTensor& tensor, double factor);
 

@@ -154,17 +154,16 @@ void Downlink::Replay(std::span<const CompressedTensor> aggregate,
 }
 
 CompressedTensor Downlink::Candidates(size_t tensor, const CompressedTensor& aggregate,
-                                      OuterFactors factors, size_t count) const {
+                                      OuterFactors factors, size_t count) {
   if (aggregate.size == 0) return {0, SparseForm{}};
+  count = std::min(count, aggregate.size);
+  if (!recipe_.automatic())
+    return {aggregate.size,
+            state_.feedback[tensor].LargestWith(Unselected(tensor, aggregate), count)};
   ErrorFeedback trial = state_.feedback[tensor];
-  if (recipe_.automatic()) {
-    DecayAndAccumulate(aggregate, factors, trial);
-  } else {
-    trial.Add(Unselected(tensor, aggregate), 1);
-  }
+  DecayAndAccumulate(aggregate, factors, trial);
   return {aggregate.size,
-          SelectExactly({.size = aggregate.size, .residual = trial.mutable_residual()},
-                        std::min(count, aggregate.size), 0)};
+          SelectExactly({.size = aggregate.size, .residual = trial.mutable_residual()}, count, 0)};
 }
 
 CompressedTensor Downlink::Unselected(size_t tensor, const CompressedTensor& aggregate) const {

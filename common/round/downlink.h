@@ -73,7 +73,7 @@ class Downlink {
   // the largest entries that Encode would select from, and the second what it would publish of a
   // tensor that it does not select from.
   CompressedTensor Candidates(size_t tensor, const CompressedTensor& aggregate,
-                              OuterFactors factors, size_t count) const;
+                              OuterFactors factors, size_t count);
   CompressedTensor Unselected(size_t tensor, const CompressedTensor& aggregate) const;
 
   // Whether Encode changes anything, and so whether Replay is needed.

@@ -39,5 +39,11 @@ start_server() {
 }
 
 [[ -n ${GRADWIRE_SERVER:-} ]] || start_server
+status=0
 # shellcheck disable=SC2016 # Each task expands these itself.
-srun bash -c 'exec "${@//\{\}/"$GRADWIRE_FOLDER/rank-$SLURM_PROCID"}"' task "$@"
+srun bash -c 'exec "${@//\{\}/"$GRADWIRE_FOLDER/rank-$SLURM_PROCID"}"' task "$@" || status=$?
+# Slurm takes a job that ends within its grace time for one that has failed.
+if ((status != 0)) && [[ $(scontrol show job "$SLURM_JOB_ID") =~ PreemptTime=[0-9] ]]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -140,6 +140,10 @@ class Ledger {
   absl::Status Move(const std::vector<std::string>& servers);
   // For a shard:
   const Weights* weights() const { return weights_ ? &*weights_ : nullptr; }
+  CompressedTensor Candidates(size_t tensor, const CompressedTensor& aggregate,
+                              OuterFactors factors, size_t count) {
+    return downlink_.Candidates(tensor, aggregate, factors, count);
+  }
   // A checkpoint without the ring.
   std::vector<std::string> Dump() const;
   // `selected` is absent where the leader has not selected.

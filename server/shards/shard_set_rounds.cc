@@ -24,20 +24,38 @@ SparseForm EntriesOf(const CompressedTensor& tensor) {
   return entries;
 }
 
-// Whether no shard can have left out one of the k largest. One that has listed all that it was
-// asked for may have, unless its least is below the k-th of all.
-bool HoldLargest(std::span<const CompressedTensor> slices, size_t asked, size_t k) {
-  std::vector<float> magnitudes;
-  float highest_cut = 0;
-  for (const CompressedTensor& slice : slices) {
-    const std::vector<float>& values = std::get<SparseForm>(slice.form).values;
-    float least = INFINITY;
-    for (float value : values) least = std::min(least, magnitudes.emplace_back(std::fabs(value)));
-    if (values.size() >= asked) highest_cut = std::max(highest_cut, least);
+// Selection prefers the larger magnitude, and then the lower index.
+using Precedence = std::pair<float, int64_t>;
+Precedence PrecedenceOf(float value, size_t index) {
+  return {std::fabs(value), -static_cast<int64_t>(index)};
+}
+
+// Whether no shard can have left out one of the first k. One that has listed all that it was asked
+// for has left out only what comes after its last.
+bool HoldLargest(std::span<const CompressedTensor> slices,
+                 std::span<const Striping::Stripe> stripes, const SparseForm& joined, size_t asked,
+                 size_t k) {
+  std::optional<Precedence> first_cut;
+  for (const Striping::Stripe& stripe : stripes.first(std::min(stripes.size(), slices.size()))) {
+    const auto& listed = std::get<SparseForm>(slices[stripe.shard].form);
+    if (listed.values.size() < asked) continue;
+    size_t last = 0;
+    for (size_t i = 0; i < listed.values.size(); ++i) {
+      if (std::fabs(listed.values[i]) <= std::fabs(listed.values[last])) last = i;
+    }
+    const size_t index = listed.indices[last];
+    const auto home = std::ranges::find_if(stripes, [&](const Striping::Stripe& other) {
+      return other.shard == stripe.shard && index < other.begin_in_slice + other.size;
+    });
+    first_cut =
+        std::max(first_cut, std::optional(PrecedenceOf(
+                                listed.values[last], index - home->begin_in_slice + home->begin)));
   }
-  return asked >= k || highest_cut == 0 ||
-         std::cmp_greater_equal(
-             std::ranges::count_if(magnitudes, [&](float m) { return m > highest_cut; }), k);
+  if (asked >= k || !first_cut) return true;
+  size_t certain = 0;
+  for (size_t i = 0; i < joined.values.size(); ++i)
+    certain += PrecedenceOf(joined.values[i], joined.indices[i]) >= *first_cut ? 1 : 0;
+  return certain >= k;
 }
 
 }  // namespace
@@ -117,13 +135,14 @@ absl::StatusOr<std::vector<CompressedTensor>> ShardSet::Select(
       std::vector<CompressedTensor> slices;
       for (const std::vector<CompressedTensor>& of_shard : candidates)
         slices.push_back({of_shard[i].size, EntriesOf(of_shard[i])});
-      if (!HoldLargest(slices, asked, wanted[i])) {
+      const CompressedTensor joined = striping_.Join(i, slices);
+      if (!HoldLargest(slices, striping_.StripesOf(i), std::get<SparseForm>(joined.form), asked,
+                       wanted[i])) {
         asked = wanted[i];
         continue;
       }
       asked = 0;
-      selected[i] =
-          SelectAmong(striping_.Join(i, slices), spec_.recipe.downlink, settings[i].value());
+      selected[i] = SelectAmong(joined, spec_.recipe.downlink, settings[i].value());
     }
   } while (std::ranges::any_of(propose.counts(), [](uint64_t count) { return count > 0; }));
   return selected;

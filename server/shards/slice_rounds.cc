@@ -62,7 +62,7 @@ absl::StatusOr<std::string> Slice::Propose(const stored::v1::Propose& propose) {
     const uint64_t count = propose.counts(static_cast<int>(i));
     const CompressedTensor& aggregate = attempt_.aggregate.value()[i];
     AppendRecord(count > 0 && !aggregate.absent()
-                     ? ledger_->downlink().Candidates(i, aggregate, attempt_.factors, count)
+                     ? ledger_->Candidates(i, aggregate, attempt_.factors, count)
                      : CompressedTensor{aggregate.size, AbsentForm{}},
                  candidates);
   }
