@@ -29,7 +29,7 @@ def bound_bits(tensor, value_bits):
 
 
 def as_bytes(tensor, value_bits):
-    """For a compressor of bytes, which does best with the gaps' low bytes, high bytes and codes apart."""
+    """zstd and xz do best with the gaps' low bytes, their high bytes and the codes apart."""
     flat = tensor.flatten()
     indices = flat.nonzero().flatten()
     gaps, values = indices.diff(prepend=torch.tensor([-1])) - 1, flat[indices]

@@ -38,7 +38,7 @@ def processor_seconds(server):
 
 
 def on_loopback(cluster, count, elements, density, rounds):
-    """For the busiest server: MB above an idle one's, and processor seconds. Then kB a round between them."""
+    """The busiest server's MB above idle and processor seconds, and kB a round between them."""
     shards = Shards(cluster, count)
     idle = shards[0].process.status_field("VmRSS")
     round_seconds(cluster, shards.address, 2, elements, rounds, density)

@@ -164,8 +164,7 @@ class SignModel {
                256 * last_sign_ * static_cast<int>(column - last_column_ <= 4)};
     const int32_t log_odds = inputs_[0] * (factors_[0] >> 8) + inputs_[1] * (factors_[1] >> 8) +
                              inputs_[2] * (factors_[2] >> 8) + inputs_[3] * (factors_[3] >> 8);
-    chance_ =
-        kChances[static_cast<size_t>(std::clamp(log_odds >> 13, -kSurest, kSurest - 1) + kSurest)];
+    chance_ = kChances[std::clamp(log_odds >> 13, -kSurest, kSurest - 1) + kSurest];
     return static_cast<uint32_t>(chance_);
   }
 

@@ -37,7 +37,7 @@ class ShardCalls::Shard {
                                                   uint64_t max_bytes) {
     if (!stream_) {
       stream_ = std::make_unique<RpcStream<v1::UseShardRequest, v1::UseShardResponse>>(
-          endpoint_, keepalive_, "/gradwire.v1.ShardService/Use");
+          endpoint_, keepalive_, "/gradwire.v1.ShardService/UseShard");
       if (request.head.has_stage() && request.bytes().size() > ChunkSizer::kLeastBytes) {
         Whole<v1::UseShardRequest> question = {request.head};
         question.head.clear_digest();

@@ -84,7 +84,8 @@ ROWS = {
             "Payload against the bound",
             "none",
             "The bound is for independent positions and signs. Context coding can go below 1.",
-            f"{rate('payload_bits_total', by='direction')} / ({rate('entropy_bits_total', by='direction')} > 0)",
+            f"{rate('payload_bits_total', by='direction')} / "
+            f"({rate('entropy_bits_total', by='direction')} > 0)",
             "{{direction}}",
         ),
     ],

@@ -27,7 +27,7 @@ class PublishStream : public ServerStream<v1::PublishRequest, v1::PublishRespons
   absl::Status Open(const v1::PublishRequest& request) {
     if (!request.has_open()) return Invalid("a stream must start with OpenPublication");
     open_ = request.open();
-    ABSL_ASSIGN_OR_RETURN(job_, runtime().jobs.Find(open_.job(), open_.generation()));
+    ABSL_ASSIGN_OR_RETURN(job_, runtime().jobs.FindOwn(open_.job(), open_.generation()));
     ABSL_RETURN_IF_ERROR(job_->membership().CheckHolder(open_.rank(), open_.incarnation()));
     job_->metrics().CountWire(Direction::kUp, TrafficKind::kControl, request.ByteSizeLong());
     ABSL_ASSIGN_OR_RETURN(auto layout, FromProto(open_.model()));
@@ -79,7 +79,9 @@ class FollowStream : public ServerStream<v1::FollowRequest, v1::FollowResponse> 
 
  private:
   void OnRequest(v1::FollowRequest request) override {
-    const std::shared_ptr<Job> job = runtime().jobs.Find(request.job()).value_or(nullptr);
+    const auto found = runtime().jobs.FindOwn(request.job());
+    if (absl::IsFailedPrecondition(found.status())) return Refuse(found.status());
+    const std::shared_ptr<Job> job = found.value_or(nullptr);
     if (!job) return Send(nullptr, {}, FollowAnswer());
     job->metrics().CountWire(Direction::kUp, TrafficKind::kControl, request.ByteSizeLong());
     const auto host = PublicationHost::Find(runtime(), job, request.name(), /*add=*/false);

@@ -27,10 +27,11 @@ absl::Status MoveAll(Runtime& runtime, Job& job, const std::vector<std::string>&
   std::vector<std::string> left = job.shards();
   ABSL_RETURN_IF_ERROR(MirrorTo(runtime, job, servers, /*remove=*/false));
   for (const auto& part : job.Parts("exchange")) {
-    ABSL_RETURN_IF_ERROR(Awaited(
-        [&](auto done) { std::static_pointer_cast<ExchangeHost>(part)->Move(servers, done); }));
+    ABSL_RETURN_IF_ERROR(Awaited([&](const auto& done) {
+      std::static_pointer_cast<ExchangeHost>(part)->Move(servers, done);
+    }));
   }
-  ABSL_RETURN_IF_ERROR(Awaited([&](auto done) {
+  ABSL_RETURN_IF_ERROR(Awaited([&](const auto& done) {
     runtime.job_strand->Post([&, done] { done(runtime.jobs.SetShards(job, servers)); });
   }));
   if (left.empty()) return absl::OkStatus();

@@ -132,7 +132,7 @@ class ShardStream : public ServerStream<v1::UseShardRequest, v1::UseShardRespons
 
 }  // namespace
 
-grpc::ServerBidiReactor<v1::UseShardRequest, v1::UseShardResponse>* ShardService::Use(
+grpc::ServerBidiReactor<v1::UseShardRequest, v1::UseShardResponse>* ShardService::UseShard(
     grpc::CallbackServerContext* context) {
   return std::make_shared<ShardStream>(runtime_)->Begin(*context);
 }

@@ -10,7 +10,7 @@ class ShardService : public v1::ShardService::CallbackService {
  public:
   explicit ShardService(Runtime& runtime) : runtime_(runtime) {}
 
-  grpc::ServerBidiReactor<v1::UseShardRequest, v1::UseShardResponse>* Use(
+  grpc::ServerBidiReactor<v1::UseShardRequest, v1::UseShardResponse>* UseShard(
       grpc::CallbackServerContext* context) override;
 
  private:

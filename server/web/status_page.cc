@@ -147,6 +147,12 @@ std::string JobSections(std::span<const std::shared_ptr<Job>> jobs) {
                                 [](const auto& job) { return job.second.live_ranks_size() > 0; });
   std::string html = jobs.empty() ? "<p>No jobs yet. One appears when a worker joins.</p>" : "";
   for (size_t place = 0; auto& [job, info] : described) {
+    if (info.shard() > 0) {
+      absl::StrAppend(&html, "\n<section><h2>", Escaped(info.name()),
+                      "</h2><p>This server is a shard of the job. Its leader, ",
+                      Escaped(info.shards(0)), ", shows its workers and rounds.</p></section>");
+      continue;
+    }
     const bool full = place++ < kMostJobsInFull;
     if (full) job->DescribeSites(SteadyNow(), info);
     absl::StrAppend(&html, "\n<section><h2>", Escaped(info.name()), "</h2><p>",

@@ -40,7 +40,7 @@ METHODS = {
     "PublicationService.Follow": ({"job": "test", "name": "x"}, EVERYONE),
     "ReplayService.Use": ({"open": {"job": "test"}}, WORKERS),
     "RoutingService.Solve": ({"job": "test"}, WORKERS),
-    "ShardService.Use": ({"slice": {"job": "test"}, "download": {}}, EVERYONE),
+    "ShardService.UseShard": ({"slice": {"job": "test"}, "download": {}}, EVERYONE),
 }
 
 

@@ -1,4 +1,4 @@
-"""One job on several servers: the same bits as on one, whatever is killed, and one job to manage."""
+"""One job on several servers: the bits of one whatever is killed, and one job to manage."""
 
 import json
 import random
@@ -98,6 +98,7 @@ def test_shards_give_the_bits_of_one_server(cluster, server, subtests):
                 mixed_weights(s.address, f"job-{number}", options) for s in (server, shards)
             )
             assert all(map(torch.equal, alone, spread))
+    assert f"Its leader, {shards[0].address}," in shards[1].page("/")
     received = [
         s.metric("gradwire_payload_bits_total", training_job="job-0", direction="up")
         for s in shards
@@ -193,6 +194,8 @@ def test_other_lists_are_refused_at_join(shards):
         for other in (a, f"{a},{b}", f"{a},{c},{b}", f"{b},{a},{c}"):
             with pytest.raises(gradwire.Error, match=f"runs on the shards {shards.address}"):
                 gradwire.connect(other, "test", 1, 2)
+        with pytest.raises(gradwire.Error, match="not the first of them"):
+            gradwire.Follower(small_net(), b, "test", timeout=10).pull()
         shards.jobs("move", "test", "--to", a).fails_with("stop the workers first")
     with pytest.raises(ValueError, match="listed twice"):
         gradwire.connect(f"{a},{a}", "other", 0, 1)
@@ -259,7 +262,7 @@ def test_sites_tokens_hold_on_every_shard_under_tls(cluster, tmp_path):
             request,
         ]
         flags += ["-import-path", script.parents[1] / "proto", "-proto", "gradwire/v1/shards.proto"]
-        command = ["grpcurl", *flags, shards[1].address, "gradwire.v1.ShardService.Use"]
+        command = ["grpcurl", *flags, shards[1].address, "gradwire.v1.ShardService.UseShard"]
         return subprocess.run(command, capture_output=True, text=True).stderr
 
     # A site must not make the leader show its token to a server of the site's choice.

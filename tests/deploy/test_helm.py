@@ -1,4 +1,4 @@
-"""What Helm makes of the chart, run as real processes. check_kubernetes.py asks a real API server."""
+"""The rendered chart, run as real processes. check_kubernetes.py asks a real API server."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""guard=: clipping, setting aside, and letting back. Each step of a Vector subtracts its gradient."""
+"""guard=: clipping, setting aside, and letting back. A Vector's step subtracts its gradient."""
 
 import json
 

@@ -88,7 +88,7 @@ def test_live_workers_and_a_follower_go_on_from_the_earlier_round(server, option
     assert follower.pull() == 10
     assert followed[0].tolist() == [10.0 * steps] * 4
 
-    # The first update starts from the abandoned weights, and is dropped. With overlap, so is the next.
+    # The first update is from the abandoned weights, and is dropped. With overlap, so is the next.
     advance(4, -1.0)
     together(*(vector.optimizer.finish for vector in vectors))
     assert [v.values.tolist() for v in vectors] == [

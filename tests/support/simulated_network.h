@@ -127,8 +127,8 @@ class SimulatedTransport : public client::Transport {
   void MoveSlices(SimulatedShards& shards, absl::Time now) {
     auto responses = shards.Use(sharded_.SliceRequests().value());
     transfers_.NoteSlices(1, now);
-    DropUnlessOk(responses.ok() ? sharded_.Complete(*std::move(responses), now)
-                                : responses.status());
+    if (!responses.ok()) return DropUnlessOk(responses.status());
+    DropUnlessOk(sharded_.Complete(std::move(*responses), now));
   }
 
   void Drop(bool broken) {

@@ -14,7 +14,7 @@ from gradwire.errors import ArgumentError
 def encode(tensor: torch.Tensor, compressor: Compressor, coding: str = "golomb") -> bytes:
     """Compresses once, with no residual, momentum or warm-up. The bytes carry shape and dtype.
 
-    With `coding="context"` they decode to the same tensor, and are fewer where rows or columns differ.
+    With `coding="context"` they decode the same, and are fewer where rows or columns differ.
     """
     host = _tensors.floats_on_host("tensor", tensor)
     return _native.encode(
