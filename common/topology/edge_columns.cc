@@ -71,7 +71,7 @@ Header ReadHeader(std::string_view line) {
       place(Meaning::kUnknown) == 2)
     meanings[2] = Meaning::kWeight;
   if (count(Meaning::kSender) != 1 || count(Meaning::kReceiver) != 1 ||
-      count(Meaning::kWeight) > 1 || count(Meaning::kUnknown) > 0)
+      count(Meaning::kWeight) > 1 || (count(Meaning::kUnknown) > 0 && count(Meaning::kWeight) == 0))
     return {names.size()};
   EdgeColumns columns = {names.size(), place(Meaning::kSender), place(Meaning::kReceiver)};
   if (count(Meaning::kWeight) == 1) columns.weight = place(Meaning::kWeight);

@@ -15,7 +15,7 @@ struct EdgeColumns {
 
 struct Header {
   size_t names = 0;
-  // Empty if the names do not say which way the edges go, or leave a column unexplained.
+  // Empty if the names do not say which way the edges go, or if another column might be the weight.
   std::optional<EdgeColumns> columns = std::nullopt;
 };
 

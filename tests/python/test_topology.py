@@ -136,6 +136,7 @@ def test_a_bad_edge_list_names_the_line(tmp_path, text, cause):
         "# ToNodeId FromNodeId\n1 0\n2 1\n0 2\n",
         "weight,dst,src\n0.5,1,0\n0.5,2,1\n0.5,0,2\n",
         ",source,target\n0,0,1\n1,1,2\n2,2,0\n",
+        "src,dst,weight,note\n0,1,0.5,a\n1,2,0.5,b\n2,0,0.5,c\n",
         "node1,node2\n0,1\n1,2\n2,0\n",
         "My ring\n0,1\n1,2\n2,0\n",
         "0 1 {}\n1 2 {}\n2 0 {}\n",

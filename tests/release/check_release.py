@@ -48,6 +48,15 @@ def test_an_old_worker_gets_golomb_results_beside_one_that_asks_for_contexts(clu
     assert new.summary()["bytes_down"] < 0.95 * old.summary()["bytes_down"]
 
 
+def test_an_old_worker_stops_at_a_rollback_and_can_be_started_again(cluster, tmp_path):
+    server = cluster.server(state_dir=tmp_path / "state")
+    worker = cluster.worker(server, env=RELEASED, rounds=100_000)
+    server.await_round(30)
+    server.jobs("rollback", "test", "--round", "10").succeeds()
+    worker.fails_with("the server has finished only 10")
+    assert cluster.worker(server, env=RELEASED, rounds=20).summary()["rounds"] == 20
+
+
 @pytest.mark.parametrize("overlap", [None, True])
 def test_a_run_that_the_release_stored_in_a_crash_goes_on(cluster, tmp_path, overlap):
     options = {"rounds": 400, "compressor": "dgc", "warmup_rounds": 20, "overlap": overlap}
@@ -88,8 +97,10 @@ def test_the_releases_own_python_tests_pass_with_this_package():
     files = ["optimizer", "ddp", "fused", "codec", "routing", "timesteps", "topology"]
     command = [sys.executable, "-m", "pytest", *(f"tests/python/test_{name}.py" for name in files)]
     # One expects that a change to a tensor without a gradient is undone, which is a wrong result.
-    # The other expects an error for a token that is masked for every expert, which is now padding.
+    # Two expect errors: for a token that is masked for every expert, which is now padding, and for
+    # an edge list that starts with its targets, which is now read.
     undone = "after_each_sparse_round_the_model_holds_the_published_weights"
-    command += ["-k", f"not {undone} and not (bad_input_on_one_rank and odd2-usual2)"]
+    refused = "(bad_input_on_one_rank and odd2-usual2) or (a_bad_edge_list and target)"
+    command += ["-k", f"not ({undone} or {refused})"]
     package = ROOT / "build" / "release" / "python"
     subprocess.run(["env", f"PYTHONPATH={package}", *command], cwd=BUILD.parents[1], check=True)
