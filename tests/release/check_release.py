@@ -53,7 +53,7 @@ def test_an_old_worker_stops_at_a_rollback_and_can_be_started_again(cluster, tmp
     worker = cluster.worker(server, env=RELEASED, rounds=100_000)
     server.await_round(30)
     server.jobs("rollback", "test", "--round", "10").succeeds()
-    worker.fails_with("the server has finished only 10")
+    worker.fails_with("it is at round 10")
     assert cluster.worker(server, env=RELEASED, rounds=20).summary()["rounds"] == 20
 
 
