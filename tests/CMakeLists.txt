@@ -24,7 +24,7 @@ gradwire_test(common_test ${sources}
   LINK hwy::hwy nlohmann_json::nlohmann_json ${RAPIDCHECK_LIBRARY})
 gradwire_sources(sources rpc server)
 gradwire_test(server_test ${sources} LINK gradwire_client gradwire_server_core)
-# Under the sanitizers, each of the two takes minutes.
+# The shards' simulation takes minutes under the sanitizers, so it runs beside the rest.
 set_tests_properties(server_test PROPERTIES ENVIRONMENT GTEST_FILTER=-Simulations.Shards*)
 add_test(NAME shard_simulation COMMAND server_test --gtest_filter=Simulations.Shards*)
 set_tests_properties(shard_simulation PROPERTIES TIMEOUT 1200)

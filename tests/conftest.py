@@ -1,7 +1,12 @@
+import os
+
 import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.datasets import fashion_mnist, write_npy_folder
+
+# Ranks are threads here, and each would start a thread for every core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

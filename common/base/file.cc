@@ -28,6 +28,13 @@ std::string ParentFolder(const std::string& path) {
   return parent.empty() ? "." : parent.string();
 }
 
+// Renaming over a symbolic link would replace the link and not the file that it names.
+std::string TargetOf(const std::string& path) {
+  std::error_code missing;
+  std::string resolved = std::filesystem::canonical(path, missing).string();
+  return missing ? path : resolved;
+}
+
 bool IsStream(const std::string& path) {
   struct stat info = {};
   return stat(path.c_str(), &info) == 0 && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode);
@@ -70,10 +77,7 @@ absl::StatusOr<std::string> ReadFile(const std::string& path, uint64_t max_bytes
 
 absl::Status WriteFileAtomically(const std::string& path, std::span<const std::string_view> parts) {
   const bool stream = IsStream(path);
-  // Renaming over a symbolic link would replace the link and not the file that it names.
-  std::error_code missing;
-  const std::string resolved = std::filesystem::canonical(path, missing).string();
-  const std::string& target = missing ? path : resolved;
+  const std::string target = TargetOf(path);
   // Workers that share a folder may save to the same path at once, each as process 1 of its
   // container.
   const std::string draft =
@@ -82,6 +86,7 @@ absl::Status WriteFileAtomically(const std::string& path, std::span<const std::s
   if (fd < 0) return FileError("write", path);
   const absl::Cleanup closer = [fd] { close(fd); };
   if (stream) return WriteParts(fd, parts) ? absl::OkStatus() : FileError("write", path);
+  if (struct stat old = {}; stat(target.c_str(), &old) == 0) fchmod(fd, old.st_mode & ACCESSPERMS);
   if (!WriteParts(fd, parts) || fsync(fd) != 0 || rename(draft.c_str(), target.c_str()) != 0) {
     const absl::Status status = FileError("write", path);
     unlink(draft.c_str());
@@ -99,7 +104,8 @@ absl::Status CheckWritable(const std::string& path) {
   if (std::filesystem::is_directory(path, ignored)) {
     return Invalid("cannot write ", Quote(path), ": it is a folder");
   }
-  if (IsStream(path) || access(ParentFolder(path).c_str(), W_OK) == 0) return absl::OkStatus();
+  if (IsStream(path) || access(ParentFolder(TargetOf(path)).c_str(), W_OK) == 0)
+    return absl::OkStatus();
   return FileError("write", path);
 }
 

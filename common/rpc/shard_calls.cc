@@ -35,10 +35,16 @@ class ShardCalls::Shard {
  private:
   absl::StatusOr<Whole<v1::UseShardResponse>> Try(Whole<v1::UseShardRequest> request,
                                                   uint64_t max_bytes) {
-    if (!stream_) {
+    const bool reconnects = !stream_;
+    if (reconnects) {
       stream_ = std::make_unique<RpcStream<v1::UseShardRequest, v1::UseShardResponse>>(
           endpoint_, keepalive_, "/gradwire.v1.ShardService/UseShard");
-      if (request.head.has_stage() && request.bytes().size() > ChunkSizer::kLeastBytes) {
+    }
+    if (request.head.has_stage()) {
+      // A push is repeated on the same stream when only the leader's has broken.
+      const uint32_t digest = request.head.digest();
+      const bool repeats = std::exchange(staged_digest_, digest) == digest;
+      if ((reconnects || repeats) && request.bytes().size() > ChunkSizer::kLeastBytes) {
         Whole<v1::UseShardRequest> question = {request.head};
         question.head.clear_digest();
         ABSL_ASSIGN_OR_RETURN(auto answer, Exchange(std::move(question), 0));
@@ -83,6 +89,7 @@ class ShardCalls::Shard {
   const Endpoint endpoint_;
   const absl::Duration keepalive_;
   std::unique_ptr<RpcStream<v1::UseShardRequest, v1::UseShardResponse>> stream_;
+  std::optional<uint32_t> staged_digest_;  // Of the last slice that was sent.
   ChunkSizer sizer_;
   IncomingTransfer<v1::UseShardResponse> download_;
 };

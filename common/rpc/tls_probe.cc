@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cerrno>
+#include <cstdlib>
 #include <memory>
 
 #include "absl/cleanup/cleanup.h"
@@ -46,9 +47,20 @@ Owned<X509> NextCertificate(BIO* source) {
   return {PEM_read_bio_X509(source, nullptr, nullptr, nullptr), X509_free};
 }
 
+// OpenSSL's own paths lead to where it was built. The probe must not refuse what gRPC would accept.
+void TrustWhatGrpcTrusts(SSL_CTX* context) {
+  SSL_CTX_set_default_verify_paths(context);
+  const std::array<const char*, 4> bundles = {
+      std::getenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"), "/etc/ssl/certs/ca-certificates.crt",
+      "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"};
+  for (const char* bundle : bundles) {
+    if (bundle != nullptr) SSL_CTX_load_verify_file(context, bundle);
+  }
+}
+
 Owned<SSL_CTX> MakeTlsContext(const TlsSettings& settings) {
   Owned<SSL_CTX> context(SSL_CTX_new(TLS_client_method()), SSL_CTX_free);
-  if (settings.authorities.empty()) SSL_CTX_set_default_verify_paths(context.get());
+  if (settings.authorities.empty()) TrustWhatGrpcTrusts(context.get());
   const Owned<BIO> authorities = PemSource(settings.authorities);
   while (const Owned<X509> authority = NextCertificate(authorities.get())) {
     X509_STORE_add_cert(SSL_CTX_get_cert_store(context.get()), authority.get());

@@ -184,10 +184,11 @@ absl::StatusOr<Balanced> Balance(const Logits& logits, const BalanceOptions& opt
   }
   std::vector<Problem*> open;
   for (Problem& problem : problems) open.push_back(&problem);
+  const bool exact = !log_plan || options.tolerance < kLeastSingleTolerance;
   Balanced balanced;
   do {
     ABSL_ASSIGN_OR_RETURN(balanced.tokens,
-                          SweepOnce(open, {terms, logits.tokens, {}}, options, !log_plan, group));
+                          SweepOnce(open, {terms, logits.tokens, {}}, options, exact, group));
     std::erase_if(open, [](const Problem* problem) { return problem->scaler.done(); });
     ++terms.step;
   } while (!open.empty());

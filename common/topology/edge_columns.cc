@@ -43,7 +43,7 @@ Meaning MeaningOf(std::string_view name) {
 
 // Such as "u" and "v", or "node1" and "node2".
 bool CountUp(std::string_view first, std::string_view second) {
-  return !first.empty() && first.size() == second.size() &&
+  return !first.empty() && absl::ascii_isalpha(first[0]) && first.size() == second.size() &&
          second.starts_with(first.substr(0, first.size() - 1)) && second.back() == first.back() + 1;
 }
 
@@ -62,7 +62,8 @@ Header ReadHeader(std::string_view line) {
     return static_cast<size_t>(std::ranges::find(meanings, meaning) - meanings.begin());
   };
   if (const size_t first = place(Meaning::kUnknown);
-      first + 1 < names.size() && CountUp(names[first], names[first + 1])) {
+      count(Meaning::kSender) + count(Meaning::kReceiver) == 0 && first + 1 < names.size() &&
+      CountUp(names[first], names[first + 1])) {
     meanings[first] = Meaning::kSender;
     meanings[first + 1] = Meaning::kReceiver;
   }

@@ -84,7 +84,8 @@ class Preamble {
     const Header header = ReadHeader(absl::StrReplaceAll(
         commented ? line.substr(line.find('#') + 1) : line.substr(0, line.find('#')),
         {{"\"", ""}}));
-    // numpy.savetxt writes its header as a comment.
+    // numpy.savetxt writes its header as a comment, but no comment replaces a real header.
+    if (commented && header_.columns && !commented_) return;
     if (header.columns || (!commented && header.names > 1 && !header_.columns)) {
       header_ = header;
       commented_ = commented;
@@ -98,6 +99,8 @@ class Preamble {
     if (!header_.columns) return absl::OkStatus();
     const EdgeColumns& columns = *header_.columns;
     if (cells.size() != columns.count) {
+      // A comment such as "weight from i to j" is a sentence, and no header.
+      if (commented_ && only_spaces_ && columns.count > 3) return absl::OkStatus();
       if (columns.sender == 0 && columns.receiver == 1 &&
           (commented_ || cells.size() < columns.count))
         return absl::OkStatus();

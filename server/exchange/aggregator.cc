@@ -98,6 +98,9 @@ absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) co
   ABSL_ASSIGN_OR_RETURN(push.layout, FromProto(push.head.layout()));
   ABSL_RETURN_IF_ERROR(limits_.Check(push.layout));
   const Layout& layout = spec_.layout.empty() ? push.layout : spec_.layout;
+  // A push that names its own layout may decode to many times its length.
+  if (!push.layout.empty() && !working_memory_)
+    ABSL_RETURN_IF_ERROR(memory_.Reserve(Ledger::WorkingBytes(push.layout)).status());
   ABSL_ASSIGN_OR_RETURN(push.tensors, DecodePayload(request.payload, layout));
   if (!spec_.stateless())
     ABSL_RETURN_IF_ERROR(CheckPushedTensors(push.tensors, spec_, push.head.base_version()));
@@ -180,18 +183,30 @@ bool Aggregator::all_last() const {
   return std::ranges::all_of(pushes_, [](const auto& push) { return push.second.head.last(); });
 }
 
-// All ranks get the same result, so the slowest link sets its size.
-AutoRound Aggregator::PlanResult(size_t contributors) const {
+bool Aggregator::any_whole() const {
+  return std::ranges::any_of(pushes_,
+                             [](const auto& push) { return push.second.head.pace().whole(); });
+}
+
+AutoRound Aggregator::PlanResult(std::span<const stored::v1::Mark> marks,
+                                 size_t contributors) const {
   uint64_t result_bytes = UINT64_MAX;
   Tempo tempo = {.steps = 0};
-  for (const auto& [rank, push] : pushes_) {
-    const v1::Pace& pace = push.head.pace();
-    result_bytes = std::min(result_bytes, pace.result_bytes());
-    tempo = {std::max<uint64_t>(tempo.steps, pace.steps()),
-             std::max<uint64_t>(tempo.cycle_steps, pace.cycle_steps())};
+  bool any_idle = false;
+  for (const stored::v1::Mark& mark : marks) {
+    const v1::Push& head = pushes_.at(mark.rank()).head;
+    // All ranks get the same result, so the slowest link sets its size.
+    result_bytes = std::min(result_bytes, head.pace().result_bytes());
+    any_idle |= head.idle();
+    if (mark.guard().set_aside()) continue;
+    tempo = {std::max<uint64_t>(tempo.steps, head.pace().steps()),
+             std::max<uint64_t>(tempo.cycle_steps, head.pace().cycle_steps())};
   }
-  return {OuterFactorsFor(spec_.recipe.rule, tempo, contributors), result_bytes, tempo.steps,
-          all_last()};
+  OuterFactors factors = OuterFactorsFor(spec_.recipe.rule, tempo, contributors);
+  // The workers have made again the progress that waits in the server's residual, so whole models
+  // on top of it would overshoot. Once a rank is idle, the residual has that rank's model.
+  if (any_whole() && !any_idle) factors.residual_decay = 0;
+  return {factors, result_bytes, tempo.steps, all_last()};
 }
 
 RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks) const {
@@ -204,8 +219,7 @@ RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks
     verdicts = Judge(spec_.recipe.guard, pushes_.begin()->second.head.round(), norms, marks);
   }
   // Ranks finish in different rounds. What each then still had to share counts as one rank's part.
-  const bool idle_count = std::ranges::any_of(
-      pushes_, [](const auto& push) { return push.second.head.pace().whole(); });
+  const bool idle_count = any_whole();
   std::vector<PushedTensors> pushed;
   for (const auto& [rank, push] : pushes_) {
     stored::v1::Mark& mark = input.marks.emplace_back();
@@ -227,7 +241,8 @@ RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks
     if (push.head.has_model_checksum()) input.model_checksum = push.head.model_checksum();
   }
   input.last = all_last();
-  if (spec_.recipe.automatic()) input.automatic = PlanResult(std::max<size_t>(pushed.size(), 1));
+  if (spec_.recipe.automatic())
+    input.automatic = PlanResult(input.marks, std::max<size_t>(pushed.size(), 1));
   if (pushes_.begin()->second.manifest) return input;
   input.aggregate = Aggregate(pushed, spec_.layout.empty() ? input.layout : spec_.layout,
                               spec_.recipe.aggregation);

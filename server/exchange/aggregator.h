@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -64,13 +65,15 @@ class Aggregator {
   std::map<uint32_t, uint32_t> Dissenters() const;
   // Why the round is to change nothing, if it is.
   std::optional<std::string> SkipReason() const;
-  // Requires a push, no dissenters and no skip reason. The result may point into the pushes.
-  // `marks` are the ledger's.
+  // Requires a push, no dissenters and no skip reason. `marks` are the ledger's.
   RoundInput Combine(const std::map<uint32_t, stored::v1::Mark>& marks) const;
 
  private:
   absl::Status CheckHead(const v1::Push& head) const;
-  AutoRound PlanResult(size_t contributors) const;
+  // Whether a push has all that its worker's model holds.
+  bool any_whole() const;
+  // `marks` are those of this round's pushes.
+  AutoRound PlanResult(std::span<const stored::v1::Mark> marks, size_t contributors) const;
 
   const ExchangeSpec& spec_;
   const Limits& limits_;

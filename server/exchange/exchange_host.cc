@@ -166,6 +166,13 @@ void ExchangeHost::Readmit(uint32_t rank, Done done) {
   });
 }
 
+void ExchangeHost::ForgetGuardRecord(uint32_t rank) {
+  Post([this, rank] {
+    if (info_.spec().guard() != 0 && Admit(std::nullopt).ok())
+      CheckStored(coordinator_->ledger().ForgetGuardRecord(rank));
+  });
+}
+
 void ExchangeHost::Move(std::vector<std::string> servers, Done done) {
   Post([this, servers = std::move(servers), done = std::move(done)]() mutable {
     if (const absl::Status admitted = Admit(std::nullopt); !admitted.ok())

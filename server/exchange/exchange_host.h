@@ -38,6 +38,8 @@ class ExchangeHost : public HostedPart {
   using Done = absl::AnyInvocable<void(const absl::Status&)>;
   void RollBack(uint64_t round, Done done);
   void Readmit(uint32_t rank, Done done);
+  // For a rank that a new site is to hold.
+  void ForgetGuardRecord(uint32_t rank);
   void Move(std::vector<std::string> servers, Done done);
 
  private:

@@ -50,6 +50,19 @@ absl::Status ApplyResult(std::string_view payload, const Layout& layout, Weights
 
 }  // namespace
 
+bool Contains(std::span<const v1::RoundRange> ranges, uint64_t round) {
+  return std::ranges::any_of(ranges, [round](const v1::RoundRange& range) {
+    return range.first() <= round && round <= range.last();
+  });
+}
+
+std::string DescribeRounds(std::span<const v1::RoundRange> ranges) {
+  return absl::StrJoin(ranges, ", ", [](std::string* out, const v1::RoundRange& range) {
+    absl::StrAppend(out, range.first());
+    if (range.last() > range.first()) absl::StrAppend(out, " to ", range.last());
+  });
+}
+
 absl::Status KeptCheckpoints::Load() {
   return log_.ReadEntry(0, [&](Log::Parts parts) {
     const bool valid = parts.size() == 1 && index_.ParseFromString(parts[0]);
@@ -128,6 +141,13 @@ absl::Status KeptCheckpoints::Keep(uint64_t round, const Weights& weights) {
   return Commit(std::move(index), {});
 }
 
+absl::Status KeptCheckpoints::Clear() {
+  if (index_.checkpoints().empty()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(log_.Clear());
+  index_.Clear();
+  return absl::OkStatus();
+}
+
 absl::Status KeptCheckpoints::DropAfter(uint64_t round) {
   stored::v1::KeptCheckpoints index;
   std::vector<uint64_t> spent;
@@ -157,18 +177,10 @@ std::vector<v1::RoundRange> KeptCheckpoints::Rounds(uint64_t version) const {
 
 absl::StatusOr<Weights> KeptCheckpoints::WeightsAt(uint64_t round, uint64_t version) {
   const std::vector<v1::RoundRange> ranges = Rounds(version);
-  const auto holds = [round](const v1::RoundRange& range) {
-    return range.first() <= round && round <= range.last();
-  };
   const KeptList& list = index_.checkpoints();
   const auto after = std::ranges::upper_bound(list, round, {}, &Kept::round);
-  if (std::ranges::none_of(ranges, holds) || after == list.begin()) {
-    return Refused("the server has not kept round ", round, "; it has ",
-                   absl::StrJoin(ranges, ", ", [](std::string* out, const v1::RoundRange& range) {
-                     absl::StrAppend(out, range.first());
-                     if (range.last() > range.first()) absl::StrAppend(out, " to ", range.last());
-                   }));
-  }
+  if (!Contains(ranges, round) || after == list.begin())
+    return Refused("the server has not kept round ", round, "; it has ", DescribeRounds(ranges));
   const Kept& base = *std::prev(after);
   absl::StatusOr<Weights> weights =
       AsDamagedState(Damaged("the checkpoint of round ", base.round(), " is missing"));

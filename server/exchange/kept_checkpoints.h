@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -28,6 +30,7 @@ class KeptCheckpoints {
   // Makes room by thinning out the older ones. Requires the newest round.
   absl::Status Keep(uint64_t round, const Weights& weights);
   absl::Status DropAfter(uint64_t round);
+  absl::Status Clear();
 
   // `version` is the newest round, which is among them.
   std::vector<v1::RoundRange> Rounds(uint64_t version) const;
@@ -45,5 +48,9 @@ class KeptCheckpoints {
   const ResultRing& ring_;
   stored::v1::KeptCheckpoints index_;
 };
+
+bool Contains(std::span<const v1::RoundRange> ranges, uint64_t round);
+// For example "0, 100 to 235".
+std::string DescribeRounds(std::span<const v1::RoundRange> ranges);
 
 }  // namespace gradwire::server

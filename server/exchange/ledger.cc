@@ -102,6 +102,12 @@ absl::Status Ledger::Readmit(uint32_t rank) {
   return context_.log.durable() ? Checkpoint() : absl::OkStatus();
 }
 
+absl::Status Ledger::ForgetGuardRecord(uint32_t rank) {
+  const auto mark = marks_.find(rank);
+  if (mark != marks_.end()) mark->second.clear_guard();
+  return Readmit(rank);
+}
+
 std::optional<uint32_t> Ledger::Checksum() {
   if (!checksum_ && weights_) checksum_ = weights_->Checksum();
   if (!checksum_ && weights_on_shards_) ChecksumOnShards().IgnoreError();
@@ -147,6 +153,8 @@ std::optional<WeightsSnapshot> Ledger::Snapshot() {
 
 absl::Status Ledger::StoreFirstWeights() {
   NoteBaseChecksum(weights_.value().BaseChecksum());
+  // First, so that no crash leaves the weights that these replace as round 0.
+  if (kept_) ABSL_RETURN_IF_ERROR(kept_->Clear());
   if (context_.log.durable()) ABSL_RETURN_IF_ERROR(Checkpoint());
   KeepCheckpoint();
   return absl::OkStatus();

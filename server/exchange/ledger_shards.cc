@@ -80,12 +80,13 @@ absl::Status Ledger::CommitOnShards(const stored::v1::Round& round, const Shared
 absl::Status Ledger::RollBackOnShards(uint64_t round) {
   if (!weights_on_shards_) return Refused("the exchange holds no weights");
   ABSL_RETURN_IF_ERROR(ReachShards());
-  const auto holds = [round](const v1::RoundRange& kept) {
-    return kept.first() <= round && round <= kept.last();
-  };
-  if (std::ranges::none_of(shards_->kept_rounds(), holds))
-    return Refused("not all shards have kept round ", round,
-                   "; each needs --state-dir, and show lists the kept rounds");
+  const std::vector<v1::RoundRange> kept = shards_->kept_rounds();
+  if (!Contains(kept, round)) {
+    return Refused("not all shards have kept round ", round, "; ",
+                   kept.empty() ? "each needs --state-dir" : "they have " + DescribeRounds(kept));
+  }
+  // A shard that could not read the round would fail every command after the rollback.
+  ABSL_RETURN_IF_ERROR(shards()->TakeSnapshot(round).status());
   Rewind(round);
   ABSL_RETURN_IF_ERROR(Checkpoint());
   ReachShards().IgnoreError();
@@ -113,7 +114,7 @@ absl::Status Ledger::Move(const std::vector<std::string>& servers) {
     state.assign(state.size(), "");
   }
   state[0] = record.SerializeAsString();
-  if (kept_) ABSL_RETURN_IF_ERROR(context_.history->Replace(std::array<std::string_view, 1>{}));
+  if (kept_) ABSL_RETURN_IF_ERROR(kept_->Clear());
   ABSL_RETURN_IF_ERROR(
       context_.log.Replace(std::vector<std::string_view>(state.begin(), state.end())));
   if (shards_) shards_->Drop().IgnoreError();

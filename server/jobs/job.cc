@@ -46,7 +46,10 @@ stored::v1::Job Job::record() const {
 
 void Job::Change(const stored::v1::Job& record) {
   membership_.SetRoster(record.roster(), record.policy().min_workers());
-  for (uint32_t rank : record.roster().removed()) metrics_.sites().Forget(rank);
+  for (uint32_t rank : record.roster().removed()) {
+    metrics_.sites().Forget(rank);
+    reports_.Forget(rank);
+  }
   const absl::MutexLock lock(policy_mutex_);
   policy_ = record.policy();
   shards_.assign(record.shards().begin(), record.shards().end());

@@ -44,6 +44,9 @@ class Job {
   // The servers that it is spread over, if any. On all but the first it is a copy, without workers.
   std::vector<std::string> shards() const;
   bool is_copy() const { return shard_ > 0; }
+  // Whether its exchanges are on their way to other shards.
+  bool moving() const { return moving_; }
+  void set_moving(bool moving) { moving_ = moving; }
   // Whether nothing would be lost with it.
   bool IsUnused(absl::Time now) const;
   // As it is stored.
@@ -94,6 +97,7 @@ class Job {
   const std::string name_;
   const uint64_t generation_;
   std::atomic<uint32_t> shard_ = 0;
+  std::atomic<bool> moving_ = false;
   Membership membership_;
   JobMetrics metrics_;
   WorkerReports reports_;

@@ -119,10 +119,11 @@ JobService::Reactor* JobService::DeleteJob(Context* context, const v1::DeleteJob
   return Answer(*context, *request, [this, request](const auto& call) -> absl::Status {
     call->NoteChange(request->job(), "deleted the job");
     ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(request->job()));
+    if (job->is_copy()) return DeleteCopy(runtime_, request->job());
     ABSL_RETURN_IF_ERROR(runtime_.jobs.Delete(request->job()));
-    if (job->is_copy() || job->shards().empty()) return absl::OkStatus();
+    if (job->shards().empty()) return absl::OkStatus();
     runtime_.shard_executor.Post([this, job, call] {
-      const absl::Status removed = MirrorTo(runtime_, *job, job->shards(), /*remove=*/true);
+      const absl::Status removed = RemoveCopies(runtime_, *job, job->shards());
       if (!removed.ok())
         call->Update(Refused("the job is deleted here; delete it on each other shard too: ",
                              removed.message()));
@@ -139,6 +140,11 @@ JobService::Reactor* JobService::SetJob(Context* context, const v1::SetJobReques
                      " and min_workers ", response->policy().min_workers(), ", added ranks [",
                      absl::StrJoin(response->added_ranks(), ", "), "] and removed [",
                      absl::StrJoin(response->removed_ranks(), ", "), "]");
+    ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(request->job()));
+    for (const auto& exchange : job->Parts("exchange")) {
+      for (const uint32_t rank : response->added_ranks())
+        std::static_pointer_cast<ExchangeHost>(exchange)->ForgetGuardRecord(rank);
+    }
     TellShards(request->job(), call);
     return absl::OkStatus();
   });

@@ -81,6 +81,7 @@ absl::StatusOr<std::shared_ptr<Job>> JobTable::Admit(const v1::Join& join,
   absl::StatusOr<std::shared_ptr<Job>> job = FindOwn(join.job(), join.generation());
   if (absl::IsFailedPrecondition(job.status())) return job;
   if (job.ok()) {
+    if ((*job)->moving()) return absl::UnavailableError("the job is being moved to other shards");
     v1::JobPolicy expected = (*job)->policy();
     // What an admin has set holds, and workers keep the settings that they were started with.
     if ((*job)->membership().min_workers()) {
@@ -92,7 +93,7 @@ absl::StatusOr<std::shared_ptr<Job>> JobTable::Admit(const v1::Join& join,
       return Refused("this worker does not match job ", Quote(join.job()), ": ", same.message());
     }
     if (std::ranges::equal((*job)->shards(), join.shards())) return job;
-    // A mistyped list has left nothing behind but the job.
+    // A job that holds nothing yet may take another list, so that a mistyped one can be mended.
     if (!may_choose || !(*job)->IsUnused(SteadyNow())) {
       return Refused("this worker does not match job ", Quote(join.job()), ": it names ",
                      DescribeShards(join.shards()), ", and the job runs on ",

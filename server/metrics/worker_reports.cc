@@ -49,11 +49,16 @@ absl::Status WorkerReports::Add(uint32_t rank, const v1::Report& report) {
   return absl::OkStatus();
 }
 
+void WorkerReports::Forget(uint32_t rank) {
+  const absl::MutexLock lock(mutex_);
+  for (Values& values : measures_) values.changed |= values.by_rank.erase(rank) > 0;
+}
+
 void WorkerReports::Publish() {
   const absl::MutexLock lock(mutex_);
   for (size_t measure = 0; measure < measures_.size(); ++measure) {
     Values& values = measures_[measure];
-    if (!std::exchange(values.changed, false)) continue;
+    if (!std::exchange(values.changed, false) || values.by_rank.empty()) continue;
     double sum = 0;
     for (const auto& [rank, value] : values.by_rank) sum += value;
     values.mean = sum / static_cast<double>(values.by_rank.size());

@@ -21,6 +21,8 @@ class WorkerReports {
   // Counts the report's increments at once. Refuses times that are negative or not finite.
   absl::Status Add(uint32_t rank, const v1::Report& report);
 
+  // Takes a rank that has left for good out of the means.
+  void Forget(uint32_t rank);
   // Sets the gauge of each measure that has changed to the mean of the ranks' last values.
   void Publish();
   // As of the last Publish.

@@ -87,24 +87,35 @@ void Mirror(Runtime& runtime, const std::shared_ptr<Job>& job,
   if (done) done(mirrors.status());
 }
 
-absl::Status MirrorTo(Runtime& runtime, Job& job, const std::vector<std::string>& servers,
-                      bool remove) {
-  stored::v1::MirrorJob copy = CopyOf(runtime, job);
-  copy.set_remove(remove);
-  return SendCopy(runtime, job, servers, copy);
+absl::Status MirrorTo(Runtime& runtime, Job& job, const std::vector<std::string>& servers) {
+  return SendCopy(runtime, job, servers, CopyOf(runtime, job));
+}
+
+absl::Status RemoveCopies(Runtime& runtime, Job& job, const std::vector<std::string>& servers,
+                          const std::vector<std::string>& moved_to) {
+  stored::v1::MirrorJob removal = CopyOf(runtime, job);
+  removal.set_remove(true);
+  removal.mutable_moved_to()->Assign(moved_to.begin(), moved_to.end());
+  return SendCopy(runtime, job, servers, removal);
+}
+
+absl::Status DeleteCopy(Runtime& runtime, const std::string& job) {
+  ABSL_RETURN_IF_ERROR(runtime.jobs.Delete(job));
+  ABSL_RETURN_IF_ERROR(runtime.identities.ReplaceOf(job, {}));
+  runtime.streams.EndRevoked();
+  return absl::OkStatus();
 }
 
 absl::Status AdoptMirror(Runtime& runtime, const stored::v1::MirrorJob& mirror) {
   const stored::v1::Job& record = mirror.job();
   if (mirror.remove()) {
     const auto job = runtime.jobs.Find(record.name(), record.generation());
-    if (!job.ok() || !(*job)->is_copy()) return absl::OkStatus();
-    ABSL_RETURN_IF_ERROR(runtime.jobs.Delete(record.name()));
-  } else {
-    ABSL_RETURN_IF_ERROR(runtime.jobs.AdoptCopy(record));
+    const bool stays =
+        !job.ok() || !(*job)->is_copy() || std::ranges::equal((*job)->shards(), mirror.moved_to());
+    return stays ? absl::OkStatus() : DeleteCopy(runtime, record.name());
   }
-  ABSL_RETURN_IF_ERROR(runtime.identities.ReplaceOf(
-      record.name(), mirror.remove() ? stored::v1::Identities() : mirror.identities()));
+  ABSL_RETURN_IF_ERROR(runtime.jobs.AdoptCopy(record));
+  ABSL_RETURN_IF_ERROR(runtime.identities.ReplaceOf(record.name(), mirror.identities()));
   runtime.streams.EndRevoked();
   return absl::OkStatus();
 }

@@ -17,12 +17,15 @@ namespace gradwire::server {
 void Mirror(Runtime& runtime, const std::shared_ptr<Job>& job,
             std::function<void(const absl::Status&)> done = nullptr);
 
-// Gives these servers a copy, or removes theirs. The first is the leader, and is left out. It
-// blocks.
-absl::Status MirrorTo(Runtime& runtime, Job& job, const std::vector<std::string>& servers,
-                      bool remove);
+// These two block. The first of `servers` is the leader, and is left out.
+absl::Status MirrorTo(Runtime& runtime, Job& job, const std::vector<std::string>& servers);
+// It spares a server whose copy has the list `moved_to`, as one server can have two addresses.
+absl::Status RemoveCopies(Runtime& runtime, Job& job, const std::vector<std::string>& servers,
+                          const std::vector<std::string>& moved_to = {});
 
-// The other end. For the job strand.
+// The other end, for the job strand. Deleting a copy deletes its tokens too, since no revocation
+// would reach them any more.
+absl::Status DeleteCopy(Runtime& runtime, const std::string& job);
 absl::Status AdoptMirror(Runtime& runtime, const stored::v1::MirrorJob& mirror);
 
 }  // namespace gradwire::server

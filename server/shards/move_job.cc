@@ -20,20 +20,21 @@ absl::Status Awaited(Start start) {
   return outcome->get_future().get();
 }
 
-absl::Status MoveAll(Runtime& runtime, Job& job, const std::vector<std::string>& servers) {
-  if (const std::vector<uint32_t> live = job.LiveRanks(SteadyNow()); !live.empty())
-    return Refused("rank ", live[0], " of job ", Quote(job.name()),
-                   " is live; stop the workers first");
-  std::vector<std::string> left = job.shards();
-  ABSL_RETURN_IF_ERROR(MirrorTo(runtime, job, servers, /*remove=*/false));
-  for (const auto& part : job.Parts("exchange")) {
+absl::Status MoveAll(Runtime& runtime, const std::shared_ptr<Job>& job,
+                     const std::vector<std::string>& servers) {
+  std::vector<std::string> left = job->shards();
+  ABSL_RETURN_IF_ERROR(MirrorTo(runtime, *job, servers));
+  for (const auto& part : job->Parts("exchange")) {
     ABSL_RETURN_IF_ERROR(Awaited([&](const auto& done) {
       std::static_pointer_cast<ExchangeHost>(part)->Move(servers, done);
     }));
   }
   ABSL_RETURN_IF_ERROR(Awaited([&](const auto& done) {
-    runtime.job_strand->Post([&, done] { done(runtime.jobs.SetShards(job, servers)); });
+    runtime.job_strand->Post([&, done] { done(runtime.jobs.SetShards(*job, servers)); });
   }));
+  // A change that was made meanwhile, such as a revocation, has gone to the old list.
+  ABSL_RETURN_IF_ERROR(InContext("the job has moved, but a shard has not confirmed it",
+                                 Awaited([&](const auto& done) { Mirror(runtime, job, done); })));
   if (left.empty()) return absl::OkStatus();
   left.erase(std::remove_if(left.begin() + 1, left.end(),
                             [&](const std::string& server) {
@@ -41,7 +42,7 @@ absl::Status MoveAll(Runtime& runtime, Job& job, const std::vector<std::string>&
                             }),
              left.end());
   return InContext("the job has moved, but a copy is left behind",
-                   MirrorTo(runtime, job, left, /*remove=*/true));
+                   RemoveCopies(runtime, *job, left, servers));
 }
 
 }  // namespace
@@ -49,8 +50,16 @@ absl::Status MoveAll(Runtime& runtime, Job& job, const std::vector<std::string>&
 void MoveToShards(Runtime& runtime, const std::shared_ptr<Job>& job,
                   const std::vector<std::string>& servers,
                   std::function<void(const absl::Status&)> done) {
-  runtime.shard_executor.Post(
-      [&runtime, job, servers, done = std::move(done)] { done(MoveAll(runtime, *job, servers)); });
+  if (const std::vector<uint32_t> live = job->LiveRanks(SteadyNow()); !live.empty())
+    return done(Refused("rank ", live[0], " of job ", Quote(job->name()),
+                        " is live; stop the workers first"));
+  if (job->moving()) return done(Refused("job ", Quote(job->name()), " is being moved already"));
+  job->set_moving(true);
+  runtime.shard_executor.Post([&runtime, job, servers, done = std::move(done)] {
+    const absl::Status moved = MoveAll(runtime, job, servers);
+    job->set_moving(false);
+    done(moved);
+  });
 }
 
 }  // namespace gradwire::server

@@ -27,7 +27,7 @@ Slice::Slice(const SliceContext& context, ExchangeSpec whole, const stored::v1::
 absl::Status Slice::Drop(const SliceContext& context) {
   for (Log* log :
        {&context.setup, &context.prepared, &context.ledger.log, context.ledger.history}) {
-    if (log != nullptr) ABSL_RETURN_IF_ERROR(log->Replace(std::array<std::string_view, 1>{}));
+    if (log != nullptr) ABSL_RETURN_IF_ERROR(log->Clear());
   }
   return absl::OkStatus();
 }

@@ -79,6 +79,7 @@ absl::Status SliceHost::Load() {
 
 void SliceHost::Unload() {
   slice_.reset();
+  uploaders_.clear();
   logs_ = {};
   NoteUnloaded();
 }

@@ -1,6 +1,8 @@
-// What an exchange or a replay table is kept in: a checkpoint, and numbered entries that follow it.
+// What an exchange, a slice, a table or a publication is kept in: a checkpoint, and numbered
+// entries that follow it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -25,6 +27,8 @@ class Log {
   virtual absl::Status Append(uint64_t number, Parts entry) = 0;
   // Replaces the checkpoint and all entries.
   virtual absl::Status Replace(Parts checkpoint) = 0;
+  // Leaves only a checkpoint with one empty part.
+  absl::Status Clear() { return Replace(std::array<std::string_view, 1>{}); }
   // Replaces the checkpoint, and removes only the entries in `spent`.
   virtual absl::Status Compact(Parts checkpoint, std::span<const uint64_t> spent) = 0;
 
@@ -40,9 +44,11 @@ class Log {
   virtual absl::StatusOr<uint64_t> LargestEntryBytes() = 0;
 };
 
-// Marks a failure to make sense of what was read as damage to the state.
+// Marks a failure to make sense of what was read as damage to the state. A lack of memory is none.
 inline absl::Status AsDamagedState(const absl::Status& status) {
-  if (status.ok() || absl::IsInternal(status) || absl::IsResourceExhausted(status)) return status;
+  if (status.ok() || absl::IsInternal(status) || absl::IsResourceExhausted(status) ||
+      absl::IsUnavailable(status))
+    return status;
   return absl::InternalError(absl::StrCat("the state is damaged: ", status.message()));
 }
 

@@ -46,10 +46,11 @@ def test_sites_join_and_leave_for_good_while_the_others_go_on(cluster, tmp_path)
         assert worker.running
         worker.kill()
     # With the flags that they were first started with.
-    end = server.round() + 5
-    agreed_hash(
-        [cluster.worker(server, 2, 3, rounds=end), cluster.worker(server, 3, 4, rounds=end)]
-    )
+    wait_until(lambda: server.metric("gradwire_live_workers") == 0)
+    end = server.round() + 50
+    last = [cluster.worker(server, 2, 3, rounds=end), cluster.worker(server, 3, 4, rounds=end)]
+    agreed_hash(last)
+    assert all(worker.summary()["pushed_rounds"] > 0 for worker in last)
 
 
 def test_the_mean_is_over_the_ranks_that_the_job_has(server):
@@ -64,6 +65,18 @@ def test_the_mean_is_over_the_ranks_that_the_job_has(server):
             assert old.step(-2.0).values.item() == 7
             with pytest.raises(gradwire.Error, match="removed rank 1"):
                 new.step()
+
+
+def test_the_loss_of_a_removed_rank_leaves_the_mean(server):
+    with (
+        gradwire.connect(server.address, "test", 0, 2) as staying,
+        gradwire.connect(server.address, "test", 1, 2) as leaving,
+    ):
+        staying.report(loss=1.0)
+        leaving.report(loss=99.0)
+        wait_until(lambda: server.metric("gradwire_loss") == 50)
+        server.jobs("set", "test", "--remove-rank", "1").succeeds()
+        wait_until(lambda: server.metric("gradwire_loss") == 1, seconds=30)
 
 
 def test_a_lower_quorum_frees_a_round_that_waits(cluster, server):

@@ -28,15 +28,16 @@ def state(tmp_path):
     "options",
     [
         {"compressor": "stc"},
-        {"compressor": "signsgd", "model": "logistic"},
+        {"compressor": "signsgd", "model": "logistic", "rounds": 2000},
         {"compressor": "dgc", "down_density": 0.01, "outer_momentum": 0.5, "warmup_rounds": 10},
     ],
     ids=lambda options: options["compressor"],
 )
 def test_killing_the_server_changes_nothing_in_the_final_weights(cluster, state, options):
     server = cluster.server(state_dir=state)
-    undisturbed = agreed_hash(cluster.workers(server, 2, job="undisturbed", rounds=400, **options))
-    workers = cluster.workers(server, 2, rounds=400, **options)
+    options = {"rounds": 400} | options
+    undisturbed = agreed_hash(cluster.workers(server, 2, job="undisturbed", **options))
+    workers = cluster.workers(server, 2, **options)
     chance = random.Random(0)
     for _ in range(4):
         server.await_round(server.round() + 1)
@@ -266,6 +267,7 @@ def test_an_idle_job_frees_its_memory_and_can_go_on(cluster, state, durable):
     options = {"decay_rounds": 0, "checkpoint": cluster.folder / "checkpoint"}
     cluster.worker(server, rounds=10, **options).succeeds()
     wait_until(lambda: server.metric("gradwire_buffered_bytes") == 0, seconds=30)
+    wait_until(lambda: '"in_memory": false' in server.jobs("show", "test").succeeds().stdout)
     (exchange,) = json.loads(server.jobs("show", "test").succeeds().stdout)["exchanges"]
     assert (exchange["version"], exchange["in_memory"]) == (10, False)
     straight = cluster.worker(server, job="straight", rounds=20, decay_rounds=0)

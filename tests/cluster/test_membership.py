@@ -82,6 +82,7 @@ def test_a_frozen_worker_is_named_and_once_replaced_cannot_come_back(cluster):
     server.await_round(5)
     frozen.signal(signal.SIGSTOP)
     waiting.fails_with("waiting for rank 1 (silent)")
+    wait_until(lambda: server.metric("gradwire_live_workers") == 0)
     cluster.worker(server, 1, 2, rounds=10**6)
     wait_until(lambda: server.metric("gradwire_live_workers") == 1)
     frozen.signal(signal.SIGCONT)

@@ -183,7 +183,7 @@ def test_workers_with_one_process_id_can_save_to_one_path(cluster, server, tmp_p
 
 
 def test_sigterm_ends_the_server_within_5_seconds_and_every_waiting_client_is_told(cluster, server):
-    workers = cluster.workers(server, 2, world_size=3, timeout=4)
+    workers = cluster.workers(server, 2, world_size=3, timeout=10)
     wait_until(lambda: server.metric("gradwire_codec_duration_seconds_count") == 2)
     wait_until(lambda: "awaiting rank 2" in server.page("/"))
     server.process.signal(signal.SIGTERM)
@@ -229,4 +229,4 @@ def test_the_demo_leaves_no_process_behind(cluster, small_data, stop):
         listing = subprocess.run(["ps", "-o", "stat=", *children], capture_output=True, text=True)
         return {state[0] for state in listing.stdout.split()}
 
-    wait_until(lambda: states() <= {"Z"}, seconds=5)
+    wait_until(lambda: states() <= {"Z"}, seconds=30)

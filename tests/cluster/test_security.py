@@ -72,11 +72,19 @@ def test_a_server_that_cannot_be_verified_is_refused(cluster, pki):
 
 def test_client_certificates_are_required_when_asked_for(cluster, pki):
     server = cluster.server(**identity(pki, "server"), tls_client_ca=pki / "ca.pem")
-    trusting = {"rounds": 3, "tls_ca": pki / "ca.pem", "timeout": 2}
+    trusting = {"rounds": 3, "tls_ca": pki / "ca.pem"}
     for credentials in ({}, identity(pki, "stranger")):
-        cluster.worker(server, **trusting, **credentials).fails_with("client certificate")
+        cluster.worker(server, **trusting, **credentials, timeout=2).fails_with(
+            "client certificate"
+        )
     assert server.metric("gradwire_jobs") == 0
     cluster.worker(server, **trusting, **identity(pki, "worker")).succeeds()
+
+
+def test_the_systems_authorities_are_not_blamed_for_another_fault(cluster, pki):
+    server = cluster.server(**identity(pki, "server"), tls_client_ca=pki / "ca.pem")
+    system = {"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": str(pki / "ca.pem")}
+    cluster.worker(server, env=system, tls=True).fails_with("requires a client certificate")
 
 
 def test_a_client_certificate_carries_a_sites_identity(cluster, pki):
@@ -224,7 +232,8 @@ def test_workers_accept_neighbours_under_the_servers_rules(cluster, pki, guard):
     def knock(*flags):
         schema = ["-import-path", PROTO, "-proto", "gradwire/v1/neighbors.proto"]
         call = ["-d", '{"link": {}}', address, "gradwire.v1.NeighborService/Deliver"]
-        process = cluster.spawn(["grpcurl", "-connect-timeout", "1", *schema, *flags, *call])
+        seconds = 1 if "-plaintext" in flags else 30
+        process = cluster.spawn(["grpcurl", "-connect-timeout", seconds, *schema, *flags, *call])
         assert process.wait() != 0
         return process.stderr
 

@@ -1,28 +1,26 @@
 """One job on several servers: the bits of one whatever is killed, and one job to manage."""
 
+import contextlib
 import json
 import random
+import signal
+import sqlite3
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import gradwire
-from tests.python.models import Vector, flat, noise, small_net, together, train
+from tests.python.models import Vector, exported, flat, noise, small_net, together, train
 from tests.support.cluster import Shards, agreed_hash, free_address, wait_until
+from tests.support.link import Link
 
 
 @pytest.fixture
 def shards(cluster):
     return Shards(cluster, 3, durable=True, history_rounds=10, durability="process")
-
-
-def exported(servers, *flags):
-    path = servers.cluster.folder / "exported.safetensors"
-    servers.jobs("export", "test", path, *map(str, flags)).succeeds()
-    return torch.cat([tensor.flatten() for tensor in load_file(path).values()])
 
 
 class Mixed(torch.nn.Module):
@@ -130,7 +128,13 @@ def test_a_late_joiner_and_a_quorum_end_with_the_same_weights(cluster, shards):
     options = {"world_size": 3, "min_workers": 2, "straggler_seconds": 0.002, "rounds": 500}
     workers = cluster.workers(shards, 2, **options)
     shards[0].await_round(20)
-    assert agreed_hash([*workers, cluster.worker(shards, 2, **options)])
+    # Now the quorum needs the joiner.
+    workers[0].signal(signal.SIGSTOP)
+    workers.append(cluster.worker(shards, 2, **options))
+    shards[0].await_round(shards[0].round() + 30)
+    workers[0].signal(signal.SIGCONT)
+    agreed_hash(workers)
+    assert workers[2].summary()["pushed_rounds"] > 0
 
 
 def test_export_rollback_and_followers_see_one_job(shards):
@@ -139,7 +143,7 @@ def test_export_rollback_and_followers_see_one_job(shards):
         history = [vector.values] + [vector.step(noise(s, 20_000)).values for s in range(45)]
         assert torch.equal(exported(shards), history[45])
         assert torch.equal(exported(shards[0], "--round", 17), history[17])
-        shards.jobs("rollback", "test", "--round", "99").fails_with("have kept round 99")
+        shards.jobs("rollback", "test", "--round", "99").fails_with("99; they have 0 to 45")
         shards.jobs("rollback", "test", "--round", "23").succeeds()
         shards[2].process.kill()
         shards[2].start()
@@ -183,6 +187,79 @@ def test_a_stopped_job_moves_to_other_shards_and_goes_on_to_the_same_bits(cluste
     assert [shard.metric("gradwire_jobs") for shard in shards] == [1, 0, 0]
     shards[0].jobs("move", "test", "--to", f"{b},{a}").fails_with("keeps its leader", 2)
     shards[0].jobs("move", "test", "--to", f"{a},{free_address()}").fails_with("the shard at")
+
+
+def test_a_shard_that_stays_under_another_address_keeps_the_model(shards):
+    a, b, _ = (shard.address for shard in shards)
+    with gradwire.connect(shards.address, "test", 0, 1) as group:
+        weights = Vector(group, noise(0, 20_000)).step().values
+    shards.jobs("move", "test", "--to", f"{a},{b.replace('127.0.0.1', 'localhost')}").succeeds()
+    assert torch.equal(exported(shards[0]), weights)
+    assert [shard.metric("gradwire_jobs") for shard in shards] == [1, 1, 0]
+
+
+def test_during_a_move_another_is_refused_and_workers_wait(shards):
+    a, b, c = (shard.address for shard in shards)
+    with gradwire.connect(f"{a},{b}", "test", 0, 1) as group:
+        weights = Vector(group, noise(0, 20_000)).step().values
+    with Link(c) as link:
+        link.mbit = 0.05
+        move = shards[0].jobs("move", "test", "--to", f"{a},{link.address}")
+        wait_until(lambda: link.sent["up"] > 0)
+        shards[0].jobs("move", "test", "--to", a).fails_with("is being moved already")
+        with pytest.raises(gradwire.Timeout, match="is being moved"):
+            gradwire.connect(f"{a},{b}", "test", 0, 1, timeout=1)
+        link.mbit = 1000
+        move.succeeds()
+        assert torch.equal(exported(shards[0]), weights)
+
+
+def test_a_push_does_not_travel_to_a_shard_again_when_only_the_leaders_link_breaks(shards):
+    size = 1_000_000
+    with Link(shards[0]) as to_leader, Link(shards[1]) as to_shard, ThreadPoolExecutor() as threads:
+        address = f"{to_leader.address},{to_shard.address}"
+        with (
+            gradwire.connect(address, "test", 0, 2) as early,
+            gradwire.connect(address, "test", 1, 2) as late,
+        ):
+            vectors = [Vector(group, torch.zeros(size)) for group in (early, late)]
+            before = to_shard.sent["up"]
+            first = threads.submit(vectors[0].step, noise(0, size))
+            wait_until(lambda: "awaiting rank 1" in shards[0].page("/"))
+            to_leader.cut()
+            wait_until(lambda: early.stats()["reconnects"] > 0)
+            vectors[1].step(noise(1, size))
+            first.result()
+    # Each of the two ranks has half of its push there.
+    assert to_shard.sent["up"] - before < 1.1 * 4 * size
+
+
+def test_a_round_that_one_shard_cannot_read_is_not_rolled_back_to(shards):
+    with gradwire.connect(shards.address, "test", 0, 1) as group:
+        vector = Vector(group, noise(0, 20_000), gradwire.STC(0.01))
+        for number in range(5):
+            vector.step(noise(number, 20_000))
+        shards[1].stop()
+        (path,) = shards[1].options["state_dir"].glob("*.exchanges.db")
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            query = (
+                "UPDATE pieces SET data = zeroblob(length(data)) WHERE exchange = ? AND round > 0"
+            )
+            assert database.execute(query, [b"#slice-history/0/model"]).rowcount > 0
+        shards[1].start()
+        vector.step(noise(5, 20_000))
+        shards.jobs("rollback", "test", "--round", "2").fails_with(
+            f"the shard at {shards[1].address}"
+        )
+        assert torch.equal(vector.step(noise(6, 20_000)).values, exported(shards))
+
+
+def test_deleting_a_shards_copy_deletes_its_tokens(shards):
+    gradwire.connect(shards.address, "test", 0, 1).close()
+    shards.jobs("token", "add", "clinic", "--job", "test", "--role", "worker").succeeds()
+    assert "clinic" in shards[1].jobs("token", "list").succeeds().stdout
+    shards[1].jobs("delete", "test").succeeds()
+    assert "clinic" not in shards[1].jobs("token", "list").succeeds().stdout
 
 
 def test_other_lists_are_refused_at_join(shards):

@@ -82,12 +82,17 @@ def test_the_slowest_site_is_named_with_the_cause_and_its_name_stays_text(server
             address, "test", rank, 3, site_name=name if rank == 2 else None
         ) as group:
             vector = Vector(group, torch.zeros(20_000))
-            for _ in range(20):
-                time.sleep(0.15 if rank == 2 and cause == "computing" else 0.005)
-                vector.step()
-            shown = json.loads(server.jobs("show", "test").succeeds().stdout), server.page("/")
-            group.all_reduce(torch.ones(1))
-            return shown
+            for _ in range(10):
+                for _ in range(20):
+                    time.sleep(0.15 if rank == 2 and cause == "computing" else 0.005)
+                    vector.step()
+                shown = json.loads(server.jobs("show", "test").succeeds().stdout)
+                page = server.page("/")
+                # A heartbeat behind a transfer makes the round trip, and so the rate, seem higher.
+                queued = shown["sites"][2]["round_trip_seconds"] > 0.028
+                if not group.all_reduce(torch.tensor(float(queued))):
+                    break
+            return shown, page
 
     with Link(server, mbit=10, round_trip=0.02) as link:
         addresses = [server.address] * 2 + [link.address if cause == "its link" else server.address]

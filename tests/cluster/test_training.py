@@ -163,3 +163,18 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(cluster, server, sm
 
 def test_divergence_is_an_error_that_says_what_to_do(cluster, server):
     cluster.worker(server, lr=1e6, compressor="none").fails_with("lower --learning-rate")
+
+
+def test_divergence_leaves_the_last_checkpoint_to_go_on_from(cluster, server, tmp_path):
+    options = {"compressor": "none", "checkpoint": tmp_path / "checkpoint"}
+    cluster.worker(server, rounds=5, **options).succeeds()
+    saved = options["checkpoint"].read_bytes()
+    cluster.worker(server, rounds=9, lr=1e30, **options).fails_with("training diverged")
+    assert options["checkpoint"].read_bytes() == saved
+
+
+def test_a_file_keeps_its_permissions_when_it_is_saved_again(cluster, server, tmp_path):
+    (path := tmp_path / "weights").touch(mode=0o600)
+    cluster.worker(server, rounds=1, save=path).succeeds()
+    assert path.stat().st_size > 0
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -29,7 +29,7 @@ class Offline : public client::Transport {
   void Tell(std::string_view /*text*/) const override {}
 };
 
-// Loads the state into a worker of the very job and exchange that it claims to be from.
+// Loads the state into a worker of the job that it claims, or for an odd version, of another job.
 void FuzzWorkerState(std::string_view bytes) {
   const auto parts = ReadArchive({"GWX", 1, "worker state"}, bytes);
   stored::v1::Worker claimed;

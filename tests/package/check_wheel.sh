@@ -12,7 +12,7 @@ cd "$scratch"
 unset PYTHONPATH
 
 [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
-"$venv/bin/pip" install --quiet torch grpcio protobuf numpy
+"$venv/bin/pip" install --quiet torch grpcio protobuf
 
 install_and_train() {
   echo "== pip install $*"
@@ -21,5 +21,6 @@ install_and_train() {
   "$venv/bin/python" "$root/tests/package/train_installed.py"
 }
 
-install_and_train --no-index --find-links "$root/dist" gradwire
+tag=$("$venv/bin/python" -c 'import sys; print("cp%d%d" % sys.version_info[:2])')
+install_and_train "$root"/dist/gradwire-*-"$tag"-*.whl
 install_and_train "git+file://$root"

@@ -161,8 +161,21 @@ def two_sites_of_unequal_size_match_plain_ddp_and_share_a_failure(group):
     assert_close(trained(model, rank), trained(DistributedDataParallel(small_net()), rank))
     if speaker:
         speaker.close()
-    with pytest.raises(gradwire.Error, match="is closed" if speaker else "speaks to the server"):
+    with pytest.raises(gradwire.Error, match="is closed"):
         loss_on(model, 0).backward()
+
+
+@scenario
+def all_processes_of_a_site_get_the_type_of_its_error(group):
+    site, speaker = join_sites(group.rank, "site-errors")
+    net = small_net()
+    sgd = SGD(net.parameters(), lr=0.1)
+    optimizer = gradwire.DistributedOptimizer(sgd, net, speaker, Dense(), site=site)
+    (loss_on(net, 0) * torch.nan).backward()
+    with pytest.raises(gradwire.ArgumentError, match="not finite"):
+        optimizer.step()
+    if speaker:
+        speaker.close()
 
 
 @scenario

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from safetensors.torch import load_file
 
 import gradwire
 
@@ -119,3 +120,10 @@ class AutoRank:
     def finish(self):
         self.optimizer.finish()
         return flat(self.net)
+
+
+def exported(servers, *flags):
+    """The weights of the job "test", as one vector."""
+    path = servers.cluster.folder / "exported.safetensors"
+    servers.jobs("export", "test", path, *map(str, flags)).succeeds()
+    return torch.cat([tensor.flatten() for tensor in load_file(path).values()])

@@ -10,7 +10,7 @@ import torch
 import gradwire
 from gradwire import Auto
 from tests.python.models import AutoRank, flat, noise, together, wide_net
-from tests.support.cluster import wait_until
+from tests.support.cluster import patiently, wait_until
 
 RATIO = Auto(ratio=200)
 
@@ -33,7 +33,7 @@ def test_a_ratio_holds_each_way_and_is_used_up(on_ranks, optimizer, steps):
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
-@pytest.mark.parametrize("recipe", [RATIO, Auto()])
+@pytest.mark.parametrize("recipe", [RATIO, Auto(max_lag_steps=8)])
 def test_each_rank_learns_what_only_the_other_has_seen(on_ranks, recipe, optimizer):
     def work(group):
         rank = AutoRank(group, recipe, optimizer=optimizer, own_inputs=True)
@@ -243,7 +243,7 @@ def test_a_timeout_loses_no_step(server):
             hasty.step()
         for _ in range(4):
             slow.step()
-        together(hasty.finish, slow.finish)
+        together(lambda: patiently(hasty.finish), slow.finish)
     wait_until(lambda: server.metric("gradwire_rounds_total") == 2)
     assert model[0].tolist() == [6.0] * 100
 

@@ -1,4 +1,4 @@
-"""Auto on slow links and among unequal ranks, and its quick start. Nothing here is timed."""
+"""Auto on slow links and among unequal ranks, and its quick start."""
 
 import contextlib
 import time
@@ -102,7 +102,13 @@ def test_a_rank_on_a_narrow_link_sends_less_and_still_counts(connect, server):
     with Link(server, mbit=2) as link:
         groups = connect(0, 2), connect(1, 2, link)
         ranks = [AutoRank(group, Auto(), width=WIDTH) for group in groups]
-        weights = together(*(lambda r=r: plans_while_training(r, 4) and r.finish() for r in ranks))
+
+        def work(rank):
+            while rank.optimizer.round < 40:
+                plans_while_training(rank, 0.1)
+            return rank.finish()
+
+        weights = together(*(lambda rank=rank: work(rank) for rank in ranks))
     wide, narrow = (group.stats() for group in groups)
     assert torch.equal(*weights)
     assert narrow["rounds"] == wide["rounds"]
@@ -113,7 +119,7 @@ def test_a_rank_on_a_narrow_link_sends_less_and_still_counts(connect, server):
 def test_rounds_run_before_the_server_has_the_weights_and_nobody_downloads_them(
     connect, server, tmp_path
 ):
-    with Link(server, mbit=2) as link:
+    with Link(server, mbit=0.5) as link:
         groups = [connect(rank, 2, link) for rank in range(2)]
         ranks = [AutoRank(group, Auto(1000), width=WIDTH) for group in groups]
         together(*(lambda rank=rank: rank.train(12) for rank in ranks))
@@ -139,7 +145,7 @@ def test_the_upload_outlasts_cuts_a_killed_server_and_the_rank_that_promised_it(
     server = cluster.server(state_dir=tmp_path / "state")
     quorum = {"min_workers": 1, "straggler_seconds": 30}
     with (
-        Link(server, mbit=2) as link,
+        Link(server, mbit=0.5) as link,
         gradwire.connect(link.address, "test", 1, 2, **quorum) as group,
     ):
         with gradwire.connect(link.address, "test", 0, 2, **quorum) as promiser:

@@ -122,13 +122,14 @@ def test_a_follower_and_a_late_worker_catch_up_by_coded_results(server):
 
 def test_the_worker_keeps_its_hash_through_a_crash_and_goes_below_the_bound(cluster, tmp_path):
     server = cluster.server(state_dir=tmp_path / "state")
-    options = {"rounds": 150, "density": 0.01}
+    options = {"rounds": 400, "density": 0.01}
     expected = agreed_hash(cluster.workers(server, 2, job="golomb", **options))
     workers = cluster.workers(server, 2, coding="context", **options)
     server.await_round(20)
     server.process.kill()
     server.start()
     assert agreed_hash(workers) == expected
+    assert workers[0].summary()["reconnects"] >= 1
     for way in ("up", "down"):
         bits = workers[0].summary()[way]
         assert bits["payload_bits"] < bits["entropy_bits"]

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import gradwire
-from tests.python.models import Vector, flat, small_net, together, train
+from tests.python.models import AutoRank, Vector, flat, small_net, together, train
+from tests.support.cluster import patiently
 
 
 def finish_after(group, steps, **options):
@@ -61,7 +62,7 @@ def test_after_a_timeout_that_names_the_missing_rank_it_can_be_repeated(server):
         hasty, slow = (Vector(group, torch.zeros(4), local_steps=8).step(-2.0) for group in (a, b))
         with pytest.raises(gradwire.Timeout, match="rank 1"):
             hasty.optimizer.finish()
-        together(hasty.optimizer.finish, slow.optimizer.finish)
+        together(lambda: patiently(hasty.optimizer.finish), slow.optimizer.finish)
         assert hasty.optimizer.round == slow.optimizer.round == 1
         assert hasty.values.tolist() == slow.values.tolist() == [2.0] * 4
 
@@ -74,3 +75,14 @@ def test_under_auto_a_last_round_with_room_for_everything_does_not_move_a_lone_m
     trained = train(net, optimizer, [0] * 40)
     optimizer.finish()
     assert (flat(net) - trained).norm() < 0.01 * (trained - start).norm()
+
+
+def test_under_auto_whole_models_are_not_added_to_what_the_server_has_held_back(on_ranks):
+    def work(group):
+        rank = AutoRank(group, gradwire.Auto(ratio=4), local_steps=64)
+        before = rank.train(200 + 5 * group.rank).loss_of_rank(0)
+        rank.finish()
+        return rank.loss_of_rank(0) / before
+
+    # With the server's residual on top, the loss would rise more than tenfold.
+    assert max(on_ranks(4, work)) < 5

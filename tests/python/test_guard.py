@@ -82,6 +82,39 @@ def test_a_mended_site_is_not_kept_aside_by_what_its_residual_held(sites, compre
         assert server.metric("gradwire_set_aside_workers") == (4 <= number < 14)
 
 
+def test_under_auto_a_mended_site_is_not_kept_aside_by_what_its_model_held(sites):
+    server, groups = sites
+
+    def work(group):
+        model = torch.nn.ParameterList([torch.zeros(4000)])
+        inner = torch.optim.SGD(model.parameters(), lr=1)
+        optimizer = gradwire.DistributedOptimizer(
+            inner, model, group, recipe=gradwire.Auto(ratio=20), local_steps=1, guard=3.0
+        )
+        for number in range(60):
+            broken = group.rank == 3 and number < 20
+            model[0].grad = noise(4 * number + group.rank, 4000) * (1e6 if broken else 1)
+            optimizer.step()
+        return model[0].abs().max().item()
+
+    assert max(together(*(lambda g=g: work(g) for g in groups))) < 100
+    assert groups[3].stats()["clipped_pushes"] >= 5
+    assert server.metric("gradwire_set_aside_workers") == 0
+
+
+def test_a_new_site_does_not_inherit_the_strikes_of_its_rank(sites):
+    server, groups = sites
+    vectors = start(groups)
+    for _ in range(5):
+        step(vectors, 1.0, 1.0, 1.0, 1000.0)
+    server.jobs("set", "test", "--remove-rank", "3").succeeds()
+    assert "added rank 3" in server.jobs("set", "test", "--world-size", "4").succeeds().stdout
+    groups[3].close()
+    groups[3] = gradwire.connect(server.address, "test", 3, 4)
+    vectors[3:] = start(groups[3:])
+    assert step(vectors, 1.0, 1.0, 1.0, 2.0)[0] == pytest.approx(1.25)
+
+
 def test_a_vote_is_not_scaled_by_one_sites_rate(sites):
     vectors = start(sites[1], gradwire.SignSGD())
     vectors[3].optimizer.param_groups[0]["lr"] = 1000
@@ -129,6 +162,7 @@ def test_a_guarded_run_with_a_bad_site_ends_with_the_same_bits_after_crashes(clu
             server.process.kill()
             server.start()
         assert 5 < workers[2].summary()["clipped_pushes"] < 200
+        assert (workers[0].summary()["reconnects"] > 0) == bool(crashes)
         return agreed_hash(workers)
 
     assert run("calm", ()) == run("rough", (10, 60, 110))

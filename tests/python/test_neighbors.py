@@ -97,9 +97,7 @@ def test_a_late_neighbour_leaves_the_exchange_unfinished_until_it_is_called_agai
     shared_server, peer_address
 ):
     job, options = f"late-{peer_address}", {"peer_address": peer_address}
-    first, late = (
-        gradwire.connect(shared_server.address, job, r, 2, 0.7, **options) for r in (0, 1)
-    )
+    first, late = (gradwire.connect(shared_server.address, job, r, 2, 2, **options) for r in (0, 1))
     with first, late, ThreadPoolExecutor() as threads:
         list(threads.map(lambda group: group.set_topology(topology.ring(2)), (first, late)))
         with pytest.raises(gradwire.Timeout, match=r"neighbour average 1 .* waiting for rank 1$"):

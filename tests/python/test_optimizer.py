@@ -195,7 +195,7 @@ def test_a_worker_with_other_shapes_or_another_recipe_is_refused_with_the_field_
     on_ranks(1, work)
 
 
-def scaled_step(net, optimizer, scaler, loss, unscale_first=False):
+def scaled_step(optimizer, scaler, loss, unscale_first=False):
     optimizer.zero_grad()
     scaler.scale(loss).backward()
     if unscale_first:
@@ -216,8 +216,8 @@ def test_an_overflow_on_one_rank_and_a_changing_scale_leave_no_trace(
         for step in range(8):
             if scaled and step == 3:
                 spoiled = loss_on(net, 99) * (torch.inf if group.rank == 1 else 1)
-                scaled_step(net, optimizer, scaler, spoiled)
-            scaled_step(net, optimizer, scaler, loss_on(net, step, group.rank, 2), step % 2 == 0)
+                scaled_step(optimizer, scaler, spoiled)
+            scaled_step(optimizer, scaler, loss_on(net, step, group.rank, 2), step % 2 == 0)
         assert group.stats()["skipped_rounds"] == scaled
         return flat(net), optimizer.residuals()
 
@@ -231,7 +231,7 @@ def test_an_overflow_among_local_steps_keeps_the_ranks_in_step(on_ranks):
         scaler = torch.amp.GradScaler("cpu")
         for step in range(6):
             spoils = group.rank == 1 and step in (0, 3)
-            scaled_step(net, optimizer, scaler, loss_on(net, step) * (torch.inf if spoils else 1))
+            scaled_step(optimizer, scaler, loss_on(net, step) * (torch.inf if spoils else 1))
         assert optimizer.round == 3
         return flat(net)
 

@@ -97,6 +97,26 @@ def test_ctrl_c_during_a_wait_raises_keyboard_interrupt_within_a_second(cluster,
     assert float(process.succeeds().stdout) - pressed < 1
 
 
+def test_saving_from_a_signal_handler_during_a_round_is_an_error_and_no_hang(cluster, server):
+    code = """
+        import gradwire, signal, torch
+        group = gradwire.connect(job="test", rank=0, world_size=2)
+        model = torch.nn.Linear(2, 2)
+        sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = gradwire.DistributedOptimizer(sgd, model, group, gradwire.Dense())
+        signal.signal(signal.SIGTERM, lambda *_: optimizer.state_dict())
+        model(torch.ones(2)).sum().backward()
+        try:
+            optimizer.step()
+        except gradwire.Error as error:
+            print(error, list(optimizer.state_dict()))
+    """
+    process = run_python(cluster, server, code)
+    wait_until(lambda: server.metric("gradwire_codec_duration_seconds_count") == 1)
+    process.signal(signal.SIGTERM)
+    assert re.search("signal handler.*gradwire", process.succeeds(60).stdout)
+
+
 def test_a_cpp_worker_and_a_python_worker_end_with_the_same_weights(
     cluster, server, small_arrays, tmp_path
 ):

@@ -115,7 +115,7 @@ def test_after_a_take_that_timed_out_the_next_gets_its_groups(cluster, tmp_path,
         buffer = gradwire.ReplayBuffer(group, "table")
         for number, version in enumerate([1, 1, 1, 0, 1]):
             batch = batch_of([number] * 2, labels=[bytes(300_000)] * 2)
-            buffer.append(batch, groups=[4, 4], version=version)
+            buffer.append(batch, groups=[4, 4], version=version, timeout=30)
         assert numbers_in(buffer.take()) == [0, 0]
         link.cut_after_bytes = 100_000
         with pytest.raises(gradwire.Timeout):

@@ -7,22 +7,15 @@ import sqlite3
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import gradwire
-from tests.python.models import Vector, flat, noise, small_net, together, train
+from tests.python.models import Vector, exported, flat, noise, small_net, together, train
 from tests.support.cluster import agreed_hash, wait_until
 
 
 @pytest.fixture
 def server(cluster, tmp_path):
     return cluster.server(state_dir=tmp_path / "state", history_rounds=10)
-
-
-def exported(server, *flags):
-    path = server.cluster.folder / "exported.safetensors"
-    server.jobs("export", "test", path, *map(str, flags)).succeeds()
-    return torch.cat([tensor.flatten() for tensor in load_file(path).values()])
 
 
 def kept_rounds(server, version):

@@ -96,3 +96,9 @@ def test_a_recomputed_forward_pass_routes_as_the_first_did():
     for gates in [checkpoint(layer, own, use_reentrant=True) for own in logits]:
         gates.sum().backward()
     assert_close(routed[3:], routed[:3])
+
+
+def test_one_padding_token_among_millions_is_not_counted():
+    logits, real = noise(0, 2_000_001, 2).double(), torch.arange(2_000_001) > 0
+    plan = gradwire.log_sinkhorn(logits, 1e-8, mask=real, max_sweeps=50)
+    assert plan[1:].exp().sum().item() == pytest.approx(1, abs=1e-8)

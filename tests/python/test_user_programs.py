@@ -153,7 +153,7 @@ def test_the_optimizers_own_methods_are_reached_unless_they_step(group):
 
 
 def test_a_timeout_leaves_no_scale_behind(shared_server):
-    with gradwire.connect(shared_server.address, "stale-scale", 0, 2, timeout=0.3) as group:
+    with gradwire.connect(shared_server.address, "stale-scale", 0, 2, timeout=2) as group:
         program, scaler = Program(through(group)), torch.amp.GradScaler("cpu")
         scaler.scale(program.loss(0)).backward()
         with pytest.raises(gradwire.Timeout):

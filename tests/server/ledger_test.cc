@@ -171,6 +171,27 @@ TEST_F(LedgerTest, ARoundThatCannotBeStoredLeavesNoTraceInTheLog) {
   EXPECT_EQ(WeightsOf(*ledger), wanted);
 }
 
+TEST_F(LedgerTest, FirstWeightsThatWereReplacedAreNeverTakenForRoundZero) {
+  FailingLog history;
+  LedgerContext context = context_;
+  context.history = &history;
+  const auto ledger = Ledger::Create(context, {ExchangeKind::kWeights, LayoutOf({1000})}).value();
+  ASSERT_OK(ledger->SetFirstWeights(PayloadOf(Values(1000, 1), Dense())));
+  history.failing = true;
+  EXPECT_THAT(ledger->SetFirstWeights(PayloadOf(Values(1000, 2), Dense())), FailsWith("is full"));
+  history.failing = false;
+  const auto recovered = Ledger::Load(context).value();
+  ASSERT_OK(Publish(*recovered, Values(1000, 1)));
+  EXPECT_EQ(DecodeValues(*recovered->SnapshotAt(0).value().payload, 1000), Values(1000, 1));
+  EXPECT_EQ(WeightsOf(*recovered), Values(1000, 2));
+}
+
+TEST(StoredState, MemoryThatIsAboutToBeFreeIsNoDamage) {
+  MemoryBudget memory(10, [](const MemoryBudget&) { return MemoryBudget::Reclaimed::kNothingYet; });
+  const auto held = memory.Reserve(10).value();
+  EXPECT_TRUE(absl::IsUnavailable(AsDamagedState(memory.Reserve(1).status())));
+}
+
 TEST_F(LedgerTest, NoOuterStepCarriesAWeightBeyondItsType) {
   for (const Compressor& downlink : {Dense(), Stc(0.5), Compressor{.method = Method::kDgc}}) {
     auto ledger = Create({.downlink = downlink, .outer_rate = 100}, DType::kFloat16, 60'000);

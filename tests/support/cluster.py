@@ -1,5 +1,7 @@
 """Real gradwire processes on loopback, for tests and benchmarks."""
 
+import contextlib
+import itertools
 import json
 import os
 import re
@@ -12,6 +14,10 @@ import urllib.request
 from pathlib import Path
 
 PATIENCE_SECONDS = 180
+# Tests release a port and bind it again. So that nothing takes it meanwhile, these lie below the
+# ones that the kernel hands out, and each process of pytest has its own.
+FIRST_PORT = 10_000 + os.getpid() % 11 * 2000
+PORTS = itertools.cycle(range(FIRST_PORT, FIRST_PORT + 2000))
 INHERITED_SETTINGS = re.compile(r"GRADWIRE_(?!FASHION)|RANK$|WORLD_SIZE$|SLURM_|JOB_COMPLETION")
 
 
@@ -35,6 +41,17 @@ def wait_until(condition, seconds=PATIENCE_SECONDS):
         time.sleep(0.005)
 
 
+def patiently(call):
+    """Repeats a call that may be resumed, for a group whose timeout is short on purpose."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            return call()
+        except TimeoutError:
+            if time.monotonic() > deadline:
+                raise
+
+
 def fetch(url, **request):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(urllib.request.Request(url, **request), timeout=30) as response:
@@ -42,8 +59,9 @@ def fetch(url, **request):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
 
 
 class Process:
@@ -101,7 +119,7 @@ class Server:
 
     def __init__(self, cluster, wrapper=(), env=None, **options):
         self.cluster, self.wrapper, self.env = cluster, wrapper, env
-        self.options = {"listen": "127.0.0.1:0", "http": "127.0.0.1:0"} | options
+        self.options = {"listen": free_address(), "http": free_address()} | options
 
     def launch(self):
         command = [*self.wrapper, "gradwire-server", *as_flags(self.options)]

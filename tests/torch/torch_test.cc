@@ -88,6 +88,18 @@ TEST(Torch, LocalFrozenTensorsAreComparedAtJoiningAndNeverSentOrWritten) {
   });
 }
 
+TEST(Torch, ATiedFrozenTensorIsComparedOnceAsInPython) {
+  LocalCluster().Run(1, [](Group& group) {
+    for (const bool tied : {false, true}) {
+      Bag model;
+      const torch::Tensor base = model.register_parameter("base", Pattern({8}, 0), false);
+      if (tied) model.register_parameter("head", base, false);
+      SGD sgd({model.register_parameter("adapter", torch::zeros(4))}, 1);
+      EXPECT_OK(DistributedOptimizer::Create(sgd, model, group, {.frozen = Frozen::kLocal}));
+    }
+  });
+}
+
 TEST(Torch, TheLosslessModeEqualsPlainTrainingInAnyTypeAndStrides) {
   for (const auto dtype : {torch::kBFloat16, torch::kHalf, torch::kDouble}) {
     const auto make = [dtype] {
@@ -264,14 +276,15 @@ TEST(Torch, AccumulationClippingAndLocalStepsMakeOneExchangeARound) {
 }
 
 TEST(Torch, UnderAutoRanksLearnAndFinishWithTheSameWeightsAfterUnequalSteps) {
-  // These steps are so short that all of them would fit into one slice of the scheduler.
+  // These steps are so short that all of them would fit into one slice of the scheduler. A
+  // round sends one entry of each tensor, so the run needs dozens even at its longest lag.
   for (const Auto recipe : {Auto{.max_lag_steps = 16}, Auto{.ratio = 2}}) {
     LocalCluster().Run(2, [&](Group& group) {
       nn::Sequential net = SmallNet();
       torch::optim::AdamW adamw(net->parameters(), 0.02);
       const auto before = LossOn(net, 0).item<double>();
       auto optimizer = DistributedOptimizer::Create(adamw, *net, group, {.recipe = recipe}).value();
-      for (int step = 0; step < 100 + 7 * group.rank(); ++step) {
+      for (int step = 0; step < 400 + 7 * group.rank(); ++step) {
         adamw.zero_grad();
         LossOn(net, 0).backward();
         ASSERT_OK(optimizer->Step());

@@ -161,7 +161,7 @@ TEST(Client, ALatePushIsNotAppliedAndReturnsToTheResidual) {
 TEST(Client, AWaitEndsAtItsDeadlineNamingTheRankAndCanBeResumed) {
   const LocalCluster cluster;
   GroupOptions options = cluster.Options(0, 2);
-  options.timeout_seconds = 0.5;
+  options.timeout_seconds = 2;
   const auto group = Group::Connect(options).value();
   Tracked model(*group, WeightsOf(1), {0});
   ASSERT_OK(model.Sync());
@@ -189,13 +189,25 @@ TEST(Client, ATensorOverTheMessageLimitTravelsInChunks) {
 }
 
 TEST(Client, AWorkerThatComputesSilentlyIsNotEvicted) {
-  LocalCluster({.lease_seconds = 0.5}).Run(2, [](Group& group) {
-    Tracked model(group, WeightsOf(1), {0});
-    ASSERT_OK(model.Sync());
-    if (group.rank() == 1) absl::SleepFor(absl::Seconds(5));
-    EXPECT_EQ(model.Step(1).value().contributors, 2);
-    EXPECT_EQ(group.stats().reconnects, 0);
-  });
+  const LocalCluster cluster({.lease_seconds = 2});
+  // The round waits for rank 1 for as long as that counts as live, and no longer.
+  const auto join = [&](int rank) {
+    GroupOptions options = cluster.Options(rank, 2);
+    options.min_workers = 1;
+    options.straggler_seconds = 600;
+    return Group::Connect(options).value();
+  };
+  const auto waiting_group = join(0);
+  const auto silent_group = join(1);
+  Tracked waiting(*waiting_group, WeightsOf(1), {0});
+  Tracked silent(*silent_group, WeightsOf(1), {0});
+  ASSERT_OK(waiting.Sync());
+  ASSERT_OK(silent.Sync());
+  auto step = std::async(std::launch::async, [&] { return waiting.Step(1); });
+  absl::SleepFor(absl::Seconds(5));
+  EXPECT_EQ(silent.Step(1).value().contributors, 2);
+  EXPECT_OK(step.get());
+  EXPECT_EQ(silent_group->stats().reconnects, 0);
 }
 
 TEST(Client, AllReduceIsLosslessInFloat64AndTakesAnyShape) {

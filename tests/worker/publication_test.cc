@@ -49,5 +49,32 @@ TEST(Publication, SwapsSeeOnlyWholeVersionsWhileAThreadDownloadsAndTheServerRest
   EXPECT_EQ(swap(), kVersions);
 }
 
+TEST(Publication, AnOwnedCopyOfAFollowersTensorOutlastsTheNextDownload) {
+  const LocalCluster cluster;
+  const auto group = cluster.Join(0, 1);
+  const std::vector<ModelTensor> model = {{"weight", {1000}}};
+  const auto publisher = Publisher::Open(*group, model).value();
+  const auto follower = Follower::Open(model, {.connection = cluster.Options(0, 1)}).value();
+  Values values = Gaussian(1000, 0);
+  const experience::Array array = {model[0].type, model[0].shape,
+                                   reinterpret_cast<const char*>(values.data())};
+  ASSERT_OK(follower->Download({publisher->Publish({&array, 1}).value()}));
+  experience::Array kept;
+  ASSERT_OK(follower->Swap([&](std::span<const FollowedTensor> tensors) {
+    kept = tensors[0].values.Owned();
+    return absl::OkStatus();
+  }));
+  values[0] += 1;
+  ASSERT_OK(follower->Download({publisher->Publish({&array, 1}).value()}));
+  EXPECT_TRUE(kept.bytes() == View(Gaussian(1000, 0)).bytes());
+}
+
+TEST(Publication, ADownloadKeepsItsOwnTimeoutOnAConnectionThatHasNone) {
+  GroupOptions connection = LocalCluster().Options(0, 1);
+  connection.timeout_seconds = INFINITY;
+  const auto follower = Follower::Open({{"weight", {4}}}, {.connection = connection}).value();
+  EXPECT_THAT(follower->Download({.number = 1, .timeout_seconds = 0}), FailsWith("timed out"));
+}
+
 }  // namespace
 }  // namespace gradwire

@@ -113,7 +113,8 @@ void BindReplay(py::module_& module) {
   module.attr("ELEMENT_TYPES") = type_names;
   module.attr("MAX_LIST_DEPTH") = experience::kMaxListDepth;
   py::class_<Array>(module, "Memory", py::buffer_protocol()).def_buffer([](const Array& array) {
-    return py::buffer_info(array.owner.get(), std::ssize(array.bytes()));
+    // A follower lends arrays without an owner, which Python only reads.
+    return py::buffer_info(const_cast<char*>(array.data), std::ssize(array.bytes()));
   });
   py::native_enum<experience::Per>(module, "Per", "enum.Enum")
       .value("token", experience::Per::kToken)

@@ -65,6 +65,7 @@ struct DistributedOptimizer::Parts {
   optim::Optimizer& inner;
   std::vector<at::Tensor> tensors = {};
   std::unordered_map<const void*, size_t> places = {};  // By a tensor's identity.
+  std::unordered_set<const void*> seen = {};  // LibTorch lists a tied tensor under each name.
   Layout layout = {};
   std::unordered_set<const void*> held = {};  // By the optimizer, at the start.
   std::vector<FrozenTensor> frozen = {};
@@ -72,7 +73,8 @@ struct DistributedOptimizer::Parts {
   bool has_stepped = false;
 
   absl::Status Add(const std::string& name, const at::Tensor& tensor, bool buffer, Frozen policy) {
-    if (!tensor.defined() || places.contains(tensor.unsafeGetTensorImpl())) return absl::OkStatus();
+    if (!tensor.defined() || !seen.insert(tensor.unsafeGetTensorImpl()).second)
+      return absl::OkStatus();
     const client::TensorFacts facts = {
         .name = name,
         .shape = tensor.sizes().vec(),

@@ -103,12 +103,12 @@ void TrainFlags::AddLearningFlags(CLI::App& command) {
   command
       .add_option("--decay-rounds", decay_rounds_,
                   "The rate falls to 0 along a cosine over this many rounds (steps, if auto counts "
-                  "those), by default all; 0 "
-                  "keeps it constant")
+                  "those), by default all; 0 keeps it constant")
       ->check(UpTo(0, INT32_MAX));
   command.add_option("--local-steps", settings_.training.local_steps, "Steps in a round");
   command.add_flag("--overlap", settings_.training.overlap,
-                   "Run each round during the next steps, which then start from older weights");
+                   "Run each round during the next steps, which then start from older weights; "
+                   "auto always does");
   command.add_option("--outer-rate", settings_.training.outer_rate,
                      "The rate of the server's Nesterov step");
   command.add_option("--outer-momentum", settings_.training.outer_momentum, "Its momentum");
@@ -132,8 +132,10 @@ void TrainFlags::AddRecipeFlags(CLI::App& command) {
           CLI::CheckedTransformer(std::map<std::string, Coding>{{"golomb", Coding::kGolomb},
                                                                 {"context", Coding::kContext}})
               .description("golomb|context"));
-  command.add_option("--max-lag-steps", auto_.max_lag_steps,
-                     "auto without a ratio: wait when a result is this many steps late");
+  command
+      .add_option("--max-lag-steps", auto_.max_lag_steps,
+                  "auto without a ratio: wait when a result is this many steps late")
+      ->excludes("--ratio");
 }
 
 void TrainFlags::AddCompressionFlags(CLI::App& command) {

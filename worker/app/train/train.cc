@@ -59,11 +59,11 @@ class TrainingRun {
                                  : automatic()           ? TrainUnderAuto()
                                                          : TrainRounds();
     train_seconds_ = SecondsSince(start);
-    const absl::Status saved = SaveCheckpoint();
+    const bool saves = resumable_ && !settings_.checkpoint.empty();
+    const absl::Status saved = saves ? SaveCheckpoint() : absl::OkStatus();
     if (absl::IsCancelled(trained) && saved.ok()) {
-      return absl::CancelledError(
-          absl::StrCat("stopped by a signal after round ", round(),
-                       settings_.checkpoint.empty() ? "" : "; the checkpoint is saved"));
+      return absl::CancelledError(absl::StrCat("stopped by a signal after round ", round(),
+                                               saves ? "; the checkpoint is saved" : ""));
     }
     ABSL_RETURN_IF_ERROR(saved);
     ABSL_RETURN_IF_ERROR(trained);
@@ -109,6 +109,7 @@ class TrainingRun {
     const absl::Status stepped =
         optimizer_->Step(automatic() ? settings_.batch_size : shard_.size()).status();
     if (IsBadUpdate(stepped)) {
+      resumable_ = false;
       return Refused("training diverged in round ", next_round, ": ", stepped.message(),
                      "; try a lower --learning-rate");
     }
@@ -122,6 +123,9 @@ class TrainingRun {
     const uint64_t position = round();
     double loss_sum = 0;
     for (uint64_t step = position * steps; step < (position + 1) * steps; ++step) {
+      // This rewrites the alive file. A signal takes effect when the round ends.
+      std::ignore = settings_.group.interrupted();
+      resumable_ = step + 1 == (position + 1) * steps;
       ABSL_ASSIGN_OR_RETURN(const double loss, TrainStep(step, position));
       loss_sum += loss;
     }
@@ -230,6 +234,9 @@ class TrainingRun {
   std::unique_ptr<DistributedOptimizer> optimizer_;
   Checkpoint earlier_;  // The byte counts of earlier processes, and whether the last finished.
   uint64_t steps_ = 0;  // Under Auto.
+  // False while the model has local steps that a checkpoint would lack, and once the optimizer has
+  // taken in a gradient that diverged. The last checkpoint is then the one to go on from.
+  bool resumable_ = true;
   uint64_t saved_round_ = 0;
   uint64_t warmup_bytes_up_ = 0;
   double train_seconds_ = 0;

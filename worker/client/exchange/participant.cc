@@ -241,7 +241,7 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Finish(Call& call, std:
     return Finish(call, slots, state);
   }
   ABSL_RETURN_IF_ERROR(Settle(*answer));
-  HeedGuard(*answer->result);
+  HeedGuard(*answer->result, slots, state);
   MeasureResidual();
   RoundOutcome outcome = OutcomeOf(*answer->result);
   ABSL_RETURN_IF_ERROR(WatchForMisses(outcome, waited));
@@ -326,9 +326,9 @@ absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, Mod
     ABSL_RETURN_IF_ERROR(
         store().TakeBack(std::exchange(queued_, std::nullopt)->payload, /*skipped=*/false));
   }
-  if (restored_.ahead && client_.push()) {
+  const bool runs_ahead = restored_.ahead && client_.push();
+  if (runs_ahead) {
     state = store().Write(slots, state)->Finish();
-    RunAhead();
   } else {
     holds_weights() ? Fetch() : client_.Open();
     ABSL_ASSIGN_OR_RETURN(synced.outcome, Finish(call, slots, state));
@@ -337,6 +337,7 @@ absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, Mod
   // that it sent are among those whose weights have changed since.
   if (overtaken) store().ClearWhereChanged();
   if (!joined()) ABSL_RETURN_IF_ERROR(SupplyIfLacking());
+  if (runs_ahead) RunAhead();
   provenance_ = Provenance::kServer;
   restored_ = {};
   synced.kept_local_steps = state == ModelState::kLocalSteps;

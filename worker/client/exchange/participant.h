@@ -182,7 +182,7 @@ class Participant {
   absl::Status AbsorbAggregate(const Whole<v1::RunResponse>& arrival, std::span<Slot> slots);
   absl::Status Settle(const AnsweredPush& answer);
   absl::Status WatchForMisses(const RoundOutcome& outcome, absl::Duration waited);
-  void HeedGuard(const v1::Result& result);
+  void HeedGuard(const v1::Result& result, std::span<Slot> slots, ModelState& state);
   void LeaveAbandonedRounds();
   void MeasureResidual();
 
@@ -234,6 +234,7 @@ class Participant {
   // The supplier's thread reads the published weights and version_, which change under this lock.
   absl::Mutex weights_mutex_;
   std::unique_ptr<WeightsSupplier> supplier_;
+  bool supply_broke_off_ = false;  // A sharded site's, which has no thread to try again.
 };
 
 }  // namespace gradwire::client

@@ -10,6 +10,7 @@ namespace gradwire::client {
 absl::StatusOr<std::optional<RoundCost>> Participant::AwaitRound() {
   if (!joined()) return Refused("the exchange is not up to date; call Sync first");
   Call call(*this);
+  if (std::exchange(supply_broke_off_, false)) ABSL_RETURN_IF_ERROR(SupplyIfLacking());
   ABSL_RETURN_IF_ERROR(Wait(call));
   return client_.TakeCost();
 }

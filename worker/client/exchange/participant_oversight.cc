@@ -6,7 +6,7 @@
 
 namespace gradwire::client {
 
-void Participant::HeedGuard(const v1::Result& result) {
+void Participant::HeedGuard(const v1::Result& result, std::span<Slot> slots, ModelState& state) {
   if (!result.counted()) return;
   const std::string rank = absl::StrCat("rank ", client_.open().rank());
   clipped_pushes_ += result.clipped() ? 1 : 0;
@@ -23,8 +23,11 @@ void Participant::HeedGuard(const v1::Result& result) {
                            ", until its pushes are within the limit again")
             : absl::StrCat("the pushes of ", rank, " count again from round ", result.round()));
   }
+  if (!result.clipped() || !result.set_aside()) return;
   // Otherwise what is left of the bad updates would keep a site that has been mended aside.
-  if (result.clipped() && result.set_aside()) store().ForgetUnsent();
+  store().ForgetUnsent();
+  // Under an automatic rule, some of them are in the model too.
+  if (spec_.recipe.automatic()) state = store().Write(slots, ModelState::kUnknown)->Finish();
 }
 
 void Participant::LeaveAbandonedRounds() {

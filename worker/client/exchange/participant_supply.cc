@@ -25,7 +25,11 @@ absl::Status Participant::SupplyIfLacking() {
     PackPiece(spec_.layout, stretches, std::move(weights), piece);
     return absl::OkStatus();
   };
-  if (sharded()) return make_supplier_(client_.open(), read)->Run();
+  if (sharded()) {
+    absl::Status supplied = make_supplier_(client_.open(), read)->Run();
+    supply_broke_off_ = !supplied.ok();
+    return supplied;
+  }
   if (device_) ABSL_RETURN_IF_ERROR(device_->weights().KeepHostCopy());
   supplier_ = make_supplier_(client_.open(), read);
   supplier_->Begin();

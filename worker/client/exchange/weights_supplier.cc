@@ -60,7 +60,10 @@ absl::Status WeightsSupplier::SupplyOnOneStream(Deadline& lifetime) {
     session_->meter().CountMessage(Direction::kUp, KindOf(request_), request_.ByteSizeLong());
     const absl::Status written = stream.Write(request_, deadline);
     const auto response = written.ok() ? stream.Read(deadline) : written;
-    if (deadline.timed_out()) silence_.NoteGivingUp();
+    if (deadline.timed_out() && lifetime.ended().ok()) {
+      silence_.NoteGivingUp();
+      return absl::UnavailableError("it did not answer");
+    }
     ABSL_RETURN_IF_ERROR(response.status());
     session_->meter().CountMessage(Direction::kDown, TrafficKind::kControl,
                                    response->ByteSizeLong());

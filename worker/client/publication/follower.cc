@@ -39,14 +39,13 @@ class Follower::Impl {
 
   absl::StatusOr<uint64_t> Download(const WantedVersion& wanted) {
     ABSL_RETURN_IF_ERROR(session_->Check());
-    const double usual = session_->options().timeout_seconds;
-    const double timeout = wanted.timeout_seconds.value_or(usual);
+    const double timeout = wanted.timeout_seconds.value_or(session_->options().timeout_seconds);
     if (!(timeout >= 0)) return Invalid("timeout must not be negative, not ", timeout);
     const absl::MutexLock lock(downloading_);
     const client::CallScope call = session_->EnterCall();
     const absl::Time start = SteadyNow();
-    Deadline deadline = session_->NewDeadline([&] { return Describe(wanted); },
-                                              absl::Seconds(timeout + kAnswerSeconds - usual));
+    Deadline deadline =
+        session_->NewDeadline([&] { return Describe(wanted); }, timeout + kAnswerSeconds);
     while (true) {
       const double left = std::max(0.0, timeout - SecondsSince(start));
       ABSL_ASSIGN_OR_RETURN(const Offer offer,

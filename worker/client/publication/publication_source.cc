@@ -100,7 +100,7 @@ absl::Status PublicationSource::Adopt(const v1::PublishedModel& published) {
                    ", which the follower's ", ElementTypeName(model_[places[i]].type),
                    " cannot hold exactly; convert the model, or publish in its type");
   }
-  if (std::exchange(shown_, false)) downloaded_.Drop();
+  Release();
   layout_.reset();
   held_.reset();
   copy_.reset();
@@ -153,6 +153,7 @@ void PublicationSource::Show(const std::vector<bool>& changed) {
   for (size_t i = 0; i < places_.size(); ++i) {
     FollowedTensor& tensor = downloaded_.tensors[i];
     tensor.values = layout_->TensorIn(copy_->data(), i);
+    tensor.values.owner = nullptr;  // The next download writes here, so Owned() must copy.
     tensor.changed = tensor.changed || changed[i];
   }
   downloaded_.number = held_->number();

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/rpc/incoming_transfer.h"
@@ -28,8 +29,10 @@ class PublicationSource {
                                      Deadline& deadline);
   // Whether `downloaded` is this source's.
   bool shown() const { return shown_; }
-  // Another source has taken over `downloaded`, or is about to.
-  void Release() { shown_ = false; }
+  // Takes its version out of `downloaded`, whose tensors point into this source.
+  void Release() {
+    if (std::exchange(shown_, false)) downloaded_.Drop();
+  }
 
   // For example "receiving version 3, 12 MiB of 156". Empty if no payload is under way.
   std::string DescribeTransfer() const;

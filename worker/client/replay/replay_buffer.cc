@@ -208,11 +208,12 @@ absl::StatusOr<std::vector<std::vector<uint64_t>>> ReplayBuffer::BeginPass(int l
   change.mutable_begin_pass()->set_learner(static_cast<uint32_t>(learner));
   change.mutable_begin_pass()->set_learners(static_cast<uint32_t>(learners));
   change.mutable_begin_pass()->set_seed(table_client_->NextSeed());
-  change.mutable_begin_pass()->set_first(table_client_->NotePass());
+  change.mutable_begin_pass()->set_first(!table_client_->has_begun_pass());
   v1::Process& process = *change.mutable_begin_pass()->mutable_process();
   process.set_rank(table_client_->session().join().rank());
   process.set_incarnation(table_client_->session().join().incarnation());
   ABSL_ASSIGN_OR_RETURN(const v1::Changed pass, Apply(*table_client_, std::move(change)));
+  table_client_->NotePass();
   auto batches = experience::PassBatches(pass.count(), pass.seed(), static_cast<size_t>(learner),
                                          static_cast<size_t>(learners),
                                          static_cast<size_t>(options_.sample_batch_size));

@@ -71,10 +71,10 @@ absl::StatusOr<Whole<v1::UseResponse>> TableClient::Call(Whole<v1::UseRequest> r
   }
   Whole<v1::UseResponse> response;
   // The server's answer to a wait that ran out says why, so this one must last a little longer.
-  const double beyond_timeout =
-      wait_seconds > 0 ? wait_seconds + 1 - session_->options().timeout_seconds : 0;
+  const double timeout_seconds =
+      std::max(session_->options().timeout_seconds, wait_seconds > 0 ? wait_seconds + 1 : 0);
   Deadline deadline = session_->NewDeadline([this] { return "waiting for table " + Quote(table_); },
-                                            absl::Seconds(std::max(0.0, beyond_timeout)));
+                                            timeout_seconds);
   const auto attempt = [&]() -> absl::Status {
     if (!connection.stream) ABSL_RETURN_IF_ERROR(Connect(connection, deadline));
     if (std::exchange(connection.release_unanswered, false))

@@ -27,8 +27,8 @@ class TableClient {
   absl::StatusOr<Whole<v1::UseResponse>> Call(Whole<v1::UseRequest> request);
 
   uint64_t NextSeed();
-  // Says whether it is the first.
-  bool NotePass() { return passes_++ == 0; }
+  bool has_begun_pass() const { return has_begun_pass_; }
+  void NotePass() { has_begun_pass_ = true; }
   const Session& session() const { return *session_; }
 
  private:
@@ -47,7 +47,7 @@ class TableClient {
   const std::string table_;
   const uint64_t seed_;
   std::atomic<uint64_t> draws_ = 0;
-  std::atomic<uint64_t> passes_ = 0;
+  std::atomic<bool> has_begun_pass_ = false;
   absl::Mutex mutex_;
   // Those for takes are the second, since any other change would release a take that failed.
   std::array<std::vector<Connection>, 2> idle_ ABSL_GUARDED_BY(mutex_);

@@ -21,9 +21,10 @@ absl::StatusOr<v1::MeetResponse> Meeting::Attend(v1::MeetRequest request) {
   request.set_known(seat_.previous().number());
   v1::MeetResponse response;
   // The server keeps the time, so that all ranks get the same error; this allows for its answer.
-  constexpr absl::Duration kAnswerTime = absl::Seconds(1);
-  Deadline deadline = session_.NewDeadline(
-      [] { return "waiting for all ranks to route or to set the topology"; }, kAnswerTime);
+  constexpr double kAnswerSeconds = 1;
+  Deadline deadline =
+      session_.NewDeadline([] { return "waiting for all ranks to route or to set the topology"; },
+                           session_.options().timeout_seconds + kAnswerSeconds);
   session_.ExcuseBusyRanks(deadline);
   const auto attempt = [&]() -> absl::Status {
     if (!stream_) {
@@ -35,8 +36,8 @@ absl::StatusOr<v1::MeetResponse> Meeting::Attend(v1::MeetRequest request) {
       *first.mutable_seat() = seat_;
       ABSL_RETURN_IF_ERROR(stream_->Write(first, deadline));
     }
-    request.set_wait_seconds(
-        static_cast<float>(absl::ToDoubleSeconds(deadline.remaining() - kAnswerTime)));
+    request.set_wait_seconds(static_cast<float>(
+        absl::ToDoubleSeconds(deadline.remaining() - absl::Seconds(kAnswerSeconds))));
     ABSL_RETURN_IF_ERROR(stream_->Write(request, deadline));
     ABSL_ASSIGN_OR_RETURN(response, stream_->Read(deadline));
     return absl::OkStatus();

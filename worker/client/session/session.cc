@@ -195,7 +195,7 @@ void Session::Tell(std::string_view text) const {
 }
 
 Deadline Session::NewDeadline(std::function<std::string()> describe,
-                              absl::Duration beyond_timeout) const {
+                              std::optional<double> timeout_seconds) const {
   const absl::Time start = SteadyNow();
   auto check = [this, start, describe = std::move(describe),
                 notice_due = start + kFirstNotice]() mutable {
@@ -206,7 +206,8 @@ Deadline Session::NewDeadline(std::function<std::string()> describe,
     const bool interrupted = options_.interrupted && options_.interrupted();
     return interrupted ? absl::CancelledError("interrupted") : Check();
   };
-  return Deadline(absl::Seconds(options_.timeout_seconds) + beyond_timeout, std::move(check));
+  return Deadline(absl::Seconds(timeout_seconds.value_or(options_.timeout_seconds)),
+                  std::move(check));
 }
 
 void Session::ExcuseBusyRanks(Deadline& deadline) const {

@@ -40,9 +40,10 @@ class Session {
   absl::Status SetBusy(double seconds);
 
   CallScope EnterCall() { return {meter_, buffers_}; }
-  // For one wait by the user. `describe` says what it is for, whenever it has lasted a while.
+  // For one wait by the user. `describe` says what it is for, whenever it has lasted a while. The
+  // timeout is the connection's by default.
   Deadline NewDeadline(std::function<std::string()> describe,
-                       absl::Duration beyond_timeout = absl::ZeroDuration()) const;
+                       std::optional<double> timeout_seconds = std::nullopt) const;
   // Keeps `deadline` from running out while another rank is busy.
   void ExcuseBusyRanks(Deadline& deadline) const;
   // Gives `text` to the user's on_wait.

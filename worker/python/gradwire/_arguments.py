@@ -33,6 +33,13 @@ def real(name: str, value: object) -> float:
     return float(value)
 
 
+def choice(name: str, value: object, choices: Any) -> Any:
+    """The member of an enumeration that has this name."""
+    if not isinstance(value, str) or value not in choices.__members__:
+        raise ArgumentError(f"{name} must be one of {[*choices.__members__]}, not {value!r}")
+    return choices[value]
+
+
 def as_device(device: Any) -> torch.device:
     try:
         return torch.device(device)

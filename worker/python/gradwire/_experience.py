@@ -8,10 +8,8 @@ from typing import Any
 import torch
 
 from gradwire import _native
+from gradwire._elements import type_number
 from gradwire.errors import ArgumentError
-
-_DTYPES = [getattr(torch, name, None) for name in _native.ELEMENT_TYPES]
-_TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 
 
 class Lowered:
@@ -72,29 +70,12 @@ class Lowered:
         return number, tensor.shape, address
 
 
-def type_number(name: str, tensor: torch.Tensor) -> int:
-    number = _TYPE_NUMBERS.get(tensor.dtype)
-    if number is None or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        raise ArgumentError(f"{name} must be a dense tensor of a plain dtype, with data")
-    return number
-
-
 def _text(name: str, text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise ArgumentError(f"{name!a} holds text that is not valid Unicode") from None
     return text
-
-
-def make_tensor(number: int, shape: list[int], memory: _native.Memory) -> torch.Tensor:
-    dtype = _DTYPES[number]
-    if dtype is None:
-        raise ArgumentError(f"this PyTorch has no dtype {_native.ELEMENT_TYPES[number]}")
-    if 0 in shape:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    flat = torch.frombuffer(memory, dtype=dtype)
-    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def moved(value: Any, device: torch.device) -> Any:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from gradwire import _native, _sharding, _tensors
-from gradwire._arguments import instance
+from gradwire._arguments import choice, instance
 from gradwire._native import Sharing
 from gradwire.errors import ArgumentError
 
@@ -45,12 +45,11 @@ def real_view(tensor: torch.Tensor) -> torch.Tensor:
 def _choices(roles: Mapping[str, str], names: list[str]) -> dict[str, Sharing]:
     choices: dict[str, Sharing] = {}
     for pattern, role in roles.items():
-        if role not in Sharing.__members__:
-            raise ArgumentError(f"a role must be one of {list(Sharing.__members__)}, not {role!r}")
+        sharing = choice("a role", role, Sharing)
         matches = fnmatch.filter(names, instance("a key of roles", pattern, str))
         if not matches:
             raise ArgumentError(f"roles has {pattern!r}, which matches no tensor of the model")
-        choices |= dict.fromkeys(matches, Sharing[role])
+        choices |= dict.fromkeys(matches, sharing)
     return choices
 
 
@@ -65,8 +64,7 @@ class ModelTensors:
         frozen: str,
         roles: Mapping[str, str],
     ) -> None:
-        if frozen not in _native.Frozen.__members__:
-            raise ArgumentError(f'frozen must be "shared" or "local", not {frozen!r}')
+        choice("frozen", frozen, _native.Frozen)
         if not isinstance(roles, Mapping):
             raise ArgumentError(f"roles must be a dict from patterns to roles, not {roles!r}")
         self.layout: list[_native.TensorSpec] = []

@@ -11,6 +11,7 @@ import pickle
 import threading
 import weakref
 from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.util import get_temp_dir
 from typing import Any
 
 from gradwire.errors import Error
@@ -22,7 +23,9 @@ _numbers = itertools.count()
 class _Server:
     def __init__(self) -> None:
         self.process = os.getpid()
-        self.listener = Listener(family="AF_UNIX", backlog=128)
+        # Before Python 3.10.9, the default address was one that every user could reach.
+        address = os.path.join(get_temp_dir(), f"gradwire-{self.process}")
+        self.listener = Listener(address, "AF_UNIX", backlog=128)
         self._thread = threading.Thread(target=self._accept, name="gradwire owner", daemon=True)
 
     def start(self) -> None:
@@ -109,7 +112,7 @@ def _start() -> None:
 
 
 def _close_inherited() -> None:
-    """Or a call to a parent that has ended would wait for ever."""
+    """If a child kept the listener open, a call to a parent that has ended would wait for ever."""
     if _server is not None:
         _server.listener.close()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from gradwire import _native, _sgd, _stores, _tensors
 from gradwire._arguments import instance
+from gradwire._call_lock import CallLock
 from gradwire._edits import Edits
 from gradwire._model import ModelTensors
 from gradwire._sharded_site import ShardedStore, SiteReplica
@@ -41,7 +41,7 @@ class Rounds:
         self.copies = WeightCopies(inner)
         self.writes = 0  # The calls so far that may have changed the model.
         self._inner, self._model, self._options, self._offload = inner, model, options, offload
-        self._lock = threading.Lock()
+        self._lock = CallLock()
 
         def replica() -> _native.Replica:
             native = instance("group", group, Group)._native
@@ -133,12 +133,12 @@ class Rounds:
         threads = torch.get_num_threads()
         with self._holding():
             self._take_in_edits(whole=True)
-            with self._slots() as slots, ThreadPoolExecutor(1) as background:
+            with self._slots() as slots:
                 if self._distances is None:
                     self._replica.finish(slots, threads)
                 else:
                     # Together, because a rank that still trains waits for this one in both.
-                    with self._distances.slots() as distances:
+                    with self._distances.slots() as distances, ThreadPoolExecutor(1) as background:
                         other = background.submit(
                             self._distances.replica.finish, distances, threads
                         )
@@ -154,8 +154,8 @@ class Rounds:
             }
 
     def save(self) -> dict[str, Any]:
-        """It holds what the model has beyond its anchor, because wrapping overwrites a model."""
-        with self._lock:
+        """Includes the tensors that differ from their anchor, as wrapping overwrites a model."""
+        with self._lock.held():
             self._store.check()
             tensors = self._own_tensors()
             # Without steps, the model of an unfinished round has nothing that its push lacks.
@@ -221,7 +221,7 @@ class Rounds:
 
     def _holding(self) -> contextlib.AbstractContextManager[object]:
         self._store.check()
-        return self._lock if self._group is None else self._group._holding(self._lock)
+        return self._lock.held() if self._group is None else self._group._holding(self._lock)
 
     def _follow_model(self) -> dict[str, torch.Tensor]:
         """Its shared tensors. A framework may move it to a device after it has been wrapped."""

@@ -13,8 +13,9 @@ import torch.distributed as dist
 
 from gradwire import _native, _sharding
 from gradwire._shard import Entries, least_of_largest
+from gradwire._site_failure import SiteFailure
 from gradwire._stores import KEPT, DeviceStore, Kept, Order, to_host
-from gradwire.errors import ArgumentError, Error
+from gradwire.errors import ArgumentError
 
 T = TypeVar("T")
 
@@ -29,7 +30,8 @@ class ShardedStore(DeviceStore):
         super().__init__([_sharding.local(tensor) for tensor in tensors.values()], offload, spans)
         self.site = site
         self._tensors = list(tensors.items())
-        self._vectors: list[str] = []  # What a checkpoint holds of each tensor, as does the next.
+        # The vectors, and the kinds of kept tensors, that a checkpoint holds for each tensor.
+        self._vectors: list[str] = []
         self._kinds: tuple[str, ...] = ()
         self._speaker = dist.get_global_rank(site, 0)
 
@@ -40,20 +42,19 @@ class ShardedStore(DeviceStore):
                 result = call()
             except BaseException as error:
                 if self.failure is None:
-                    kind = type(error) if isinstance(error, Error) else Error
-                    self._tell(("error", kind, str(error) or type(error).__name__))
+                    self._tell(("error", SiteFailure.of(error)))
                 raise
             self._tell(("result", result))
             return result
         while (news := self._tell())[0] == "orders":
             self.run(news[1])
         if news[0] == "error":
-            raise news[1](f"process {self._speaker}, which speaks for this site, failed: {news[2]}")
+            raise news[1].error(self._speaker)
         heard: T = news[1]
         return heard
 
     def save(self, kept: Kept) -> dict[str, Any]:
-        """Every state has the same "shards", as torch.distributed.checkpoint loads into one."""
+        """It always has the same keys, as torch.distributed.checkpoint loads into such a state."""
         shards = {}
         for place, (name, tensor) in enumerate(self._tensors):
             shard = self.shards[place]

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from gradwire import _tensors
 from gradwire._model import ModelTensors
 from gradwire._rounds import Rounds
+from gradwire._site_failure import SiteFailure
 from gradwire._weight_copies import WeightCopies
-from gradwire.errors import Error
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class SiteRounds:
             try:
                 news[0] = call()
             except BaseException as raised:
-                error, news[1] = raised, str(raised) or type(raised).__name__
+                error, news[1] = raised, SiteFailure.of(raised)
             if rounds := self._rounds:
                 news[2] = rounds.round, rounds.writes, rounds.copies.kinds
         dist.broadcast_object_list(news, self._speaker, group=self._site)
@@ -98,7 +98,7 @@ class SiteRounds:
         if error is not None:
             raise error
         if news[1] is not None:
-            raise Error(f"process {self._speaker}, which speaks for this site, failed: {news[1]}")
+            raise news[1].error(self._speaker)
         result: T = news[0]
         return result
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from gradwire._experience import type_number
+from gradwire._elements import type_number
 from gradwire.errors import ArgumentError
 
 Model = torch.nn.Module | Mapping[str, torch.Tensor]

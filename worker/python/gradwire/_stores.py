@@ -35,7 +35,7 @@ class _Checkpoints:
 
     @contextlib.contextmanager
     def loading(self, saved: Mapping[str, Any]) -> Iterator[Kept]:
-        """The reverse. Within the block, the extension loads its own state."""
+        """Yields the tensors that `save` stored. The extension loads its state within the block."""
         yield {kind: saved[kind] for kind in KEPT if kind in saved}
 
 

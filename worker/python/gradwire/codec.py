@@ -6,8 +6,8 @@ import threading
 import torch
 
 from gradwire import _native, _tensors
-from gradwire._arguments import whole
-from gradwire.compressors import Compressor, native, native_coding
+from gradwire._arguments import choice, whole
+from gradwire.compressors import Compressor, native
 from gradwire.errors import ArgumentError
 
 
@@ -18,7 +18,10 @@ def encode(tensor: torch.Tensor, compressor: Compressor, coding: str = "golomb")
     """
     host = _tensors.floats_on_host("tensor", tensor)
     return _native.encode(
-        _tensors.view(host), host.shape, native("compressor", compressor), native_coding(coding)
+        _tensors.view(host),
+        host.shape,
+        native("compressor", compressor),
+        choice("coding", coding, _native.Coding),
     )
 
 
@@ -60,7 +63,7 @@ class ErrorFeedback:
     """
 
     def __init__(self, compressor: Compressor, like: torch.Tensor, coding: str = "golomb") -> None:
-        self._coding = native_coding(coding)
+        self._coding = choice("coding", coding, _native.Coding)
         self._compressor = native("compressor", compressor)
         _tensors.exchanged_dtype("like", like)
         self._shape = like.shape

@@ -5,8 +5,6 @@ from typing import ClassVar
 
 from gradwire import _native
 from gradwire._arguments import instance, real, whole
-from gradwire.errors import ArgumentError
-from gradwire.recipes import Auto
 
 
 @dataclass(frozen=True)
@@ -69,44 +67,3 @@ def native(name: str, compressor: Compressor) -> _native.Compressor:
             whole(field.name, value) if field.type is int else real(field.name, value)
         )
     return _native.Compressor(compressor._method, **settings)
-
-
-def native_coding(coding: str) -> _native.Coding:
-    known = list(_native.Coding.__members__)
-    if coding not in known:
-        raise ArgumentError(f"coding must be one of {known}, not {coding!r}")
-    return _native.Coding[coding]
-
-
-def training_options(
-    compressor: Compressor,
-    downlink: Compressor | None,
-    aggregation: str | None,
-    name: str,
-    *,
-    local_steps: int = 1,
-    outer_rate: float = 1.0,
-    outer_momentum: float = 0.0,
-    overlap: bool = False,
-    fused: bool = False,
-    recipe: Auto | None = None,
-    guard: float | None = None,
-    coding: str | None = None,
-) -> _native.TrainingOptions:
-    known = list(_native.Aggregation.__members__)
-    if aggregation is not None and aggregation not in known:
-        raise ArgumentError(f"aggregation must be one of {known}, not {aggregation!r}")
-    return _native.TrainingOptions(
-        compressor=native("compressor", compressor),
-        downlink=None if downlink is None else native("downlink", downlink),
-        aggregation=None if aggregation is None else _native.Aggregation[aggregation],
-        local_steps=whole("local_steps", local_steps),
-        outer_rate=real("outer_rate", outer_rate),
-        outer_momentum=real("outer_momentum", outer_momentum),
-        name=instance("name", name, str),
-        overlap=bool(overlap),
-        fused=bool(fused),
-        recipe=None if recipe is None else instance("recipe", recipe, Auto)._native(),
-        guard=0 if guard is None else real("guard", guard),
-        coding=None if coding is None else native_coding(coding),
-    )

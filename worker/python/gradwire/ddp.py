@@ -13,8 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import _native, _sgd, _tensors, compressors
 from gradwire._arguments import instance, real
+from gradwire._options import training_options
+from gradwire._site_failure import SiteFailure
 from gradwire.compressors import Compressor, SignSGD
-from gradwire.errors import ArgumentError, Error
+from gradwire.errors import ArgumentError
 from gradwire.group import Group
 
 Future = torch.futures.Future[torch.Tensor]
@@ -134,15 +136,18 @@ class HookState:
         for bucket in buckets:
             dist.all_reduce(bucket.values.div_(site.size()), group=site)
         speaker = dist.get_global_rank(site, 0)
-        failed = torch.ones(1, device=buckets[0].values.device)
-        try:
-            if site.rank() == 0:
+        error: BaseException | None = None
+        if site.rank() == 0:
+            try:
                 self._reduce(buckets, site.size())
-                failed.zero_()
-        finally:
-            dist.broadcast(failed, speaker, group=site)
+            except BaseException as raised:
+                error = raised
+        failed = torch.tensor([float(error is not None)], device=buckets[0].values.device)
+        dist.broadcast(failed, speaker, group=site)
         if failed:
-            raise Error(f"rank {speaker}, which speaks to the server for this site, has failed")
+            news: list[Any] = [error and SiteFailure.of(error)]
+            dist.broadcast_object_list(news, speaker, group=site)
+            raise error or news[0].error(speaker)
         for bucket in buckets:
             dist.broadcast(bucket.values, speaker, group=site)
 
@@ -278,7 +283,5 @@ def ddp_hook(
     if not 0 <= real("weight_decay", weight_decay) < math.inf:
         raise ArgumentError(f"weight_decay must not be negative, not {weight_decay}")
     aggregation = None if isinstance(compressor, SignSGD) else "weighted_mean"
-    options = compressors.training_options(
-        compressor, downlink, aggregation, name, guard=guard, coding=coding
-    )
+    options = training_options(compressor, downlink, aggregation, name, guard=guard, coding=coding)
     return HookState(group, options, site, scaler, weight_decay, bool(check_weights)), _hook

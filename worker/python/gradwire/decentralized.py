@@ -1,12 +1,12 @@
 """Training in which each worker averages only with its neighbours."""
 
-import threading
 from collections.abc import Callable
 
 import torch
 
 from gradwire import _native, _tensors, compressors
 from gradwire._arguments import instance, real, whole
+from gradwire._call_lock import CallLock
 from gradwire.errors import ArgumentError
 from gradwire.group import Group
 
@@ -31,7 +31,7 @@ class NeighborMixer:
         self._group = instance("group", group, Group)
         host = _tensors.floats_on_host("start", start)
         self._shape = host.shape
-        self._lock = threading.Lock()
+        self._lock = CallLock()
         self._native = _native.NeighborMixer(
             group._native,
             _tensors.view(host),

@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 
 from gradwire import _native, _tensors
-from gradwire._arguments import instance, real, whole
-from gradwire._experience import make_tensor
+from gradwire._arguments import choice, instance, real, whole
+from gradwire._elements import make_tensor
 from gradwire._state_tensors import FLOATS, Model, describe, state_tensors
 from gradwire.errors import ArgumentError, Error, Timeout
 from gradwire.group import Path, _security, _text
@@ -50,8 +50,7 @@ class Follower:
     ) -> None:
         if job is None:
             raise ArgumentError('job must be given, as in Follower(model, job="name")')
-        if instance("source", source, str) not in _native.WeightsSource.__members__:
-            raise ArgumentError(f'source is "either", "publisher" or "training", not {source!r}')
+        choice("source", source, _native.WeightsSource)
         self.version: int | None = None
         self.changed: list[str] = []
         self._model, self._timeout = model, real("timeout", timeout)

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import math
 import os
-import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ import torch
 
 from gradwire import _native, _tensors, topology
 from gradwire._arguments import instance, real, whole
+from gradwire._call_lock import CallLock
 from gradwire.errors import ArgumentError, Error
 
 Path = str | os.PathLike[str]
@@ -24,8 +24,8 @@ class Group:
 
     def __init__(self, native: _native.Group) -> None:
         self._native = native
-        self._reducing = threading.Lock()
-        self._routing = threading.Lock()
+        self._reducing = CallLock()
+        self._routing = CallLock()
         self._busy_until = -math.inf
         _open_groups.add(self)
 
@@ -150,10 +150,10 @@ class Group:
         raise Error("a Group cannot be copied or pickled; connect again in the other process")
 
     @contextlib.contextmanager
-    def _holding(self, lock: threading.Lock) -> Iterator[None]:
+    def _holding(self, lock: CallLock) -> Iterator[None]:
         # First, because in a forked child the lock may be held by a thread that no longer exists.
         self._native.check()
-        with lock:
+        with lock.held():
             yield
 
 

@@ -12,9 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwire import _native, _scaler, _sgd
 from gradwire._arguments import instance, whole
 from gradwire._model import ModelTensors
+from gradwire._options import training_options
 from gradwire._rounds import Rounds
 from gradwire._site import SiteRounds
-from gradwire.compressors import STC, Compressor, SignSGD, training_options
+from gradwire.compressors import STC, Compressor, SignSGD
 from gradwire.errors import ArgumentError, Error
 from gradwire.group import Group
 from gradwire.recipes import Auto, RoundPlan

@@ -1,12 +1,11 @@
 """Publishing a model as numbered versions."""
 
-import threading
-
 import torch
 
 from gradwire import _native
 from gradwire._arguments import instance
-from gradwire._experience import type_number
+from gradwire._call_lock import CallLock
+from gradwire._elements import type_number
 from gradwire._state_tensors import FLOATS, Model, describe, state_tensors
 from gradwire.errors import ArgumentError
 from gradwire.group import Group
@@ -31,7 +30,7 @@ class Publisher:
             raise ArgumentError(f"dtype must be one of {FLOATS} or None, not {dtype!r}")
         self._group = instance("group", group, Group)
         self._model = model
-        self._publishing = threading.Lock()
+        self._publishing = CallLock()
         tensors = state_tensors(model)
         self._dtypes = {
             key: dtype if dtype is not None and tensor.dtype in FLOATS else tensor.dtype

@@ -10,8 +10,9 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 
 from gradwire import _native
-from gradwire._arguments import as_device, instance, real, whole
-from gradwire._experience import Lowered, make_tensor, moved
+from gradwire._arguments import as_device, choice, instance, real, whole
+from gradwire._elements import make_tensor
+from gradwire._experience import Lowered, moved
 from gradwire._owner import Owner
 from gradwire.errors import ArgumentError, OutOfRange
 from gradwire.group import Group
@@ -42,12 +43,6 @@ def _labels(groups: Labels) -> list[int]:
         return int.from_bytes(digest, "little", signed=True)
 
     return [number(label) for label in _listed("groups", groups)]
-
-
-def _choice(name: str, value: object, choices: Any) -> Any:
-    if not isinstance(value, str) or value not in choices.__members__:
-        raise ArgumentError(f"{name} must be one of {[*choices.__members__]}, not {value!r}")
-    return choices[value]
 
 
 def _seconds(timeout: float | None) -> float | None:
@@ -112,7 +107,7 @@ class ReplayBuffer(torch.utils.data.Dataset[Batch]):
         if not isinstance(fields, Mapping | None):
             raise ArgumentError(f"fields must be a dict, not a {type(fields).__name__}")
         self._fields = {
-            instance("a field's name", name, str): _choice(f"field {name}", per, _native.Per)
+            instance("a field's name", name, str): choice(f"field {name}", per, _native.Per)
             for name, per in (fields or {}).items()
         }
         self._packed = bool(packed)
@@ -125,7 +120,7 @@ class ReplayBuffer(torch.utils.data.Dataset[Batch]):
             None if limit_bytes is None else whole("limit_bytes", limit_bytes, -(2**62), 2**62),
             self._packed,
             None if seed is None else whole("seed", seed, 0, 2**64 - 1),
-            None if when_full is None else _choice("when_full", when_full, _native.WhenFull),
+            None if when_full is None else choice("when_full", when_full, _native.WhenFull),
             self._fields,
         )
         self._owner = Owner(self)
@@ -199,7 +194,8 @@ class ReplayBuffer(torch.utils.data.Dataset[Batch]):
         """This learner's batches of one pass over the table. By default every rank is a learner.
 
         When each learner has called it once, they cover without overlap, and in equally many
-        batches, the items that the table held when the first did. Evicted items are left out.
+        batches, the items that the table held when the first did. Evicted items are left out,
+        as is a batch that would be empty, and the numbers of batches can then differ.
         """
         results = map(self._read, self._begin_pass(learner, learners))
         return (self._placed(batch) for batch, ids, _ in results if ids)
