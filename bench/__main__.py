@@ -4,6 +4,8 @@ import importlib
 import sys
 import tempfile
 
+import torch
+
 from bench.report import BUILD, describe_machine
 from tests.support.cluster import Cluster
 
@@ -19,8 +21,9 @@ def main(names):
         print(f"no benchmark {unknown.pop()}; there are {', '.join(BENCHMARKS)}", file=sys.stderr)
         return 2
     print(describe_machine())
-    missed = []
+    missed, threads = [], torch.get_num_threads()
     for name in names or BENCHMARKS:
+        torch.set_num_threads(threads)  # The one before may have changed it.
         benchmark = importlib.import_module(f"bench.{name}")
         print(f"\n## {name}\n\n{benchmark.__doc__}\n", flush=True)
         # Under build/, because the temporary folder may be memory, where writing costs nothing.

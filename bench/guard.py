@@ -13,6 +13,7 @@ from examples.language_model import rate_share
 
 STEPS = 1000
 # The options, the rate, and SGD's momentum or None for AdamW.
+DIVERGED = 50  # Two runs below this accuracy say nothing about the guard.
 METHODS = {
     "dense": ({"compressor": gradwire.Dense()}, 0.05, 0.9),
     "stc": ({"compressor": gradwire.STC(0.0025)}, 0.2, 0),
@@ -38,7 +39,7 @@ def corrupt(fault, model, optimizer, draws):
 
 
 def train(address, job, method, guard, fault=None, sites=4, by_class=False):
-    """The test accuracy in percent, and the clipped pushes. A run that breaks down scores 10."""
+    """The test accuracy in percent, and the clipped pushes."""
     torch.set_num_threads(1)
     options, rate, momentum = METHODS[method]
     images, labels = tasks.clothes()[0]
@@ -112,5 +113,5 @@ def run(cluster):
             for column in columns[:2]:
                 yield (
                     f"{method} costs under 0.2 points: {column}",
-                    score[column, 3.0] > score[column, None] - 0.2,
+                    score[column, 3.0] > score[column, None] - 0.2 > DIVERGED,
                 )

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bench.link_site import Site
-from bench.peers import new_figure, python_with, save_figure
+from bench.peers import python_with
+from bench.plots import new_figure, save_figure
 from bench.report import climb, header, row
 
 SEEDS = (0, 1, 2)
@@ -210,5 +211,5 @@ def run(cluster, contest):
         row(name, *(cell.text for cell in cells))
     plot(contest, times)
     for column, link in enumerate(LINKS):
-        first = min(times, key=lambda name, column=column: times[name][column].seconds)
-        yield f"first to the target at {describe(link)}", first == OURS
+        best_peer = min(cells[column].seconds for name, cells in times.items() if name != OURS)
+        yield f"first to the target at {describe(link)}", times[OURS][column].seconds < best_peer

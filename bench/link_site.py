@@ -1,4 +1,4 @@
-"""The processes of link.py on one network: a server, and Python workers that take runs."""
+"""The processes of a timed run on one network: a server, and Python workers that take runs."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""A worker of link.py. It takes a run on each line of stdin, and prints what that came to."""
+"""A worker of link_site.py. It takes a run on each line of stdin, and prints what that came to."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from torch.distributed.algorithms.model_averaging import averagers, utils
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
-from bench.network import SERVER, WORKERS, interface_bytes
+from bench.network import SERVER, WORKERS, sent_bytes
 from bench.tasks import CLOTHES, SMALL, Clothes, Trainer
 
 TASKS = {
@@ -171,7 +171,7 @@ def run(rank, afterwards, number, workers, task, steps, seed, rate, step_seconds
         logging.getLogger("torchft").setLevel(logging.ERROR)  # It warns that there is no NCCL.
     print("ready", flush=True)
     sys.stdin.readline()
-    start, (sent_before, _) = time.perf_counter(), interface_bytes()
+    start, sent_before = time.perf_counter(), sent_bytes()
     try:
         with getattr(training, kind)(**options):
             first_step = time.perf_counter()
@@ -182,7 +182,7 @@ def run(rank, afterwards, number, workers, task, steps, seed, rate, step_seconds
     return {
         "seconds": time.perf_counter() - start,
         "step_seconds": (last_step - first_step) / steps,
-        "bytes": interface_bytes()[0] - sent_before,
+        "bytes": sent_bytes() - sent_before,
         "score": task.score(training.trainer.model) if rank == 0 else None,
     }
 

@@ -63,3 +63,4 @@ def run(cluster):
         )
         yield f"{name} starts with at most 1.1× the adapter", start <= 1.1
     yield "Auto gains 90% of what dense does", gains["Auto()"] >= 0.9 * gains["dense"]
+    yield "Auto gains more than one site alone", gains["Auto()"] > gains["one site alone"]

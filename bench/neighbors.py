@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 
-from bench.peers import new_figure, save_figure
+from bench.plots import new_figure, save_figure
 from bench.report import header, row
 from tests.support.cluster import torchrun
 
@@ -71,4 +71,4 @@ def run(cluster):
         listed = f"{min(accuracies):.4f} to {max(accuracies):.4f}"
         row(compressor, listed, f"{sent / 1e6:,.1f}", f"{runs['none'][1] / sent:.0f}")
     yield "compressed mixing within 1.5 points", min(runs["stc"][0]) >= max(runs["none"][0]) - 0.015
-    yield "at 50× fewer bytes", runs["none"][1] >= 50 * runs["stc"][1]
+    yield "compressed mixing sends 50× fewer bytes", runs["none"][1] >= 50 * runs["stc"][1]

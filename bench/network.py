@@ -22,11 +22,11 @@ DEVICE = "wire"
 PACKET_BYTES = 1514
 
 
-def interface_bytes(process="self"):
-    """Sent and received by that process's namespace, with all headers."""
-    lines = Path(f"/proc/{process}/net/dev").read_text().splitlines()
+def sent_bytes():
+    """The bytes that this process's namespace has sent, with all headers."""
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
     (counts,) = [line.split(":")[1].split() for line in lines if line.split()[0].startswith(DEVICE)]
-    return int(counts[8]), int(counts[0])
+    return int(counts[8])
 
 
 class Namespace:

@@ -1,5 +1,6 @@
 """Other projects' packages, in environments of their own under build/."""
 
+import os
 import subprocess
 import sys
 
@@ -23,21 +24,16 @@ def python_with_reverb():
     folder = BUILD / "reverb-env"
     python = folder / "bin" / "python"
     if not python.exists():
-        create = ["micromamba", "create", "--quiet", "--yes", "--prefix", folder]
-        subprocess.run([*create, "--channel", "conda-forge", "python=3.11", "pip"], check=True)
+        create = [
+            os.environ["GRADWIRE_INSTALLER"],
+            "create",
+            "--quiet",
+            "--yes",
+            "--prefix",
+            folder,
+        ]
+        create += ["--override-channels", "--channel", "conda-forge", "python=3.11", "pip"]
+        subprocess.run(create, check=True)
     packages = ["dm-reverb==0.14.0", "tensorflow-cpu==2.14.1", "numpy<2"]
     subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
     return python
-
-
-def new_figure(columns, width=9, height=3.6, **options):
-    python_with("matplotlib")
-    from matplotlib.figure import Figure
-
-    figure = Figure((width, height), dpi=110, layout="constrained")
-    return figure, figure.subplots(1, columns, **options)
-
-
-def save_figure(figure, name):
-    figure.savefig(BUILD / name, metadata={"Software": None})
-    print(f"\nThe plot is in build/{name}.")

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import statistics
 import subprocess
 
@@ -34,7 +35,7 @@ def in_turns(measure, turns):
         medians = (f"{statistics.median(each):.1f}" for each in (old, new))
         ratio = statistics.median(ratios)
         row(name, *medians, f"{ratio:.2f}", f"{ratios[0]:.2f} to {ratios[-1]:.2f}")
-        yield f"{name} is no slower", ratio <= NOISE
+        yield f"{name} is no slower", ratio <= NOISE and all(map(math.isfinite, old + new))
 
 
 def cpp_step_seconds(site, rounds=200):

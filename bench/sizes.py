@@ -50,4 +50,4 @@ def run(cluster):
     yield "time grows linearly, within 30%", large[1] <= 13 * small[1]
     yield "memory grows linearly", large[2] <= 10 * small[2]
     yield "aggregating follows the non-zeros, not the size", sparser[0] <= large[0] / 4
-    yield "nor the workers", more_workers[0] <= 1.5 * large[0]
+    yield "aggregating does not grow with the workers", more_workers[0] <= 1.5 * large[0]

@@ -67,7 +67,9 @@ def main() -> None:
     # Without dropout, so that the methods differ in nothing else.
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
     with gradwire.connect(job=flags.job or f"finetune-{flags.method}", timeout=600) as group:
-        held_out = rows[:HELD_OUT].chunk(group.world_size)[group.rank]
+        if group.world_size > HELD_OUT:
+            parser.error(f"this example has held-out text for up to {HELD_OUT} workers")
+        held_out = rows[:HELD_OUT].tensor_split(group.world_size)[group.rank]
         generator = torch.Generator().manual_seed(flags.seed)
         order = HELD_OUT + torch.randperm(len(rows) - HELD_OUT, generator=generator)
         own = rows[order[group.rank :: group.world_size]]

@@ -10,6 +10,7 @@ Each prints lines of JSON. An actor may be killed and started again.
 """
 
 import argparse
+import contextlib
 import json
 import random
 from typing import Any
@@ -91,7 +92,9 @@ def act(model: Any, rollouts: gradwire.ReplayBuffer, flags: argparse.Namespace) 
                 "action_log_probs": answer_log_probs(model, sequences, mask),
                 "info": {"reward": torch.tensor(rewards)},
             }
-            rollouts.append(batch, groups=[prompt] * ANSWERS, version=version)
+            # The table stays full once the learner has finished, so look for its last version.
+            with contextlib.suppress(gradwire.Timeout):
+                rollouts.append(batch, groups=[prompt] * ANSWERS, version=version, timeout=60)
             print(
                 json.dumps({"version": version, "text": tokenizer.decode(sequences[0])}), flush=True
             )
@@ -119,7 +122,7 @@ def main() -> None:
     # Without dropout, so that the learner and the actors compute the same probabilities.
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
     with gradwire.connect(job=flags.job, timeout=PATIENCE_SECONDS) as group:
-        # Room for a step's groups, and for one from each actor after the last step.
+        # Room for a step's groups, and for two from each actor.
         limit = ANSWERS * max(GROUPS_A_STEP, 2 * group.world_size)
         rollouts = gradwire.ReplayBuffer(group, "rollouts", limit=limit, when_full="wait")
         if group.rank == 0:

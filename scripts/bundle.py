@@ -66,17 +66,13 @@ def bundle_libraries(prefix: Path, folder: Path) -> set[Path]:
         renames.writelines(f"{symbol} gradwire_{symbol}\n" for symbol in sorted(symbols))
         renames.flush()
         for binary in binaries + copies:
-            edits = [["--rename-dynamic-symbols", renames.name]]
-            edits += [
-                ["--replace-needed", soname, private_name(soname)]
-                for soname in needed_by(binary)
-                if soname in libraries
-            ]
+            edits = ["--set-soname", binary.name] if binary in copies else []
+            for soname in filter(libraries.__contains__, needed_by(binary)):
+                edits += ["--replace-needed", soname, private_name(soname)]
             search_path = "$ORIGIN/" + os.path.relpath(folder / "lib", binary.parent)
-            soname = ["--set-soname", binary.name] if binary in copies else []
             output_of("strip", "--strip-unneeded", binary)
-            output_of("patchelf", *edits[0], binary)
-            output_of("patchelf", *(word for edit in edits[1:] for word in edit), *soname, binary)
+            output_of("patchelf", "--rename-dynamic-symbols", renames.name, binary)
+            output_of("patchelf", *edits, binary)
             output_of("patchelf", "--force-rpath", "--set-rpath", search_path, binary)
     return set(libraries.values())
 
@@ -126,5 +122,5 @@ def copy_licences(prefix: Path, libraries: set[Path], folder: Path) -> None:
 
 if __name__ == "__main__":
     mode, prefix, folder = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
-    bundle = {"wheel": bundle_libraries, "programs": bundle_programs}.get(mode)
-    copy_licences(prefix, bundle(prefix, folder) if bundle else set(), folder)
+    modes = {"wheel": bundle_libraries, "programs": bundle_programs}
+    copy_licences(prefix, set() if mode == "licences" else modes[mode](prefix, folder), folder)

@@ -31,7 +31,8 @@ workers:
   count: 0
   image: gradwire-worker:0.1.0
   # Any program that calls gradwire.connect() finds the servers, its rank and its token.
-  command: [gradwire-worker, train, --job=demo, --timeout=600]
+  # A job keeps its world size, so another count takes another name.
+  command: [gradwire-worker, train, "--job=demo-x$(GRADWIRE_WORLD_SIZE)", --timeout=600]
   # A Secret with a site's own token, if the workers are not to have the servers'.
   tokenSecret: ""
   env: []
