@@ -9,7 +9,7 @@
 namespace gradwire {
 namespace {
 
-// Each enum of spec.proto is its counterpart in common/ plus one, 0 being "unspecified".
+// Each enum of spec.proto but Rule is its counterpart in common/ plus one, 0 being "unspecified".
 template <typename Proto, typename Enum>
 Proto EnumToProto(Enum value) {
   return static_cast<Proto>(static_cast<int>(value) + 1);

@@ -9,6 +9,7 @@
 #include "absl/synchronization/notification.h"
 #include "common/base/clock.h"
 #include "common/base/file.h"
+#include "common/rpc/address.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/grpc_server.h"
 #include "common/rpc/listen.h"
@@ -103,7 +104,7 @@ class RunningServer : public Server {
       for (const auto& job : runtime_.jobs.All()) job->Close(stopping);
     });
     runtime_.executor.Stop();
-    runtime_.replay_executor.Stop();
+    runtime_.bulk_executor.Stop();
     runtime_.solver_executor.Stop();
   }
 
@@ -140,7 +141,7 @@ class RunningServer : public Server {
       for (uint64_t tick = 0; !stop_.WaitForNotificationWithTimeout(kTickInterval); ++tick) {
         for (const auto& job : runtime_.jobs.All()) job->Tick(SteadyNow(), runtime_.idle_after);
         runtime_.executor.AddThreadIfStuck();
-        runtime_.replay_executor.AddThreadIfStuck();
+        runtime_.bulk_executor.AddThreadIfStuck();
         runtime_.shard_executor.AddThreadIfStuck();
         // At the limit gRPC accepts no connection, so no call would be there to log it.
         if (tick % 25 == 0) CheckFileLimit().IgnoreError();

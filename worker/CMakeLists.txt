@@ -9,7 +9,7 @@ gradwire_library(gradwire_app_files
   app/data/dataset.cc
   app/data/idx.cc
   app/data/npy.cc
-  app/data/shard.cc
+  app/data/data_part.cc
   app/data/text.cc
   app/train/checkpoint.cc)
 target_link_libraries(gradwire_app_files

@@ -1,7 +1,8 @@
 // A versioned, checksummed list of byte strings: the container of everything that users store.
 //
-//   magic (3 bytes), version (1 byte), { length (varint), bytes }..., CRC32C of all before (4
-//   bytes)
+//   magic (3 bytes), version (1 byte)
+//   for each part: its length (varint), its bytes
+//   the CRC32C of all before (4 bytes)
 #pragma once
 
 #include <cstdint>

@@ -49,8 +49,8 @@ class OwnLines : public absl::LogSink {
   }
 
   const FailedHandshakes handshakes_;
-  std::atomic<size_t> last_handshake_ =
-      0;  // So that a client that retries costs a line in ten seconds.
+  // So that a client that retries costs a line in ten seconds.
+  std::atomic<size_t> last_handshake_ = 0;
 };
 
 }  // namespace

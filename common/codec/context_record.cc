@@ -57,7 +57,7 @@ absl::StatusOr<CompressedTensor> ReadRecord(uint8_t tag, const TensorSpec& spec,
   if (kind >= kKinds.size()) return Damaged("tag ", int{tag}, " is unknown");
   const Settings settings = {MatrixOf(spec.shape), CodeBits(kKinds[kind]), tag % 8U};
   ABSL_ASSIGN_OR_RETURN(const uint64_t count, in.Varint());
-  if (kind == kPlanesKind && count <= spec.size() / 4)
+  if (kind == kPlanesKind && record::WorthListing(count, spec.size()))
     return Damaged("it has too few signs for a bitmap");
   ABSL_ASSIGN_OR_RETURN(const auto levels, record::ReadLevels(kKinds[kind], in));
   std::string_view rest = in.rest();

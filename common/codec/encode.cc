@@ -14,9 +14,6 @@
 namespace gradwire {
 namespace {
 
-// Among signs, a list of positions clearly beats a bitmap up to this share of the entries.
-bool WorthListing(size_t count, size_t size) { return count <= size / 4; }
-
 void AppendDense(TensorView values, std::string& out) {
   const ValueCoding coding = values.dtype == DType::kFloat64    ? ValueCoding::kFloat64
                              : values.dtype == DType::kBFloat16 ? ValueCoding::kBFloat16
@@ -149,7 +146,7 @@ void AppendSignPlanes(const SignForm& signs, size_t count, size_t size, std::str
   const uint64_t grouped_bits = GroupedBitmapBits(signs, size);
   const uint64_t bitmap_bits = std::min<uint64_t>(grouped_bits, size);
   // Zeros that cluster, as a gradient's do, suit groups. Listing them would also take far longer.
-  if (WorthListing(zeros, size) &&
+  if (record::WorthListing(zeros, size) &&
       ExpectedRiceBits(zeros, size) < static_cast<double>(bitmap_bits) &&
       AppendIfZerosList(signs, zeros, size, bitmap_bits, out)) {
     return;
@@ -171,7 +168,7 @@ void AppendSparse(const CompressedTensor& tensor, const SparseForm& sparse, std:
   const size_t count = sparse.indices.size();
   if (count == 0) {
     AppendFixed(record::kZeroTag, out);
-  } else if (sparse.coding == ValueCoding::kSign && !WorthListing(count, tensor.size)) {
+  } else if (sparse.coding == ValueCoding::kSign && !record::WorthListing(count, tensor.size)) {
     AppendSignPlanes(ToSigns(sparse, tensor.size), count, tensor.size, out);
   } else if (sparse.coding == ValueCoding::kSign || sparse.coding == ValueCoding::kTwoBit) {
     // Two levels and a count outweigh the plain floats of a tensor of two or three entries.
@@ -203,7 +200,7 @@ void AppendRecord(const CompressedTensor& tensor, std::string& payload) {
     const size_t count = kernels::CountBits(signs->nonzero);
     if (count == 0) {
       AppendFixed(record::kZeroTag, payload);
-    } else if (WorthListing(count, tensor.size)) {
+    } else if (record::WorthListing(count, tensor.size)) {
       AppendListedSigns(*signs, count, tensor.size, payload);
     } else {
       AppendSignPlanes(*signs, count, tensor.size, payload);

@@ -19,6 +19,10 @@ inline constexpr int kAllButListed = 29;
 inline constexpr int kBitmap = 30;
 inline constexpr int kAll = 31;
 
+// Among signs, a list of positions clearly beats a bitmap up to this share of the entries. The
+// format fixes it: context coding refuses a bitmap of fewer.
+constexpr bool WorthListing(uint64_t count, uint64_t size) { return count <= size / 4; }
+
 constexpr uint8_t Tag(ValueCoding coding, int positions) {
   return static_cast<uint8_t>(static_cast<int>(coding) << 5 | positions);
 }

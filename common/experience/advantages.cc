@@ -36,7 +36,7 @@ void NormalizeAdvantages(double mean, double variance, std::span<char> item) {
   if (advantages == nullptr) return;
   const DType dtype = AsFloatType(advantages->type).value();
   const double deviation = std::sqrt(std::max(variance, 1e-8));
-  // An entry under a channel in the mask can be any number of deviations out.
+  // An entry that the mask leaves out can be any number of deviations out.
   const double largest = LargestFinite(dtype);
   std::vector<double> values = advantages->Numbers();
   for (double& value : values) value = std::clamp((value - mean) / deviation, -largest, largest);

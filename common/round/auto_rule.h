@@ -1,5 +1,5 @@
 // The constants of the automatic rules, for the worker and the server. docs/auto.md has the rule
-// itself and the measurements that they come from.
+// itself, and says how they were found.
 #pragma once
 
 #include <bit>
@@ -30,11 +30,11 @@ struct OuterFactors {
   float residual_decay = 1;
 };
 
-// Bytes are better spent on fewer rounds than on sparser ones.
+// Below this density, Auto runs fewer rounds instead.
 double LeastDensity(Rule rule);
-// Or than on rounds whose headers take a larger share than this.
+// The largest share of a round's bytes that headers may take.
 double MostOverhead(Rule rule);
-// They are better spent on value bits than on denser ones. `elements` is the number that are
+// Above this density, Auto spends bytes on value bits instead. `elements` is the number that are
 // trained, `steps` are those of the round, and `last` says that no step follows.
 double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool last);
 

@@ -69,11 +69,11 @@ class Downlink {
   void Replay(std::span<const CompressedTensor> aggregate,
               std::span<const CompressedTensor> published, OuterFactors factors);
 
-  // For a shard, which holds part of each tensor, and changes its state by Replay. The first gives
-  // the largest entries that Encode would select from, and the second what it would publish of a
-  // tensor that it does not select from.
+  // For a shard, which holds part of each tensor, and changes its state by Replay. This gives the
+  // largest entries that Encode would select from.
   CompressedTensor Candidates(size_t tensor, const CompressedTensor& aggregate,
                               OuterFactors factors, size_t count);
+  // What Encode would publish of a tensor that it does not select from.
   CompressedTensor Unselected(size_t tensor, const CompressedTensor& aggregate) const;
 
   // Whether Encode changes anything, and so whether Replay is needed.

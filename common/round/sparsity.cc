@@ -1,4 +1,5 @@
 #include "common/round/sparsity.h"
+#include "common/codec/record_tag.h"
 
 #include <algorithm>
 #include <bit>
@@ -14,7 +15,7 @@ namespace {
 
 // The quotients of all gaps add up to no more than the quotient of their sum.
 uint64_t MostPositionBits(uint64_t count, uint64_t size) {
-  if (count > size / 4) return size;
+  if (!record::WorthListing(count, size)) return size;
   const auto bits = [&](int parameter) {
     return count * (parameter + 1) + ((size - count) >> parameter);
   };

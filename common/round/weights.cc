@@ -31,7 +31,7 @@ uint32_t CrcOfWords(std::span<const uint32_t> words) {
                                {reinterpret_cast<const char*>(words.data()), words.size_bytes()});
 }
 
-// The largest magnitude that a weight of a narrower type than float32 may have.
+// The largest magnitude that a weight of this type may have.
 double WeightLimit(DType dtype) {
   return dtype == DType::kInt64 ? 0x1p63 - 1024 : LargestFinite(dtype);
 }

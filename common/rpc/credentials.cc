@@ -5,8 +5,6 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "common/base/errors.h"
 #include "common/base/file.h"
@@ -38,29 +36,6 @@ std::unique_ptr<T, void (*)(T*)> ParsePem(const std::string& text, Read read, vo
 }
 
 }  // namespace
-
-std::string Address::ToString() const {
-  return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
-                                      : absl::StrCat(host, ":", port);
-}
-
-absl::StatusOr<Address> ParseAddress(std::string_view text) {
-  const size_t colon = text.rfind(':');
-  std::string_view host = text.substr(0, colon);
-  const bool bracketed = host.starts_with('[') && host.ends_with(']');
-  if (bracketed) host = host.substr(1, host.size() - 2);
-  const auto allowed = [bracketed](char c) {
-    return absl::ascii_isalnum(static_cast<unsigned char>(c)) ||
-           absl::StrContains(bracketed ? ".:%" : ".-_", c);
-  };
-  Address address = {std::string(host)};
-  if (colon == std::string_view::npos || host.empty() || !std::ranges::all_of(host, allowed) ||
-      !absl::SimpleAtoi(text.substr(colon + 1), &address.port) || address.port < 0 ||
-      address.port > UINT16_MAX) {
-    return Invalid("address ", Quote(text), " must have the form HOST:PORT");
-  }
-  return address;
-}
 
 absl::StatusOr<std::string> ReadCertificates(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(std::string text, ReadFile(path, kMaxCredentialBytes));

@@ -1,4 +1,4 @@
-// Reading addresses, certificates, keys and tokens, with errors that say what is wrong. No error
+// Reading certificates, keys and tokens, with errors that say what is wrong. No error
 // quotes a secret.
 #pragma once
 
@@ -8,16 +8,6 @@
 #include "absl/status/statusor.h"
 
 namespace gradwire {
-
-struct Address {
-  std::string host;  // Without the brackets of an IPv6 address.
-  int port = 0;
-
-  std::string ToString() const;
-};
-
-// Reads HOST:PORT or [HOST]:PORT.
-absl::StatusOr<Address> ParseAddress(std::string_view text);
 
 // The text of a PEM file that holds at least one certificate.
 absl::StatusOr<std::string> ReadCertificates(const std::string& path);

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/rpc/credentials.h"
+#include "common/rpc/address.h"
 #include "common/rpc/stream_host.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"

@@ -1,15 +1,11 @@
 #include "common/rpc/listen.h"
 
 #include <fcntl.h>
-#include <netdb.h>
-#include <netinet/in.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
-#include <memory>
 #include <system_error>
 
 #include "absl/log/log.h"
@@ -18,26 +14,6 @@
 
 namespace gradwire {
 namespace {
-
-using AddressList = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-absl::StatusOr<AddressList> Resolve(const Address& address) {
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* list = nullptr;
-  const int error =
-      getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(), &hints, &list);
-  if (error != 0)
-    return Refused("cannot listen on ", address.ToString(), ": ", gai_strerror(error));
-  return AddressList(list, freeaddrinfo);
-}
-
-bool IsLoopbackEntry(const addrinfo& entry) {
-  if (entry.ai_family == AF_INET) {
-    return ntohl(reinterpret_cast<const sockaddr_in*>(entry.ai_addr)->sin_addr.s_addr) >> 24 == 127;
-  }
-  return entry.ai_family == AF_INET6 &&
-         IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(entry.ai_addr)->sin6_addr);
-}
 
 // 0, or the errno of the failure.
 int TryBind(const addrinfo& entry) {
@@ -51,32 +27,6 @@ int TryBind(const addrinfo& entry) {
 }
 
 }  // namespace
-
-absl::StatusOr<bool> IsLoopback(const Address& address) {
-  ABSL_ASSIGN_OR_RETURN(const AddressList list, Resolve(address));
-  for (const addrinfo* entry = list.get(); entry != nullptr; entry = entry->ai_next) {
-    if (!IsLoopbackEntry(*entry)) return false;
-  }
-  return true;
-}
-
-absl::StatusOr<std::string> OwnHostTowards(const Address& address) {
-  ABSL_ASSIGN_OR_RETURN(const AddressList list, Resolve(address));
-  for (const addrinfo* entry = list.get(); entry != nullptr; entry = entry->ai_next) {
-    const int fd = socket(entry->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (fd < 0) continue;
-    sockaddr_storage storage = {};
-    auto* own = reinterpret_cast<sockaddr*>(&storage);
-    socklen_t length = sizeof(storage);
-    std::array<char, NI_MAXHOST> host = {};
-    const bool found =
-        connect(fd, entry->ai_addr, entry->ai_addrlen) == 0 && getsockname(fd, own, &length) == 0 &&
-        getnameinfo(own, length, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) == 0;
-    close(fd);
-    if (found) return host.data();
-  }
-  return Refused("there is no route to ", address.ToString());
-}
 
 absl::Status CheckFileLimit() {
   constexpr rlim_t kSpareFiles = 8;

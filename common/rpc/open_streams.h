@@ -19,7 +19,7 @@ class Endable {
   // May be called from any thread, any number of times. The first status counts.
   virtual void End(const absl::Status& status) = 0;
   // An error once its caller's identity has been revoked.
-  virtual absl::Status CheckCaller() const = 0;
+  virtual absl::Status CheckNotRevoked() const = 0;
 };
 
 // Thread-safe.
@@ -48,8 +48,8 @@ class OpenStreams {
       streams = streams_;
     }
     for (const auto& stream : streams) {
-      if (const absl::Status standing = stream->CheckCaller(); !standing.ok())
-        stream->End(standing);
+      if (const absl::Status allowed = stream->CheckNotRevoked(); !allowed.ok())
+        stream->End(allowed);
     }
   }
 

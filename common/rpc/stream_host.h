@@ -22,7 +22,7 @@ class Caller {
  public:
   virtual ~Caller() = default;
   // An error once its identity has been revoked. Thread-safe.
-  virtual absl::Status CheckStanding() const = 0;
+  virtual absl::Status CheckNotRevoked() const = 0;
   // Sees each request of the call, in turn, before anything acts on it.
   virtual absl::Status Authorize(const google::protobuf::Message& request) = 0;
 };

@@ -52,7 +52,7 @@ class StreamReactor : public grpc::ServerBidiReactor<In, Out>,
     Advance();
   }
 
-  absl::Status CheckCaller() const final { return caller_->CheckStanding(); }
+  absl::Status CheckNotRevoked() const final { return caller_->CheckNotRevoked(); }
 
  protected:
   Caller& caller() const { return *caller_; }

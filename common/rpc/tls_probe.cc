@@ -1,6 +1,5 @@
 #include "common/rpc/tls_probe.h"
 
-#include <netdb.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -23,12 +22,9 @@ using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 // A socket whose every operation gives up after a second, or -1.
 int ConnectBriefly(const Address& address) {
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* list = nullptr;
-  if (getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(), &hints, &list) != 0)
-    return -1;
-  const Owned<addrinfo> owner(list, freeaddrinfo);
-  for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
+  const absl::StatusOr<AddressList> list = Resolve(address);
+  if (!list.ok()) return -1;
+  for (const addrinfo* entry = list->get(); entry != nullptr; entry = entry->ai_next) {
     const int fd = socket(entry->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
     const timeval second = {.tv_sec = 1};
     for (int option : {SO_SNDTIMEO, SO_RCVTIMEO})

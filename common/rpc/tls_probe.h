@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "common/rpc/address.h"
 #include "common/rpc/credentials.h"
 
 namespace gradwire {

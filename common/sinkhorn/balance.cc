@@ -7,8 +7,8 @@
 #include "absl/status/status_macros.h"
 #include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "common/sinkhorn/rank_rows.h"
 #include "common/sinkhorn/real_rows.h"
-#include "common/sinkhorn/shard.h"
 #include "gradwire/tensor.h"
 
 namespace gradwire::sinkhorn {
@@ -86,14 +86,14 @@ absl::Status CheckBalanceOptions(const BalanceOptions& options, const Logits& lo
 }
 
 struct Problem {
-  Shard shard;
+  RankRows own_rows;
   Scaler scaler;
   std::unique_ptr<float[]> scratch;
   RealRows rows;
   std::optional<uint64_t> real_tokens = std::nullopt;  // Of all ranks, after the first sweep.
 };
 
-// Its plan's memory, if that is float32, first serves as the shard's scratch.
+// Its plan's memory, if that is float32, first serves as scratch for its rows.
 Problem MakeProblem(const Logits& logits, size_t index, const BalanceOptions& options,
                     const std::optional<MutableTensorView>& log_plan) {
   std::unique_ptr<float[]> own;
@@ -112,7 +112,7 @@ Problem MakeProblem(const Logits& logits, size_t index, const BalanceOptions& op
     std::copy_n(&options.start[index * logits.experts], logits.experts, start.begin());
   }
   RealRows rows(logits.Problem(index), logits.experts);
-  return {Shard(rows.logits(), logits.experts, scratch), Scaler(start), std::move(own),
+  return {RankRows(rows.logits(), logits.experts, scratch), Scaler(start), std::move(own),
           std::move(rows)};
 }
 
@@ -124,7 +124,7 @@ absl::StatusOr<uint64_t> SweepOnce(std::span<Problem*> open, Share mine,
   mine.values.resize(open.size() * experts);
   for (size_t p = 0; p < open.size(); ++p) {
     const absl::Status measured =
-        open[p]->shard.LogMasses(open[p]->scaler.u(), {&mine.values[p * experts], experts});
+        open[p]->own_rows.LogMasses(open[p]->scaler.u(), {&mine.values[p * experts], experts});
     if (!measured.ok()) return group.Refuse(measured);
   }
   ABSL_ASSIGN_OR_RETURN(const Share all, group.Combine(mine));
@@ -194,7 +194,7 @@ absl::StatusOr<Balanced> Balance(const Logits& logits, const BalanceOptions& opt
   } while (!open.empty());
 
   for (size_t p = 0; p < problems.size(); ++p) {
-    auto& [shard, scaler, scratch, rows, tokens] = problems[p];
+    auto& [own_rows, scaler, scratch, rows, tokens] = problems[p];
     balanced.real_tokens.push_back(tokens.value());
     balanced.problems.push_back(scaler.outcome());
     // A constant added to u changes nothing, and would add up over warm starts.
@@ -203,11 +203,11 @@ absl::StatusOr<Balanced> Balance(const Logits& logits, const BalanceOptions& opt
     for (double term : u) balanced.scalings.push_back(term - highest);
     if (!log_plan) continue;
     std::vector<double> unused(logits.experts);
-    if (scaler.went_back()) ABSL_RETURN_IF_ERROR(shard.LogMasses(u, unused));
+    if (scaler.went_back()) ABSL_RETURN_IF_ERROR(own_rows.LogMasses(u, unused));
     const MutableTensorView plan =
         log_plan->Slice(p * logits.problem_size(), logits.problem_size());
     const MutableTensorView real = plan.Slice(0, rows.logits().size);
-    shard.WriteLogPlan(-std::log(static_cast<double>(*tokens)), real);
+    own_rows.WriteLogPlan(-std::log(static_cast<double>(*tokens)), real);
     rows.Scatter(real, -INFINITY, plan);
   }
   return balanced;

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "absl/status/status_macros.h"
+#include "common/sinkhorn/rank_rows.h"
 #include "common/sinkhorn/real_rows.h"
-#include "common/sinkhorn/shard.h"
 
 namespace gradwire::sinkhorn {
 namespace {
@@ -19,11 +19,11 @@ struct Softmax {
 };
 
 absl::StatusOr<Softmax> RowSoftmax(TensorView logits, std::span<const double> u) {
-  Shard shard(logits, u.size(), nullptr);
+  RankRows own_rows(logits, u.size(), nullptr);
   Numbers unused(u.size());
-  ABSL_RETURN_IF_ERROR(shard.LogMasses(u, unused));
+  ABSL_RETURN_IF_ERROR(own_rows.LogMasses(u, unused));
   Softmax softmax = {Numbers(logits.size), Numbers(logits.size / u.size())};
-  shard.WriteShares(softmax.shares, softmax.log_sums);
+  own_rows.WriteShares(softmax.shares, softmax.log_sums);
   return softmax;
 }
 

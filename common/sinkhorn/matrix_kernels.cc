@@ -84,7 +84,7 @@ T ExponentiateImpl(Extents extents, const T* logits, const T* shift, T* kernel, 
   constexpr T kMasked = -std::numeric_limits<T>::infinity();
   const Tag<T> d;
   const hn::RebindToSigned<Tag<T>> di;
-  // Well above the subnormal numbers, which are slow, even after any scaling that Shard allows.
+  // Well above the subnormal numbers, which are slow, even after any scaling that RankRows allows.
   const auto negligible = hn::Set(d, std::is_same_v<T, float> ? -60 : -450);
   const auto [rows, columns] = extents;
   auto largest = hn::Zero(di);

@@ -1,4 +1,4 @@
-#include "common/sinkhorn/shard.h"
+#include "common/sinkhorn/rank_rows.h"
 
 #include <algorithm>
 #include <bit>
@@ -27,7 +27,7 @@ constexpr double kLeastTrustedLogMass = kIsSingle<T> ? -16 : -200;
 
 }  // namespace
 
-Shard::Shard(TensorView logits, size_t experts, float* scratch)
+RankRows::RankRows(TensorView logits, size_t experts, float* scratch)
     : logits_(logits), extents_{logits.size / experts, experts} {
   if (scratch != nullptr) {
     Use(scratch);
@@ -37,7 +37,7 @@ Shard::Shard(TensorView logits, size_t experts, float* scratch)
 }
 
 template <typename T>
-void Shard::Use(T* scratch) {
+void RankRows::Use(T* scratch) {
   auto& matrices = matrices_.emplace<Matrices<T>>();
   if (scratch == nullptr) matrices.own_kernel = std::make_unique_for_overwrite<T[]>(logits_.size);
   matrices.kernel = scratch != nullptr ? scratch : matrices.own_kernel.get();
@@ -56,7 +56,7 @@ void Shard::Use(T* scratch) {
 }
 
 template <typename T>
-absl::StatusOr<bool> Shard::MakeKernel(Matrices<T>& matrices) {
+absl::StatusOr<bool> RankRows::MakeKernel(Matrices<T>& matrices) {
   if (kIsSingle<T> && Peak(View(u_)) > kMaxSingleLogit) return false;
   matrices.shift.assign(u_.begin(), u_.end());
   const double largest = Exponentiate(extents_, matrices.logits, matrices.shift.data(),
@@ -67,8 +67,8 @@ absl::StatusOr<bool> Shard::MakeKernel(Matrices<T>& matrices) {
 }
 
 template <typename T>
-double Shard::ExactLogMass(const Matrices<T>& matrices, size_t expert,
-                           std::span<const double> row_logs) const {
+double RankRows::ExactLogMass(const Matrices<T>& matrices, size_t expert,
+                              std::span<const double> row_logs) const {
   const auto log_share = [&](size_t i) {
     return matrices.logits[i * extents_.columns + expert] - u_[expert] - row_logs[i];
   };
@@ -81,7 +81,7 @@ double Shard::ExactLogMass(const Matrices<T>& matrices, size_t expert,
 }
 
 template <typename T>
-absl::StatusOr<bool> Shard::Measure(Matrices<T>& matrices, std::span<double> log_masses) {
+absl::StatusOr<bool> RankRows::Measure(Matrices<T>& matrices, std::span<double> log_masses) {
   const auto near = [](double u, T shift) { return std::fabs(u - shift) <= kMaxDrift<T>; };
   if (!std::ranges::equal(u_, matrices.shift, near)) {
     ABSL_ASSIGN_OR_RETURN(const bool exact_enough, MakeKernel(matrices));
@@ -105,7 +105,7 @@ absl::StatusOr<bool> Shard::Measure(Matrices<T>& matrices, std::span<double> log
   return true;
 }
 
-absl::Status Shard::LogMasses(std::span<const double> u, std::span<double> log_masses) {
+absl::Status RankRows::LogMasses(std::span<const double> u, std::span<double> log_masses) {
   u_.assign(u.begin(), u.end());
   if (auto* single = std::get_if<Matrices<float>>(&matrices_)) {
     ABSL_ASSIGN_OR_RETURN(const bool exact_enough, Measure(*single, log_masses));
@@ -115,7 +115,7 @@ absl::Status Shard::LogMasses(std::span<const double> u, std::span<double> log_m
   return Measure(std::get<Matrices<double>>(matrices_), log_masses).status();
 }
 
-void Shard::WriteLogPlan(double constant, MutableTensorView out) {
+void RankRows::WriteLogPlan(double constant, MutableTensorView out) {
   const auto write = [&]<typename T>(Matrices<T>& matrices) {
     T* plan = out.dtype == kDTypeOf<T> ? static_cast<T*>(out.data) : matrices.kernel;
     const std::vector<T> u(u_.begin(), u_.end());
@@ -126,7 +126,7 @@ void Shard::WriteLogPlan(double constant, MutableTensorView out) {
   std::visit(write, matrices_);
 }
 
-void Shard::WriteShares(std::span<double> shares, std::span<double> log_sums) const {
+void RankRows::WriteShares(std::span<double> shares, std::span<double> log_sums) const {
   const auto& matrices = std::get<Matrices<double>>(matrices_);
   const auto [rows, columns] = extents_;
   std::vector<double> scale(columns);

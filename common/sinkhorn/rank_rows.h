@@ -18,16 +18,16 @@ inline constexpr double kMaxLogit = 1e300;
 
 // It exponentiates once and then only scales, until u has moved too far for that. It works in
 // float32 while that is exact enough, and otherwise in float64.
-class Shard {
+class RankRows {
  public:
   // `scratch`, if not null, has room for the logits as float32, and allows that type. It may be the
   // memory that WriteLogPlan is later given.
-  Shard(TensorView logits, size_t experts, float* scratch);
+  RankRows(TensorView logits, size_t experts, float* scratch);
 
   // The log of each expert's mass. Refuses NaN and +infinity. Requires that no row is all masked.
   absl::Status LogMasses(std::span<const double> u, std::span<double> log_masses);
 
-  // ln S + constant, for the u of the last LogMasses. The shard is then used up.
+  // ln S + constant, for the u of the last LogMasses. The rows are then used up.
   void WriteLogPlan(double constant, MutableTensorView out);
 
   // S itself for that u, and each row's log-sum-exp of logits - u. Requires no scratch.

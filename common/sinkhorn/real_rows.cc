@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "common/sinkhorn/shard.h"
+#include "common/sinkhorn/rank_rows.h"
 
 namespace gradwire::sinkhorn {
 

@@ -7,7 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
 #include "common/compression/selection.h"
-#include "common/sinkhorn/shard.h"
+#include "common/sinkhorn/rank_rows.h"
 
 namespace gradwire::sinkhorn {
 namespace {

@@ -35,7 +35,7 @@ class Replicas {
 
   const Mixing& mixing() const { return mixing_; }
   const TensorSpec& spec() const { return layout_[0]; }
-  // Tells ranks apart that have another start, compressor or rate.
+  // Differs between ranks with another start, method, density or rate.
   uint32_t checksum() const { return checksum_; }
 
   // The payload for the out-neighbours. Changes nothing.

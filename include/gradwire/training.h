@@ -59,8 +59,8 @@ struct TrainingOptions {
   // Lets gradwire take the steps of plain SGD itself, straight from the gradients, which is faster.
   // For models that only the optimizer changes; see docs/compression.md.
   bool fused = false;
-  // With a recipe, only `name`, `frozen` and `local_steps` may be set; 1 step leaves the steps to
-  // it.
+  // A recipe refuses the compressors, `aggregation`, the outer step and `fused`, and always
+  // overlaps. With a `local_steps` of 1, it chooses the steps of a round.
   std::optional<Auto> recipe = std::nullopt;
   Frozen frozen = Frozen::kShared;
   // These two go with explicit settings and with a recipe.

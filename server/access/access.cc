@@ -37,7 +37,7 @@ absl::StatusOr<std::shared_ptr<Access>> Access::Authenticate(const grpc::ServerC
   return std::make_shared<Access>(std::move(principal), context.peer(), jobs, audit);
 }
 
-absl::Status Access::CheckStanding() const {
+absl::Status Access::CheckNotRevoked() const {
   if (!principal_->revoked) return absl::OkStatus();
   return absl::UnauthenticatedError(
       principal_->site ? absl::StrCat("the token of ", Quote(site_name()), " has been revoked")
@@ -45,7 +45,7 @@ absl::Status Access::CheckStanding() const {
 }
 
 absl::Status Access::Check(const Claim& claim) const {
-  ABSL_RETURN_IF_ERROR(CheckStanding());
+  ABSL_RETURN_IF_ERROR(CheckNotRevoked());
   if (!principal_->site) return absl::OkStatus();
   const v1::Identity& site = *principal_->site;
   const std::string& job = claim.job ? *claim.job : site.job();

@@ -29,7 +29,7 @@ class Access : public Caller {
         jobs_(jobs),
         audit_(audit) {}
 
-  absl::Status CheckStanding() const override;
+  absl::Status CheckNotRevoked() const override;
   absl::Status Authorize(const google::protobuf::Message& request) override;
   // The same for a job that only the service can tell from the request.
   absl::Status Authorize(const Claim& claim) const;

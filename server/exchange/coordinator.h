@@ -105,7 +105,9 @@ class Coordinator {
   bool HasPush(const Stream& stream) const {
     return stream.rank && aggregator_.pushes().contains(*stream.rank);
   }
-  // These two are for an exchange on shards.
+  static absl::Status ModelDiffers(uint32_t rank, std::string_view others, uint64_t round);
+
+  // In coordinator_rounds.cc. The first two are for an exchange on shards.
   absl::Status ScreenPushes(absl::Time now);
   void DismissPushes(const absl::Status& status, absl::Time now);
   absl::Status CloseRoundIfDue(absl::Time now);

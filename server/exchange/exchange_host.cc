@@ -94,7 +94,7 @@ absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
                          job().metrics(), name_, job().generation()},
       std::move(ledger));
   NoteLoaded(runtime().memory);
-  Publish();
+  UpdateDescription();
   return absl::OkStatus();
 }
 
@@ -189,7 +189,7 @@ void ExchangeHost::Move(std::vector<std::string> servers, Done done) {
 
 void ExchangeHost::OnTick() {
   if (coordinator_) CheckStored(coordinator_->Poll(SteadyNow()));
-  if (coordinator_) Publish();
+  if (coordinator_) UpdateDescription();
 }
 
 // The streams of workers that have left their job may linger for as long as their processes.
@@ -217,10 +217,10 @@ void ExchangeHost::Unload(const absl::Status& status) {
   log_.reset();
   history_.reset();
   NoteUnloaded();
-  Publish();
+  UpdateDescription();
 }
 
-void ExchangeHost::Publish() {
+void ExchangeHost::UpdateDescription() {
   info_.set_in_memory(coordinator_ != nullptr);
   info_.clear_waiting();
   info_.clear_awaited();

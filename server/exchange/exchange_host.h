@@ -54,7 +54,7 @@ class ExchangeHost : public HostedPart {
   void CheckStored(const absl::Status& status);
   // Ends any streams with `status`.
   void Unload(const absl::Status& status);
-  void Publish();
+  void UpdateDescription();
 
   const std::string name_;
 

@@ -100,8 +100,7 @@ class Ledger {
   uint32_t initial_checksum() const { return initial_checksum_; }
   // Empty while the weights are only promised.
   std::optional<uint32_t> Checksum();
-  // The same, and also while slow workers are still receiving older snapshots and there is no
-  // memory for another.
+  // Empty then too, and when there is no memory for another snapshot, or a shard fails.
   std::optional<WeightsSnapshot> Snapshot();
 
   // `rank` matters only where `payload` is its manifest.
@@ -127,7 +126,7 @@ class Ledger {
   uint64_t rollbacks() const { return rollbacks_; }
   uint64_t abandoned_version() const { return abandoned_version_; }
 
-  // In ledger_shards.cc. For a leader, whose other calls may also fail with the error of a shard,
+  // In ledger_leader.cc. For a leader, whose other calls may also fail with the error of a shard,
   // which changes nothing:
   bool sharded() const { return shards_ != nullptr; }
   const stored::v1::Placement& placement() const;
@@ -140,7 +139,7 @@ class Ledger {
   // Stores the exchange on these servers, or on this one if there are none. The ledger must then be
   // dropped. Earlier rounds are not kept.
   absl::Status Move(const std::vector<std::string>& servers);
-  // For a shard:
+  // For a shard, in ledger_slice.cc:
   const Weights* weights() const { return weights_ ? &*weights_ : nullptr; }
   CompressedTensor Candidates(size_t tensor, const CompressedTensor& aggregate,
                               OuterFactors factors, size_t count) {
@@ -148,11 +147,11 @@ class Ledger {
   }
   // A checkpoint without the ring.
   std::vector<std::string> Dump() const;
-  // `selected` is absent where the leader has not selected.
+  // A tensor of `selected` is absent where the leader has not selected from it.
   absl::StatusOr<PreparedRound> Prepare(std::span<const CompressedTensor> aggregate,
                                         std::span<const CompressedTensor> selected,
                                         OuterFactors factors, Coding coding) const;
-  absl::Status Follow(const PreparedRound& round);
+  absl::Status ApplyPrepared(const PreparedRound& round);
 
   // The memory to set aside for aggregating a round of this layout.
   static uint64_t WorkingBytes(const Layout& layout) { return 2 * MaxPayloadBytes(layout); }

@@ -39,7 +39,7 @@ class AttendStream : public ServerStream<v1::AttendRequest, v1::AttendResponse> 
 
   absl::StatusOr<v1::AttendResponse> Join(const v1::Join& join) {
     // A revocation may have come first on the strand.
-    ABSL_RETURN_IF_ERROR(access().CheckStanding());
+    ABSL_RETURN_IF_ERROR(access().CheckNotRevoked());
     ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Job> job,
                           runtime().jobs.Admit(join, access().allowed_shards()));
     const auto ticket = InContext("job " + Quote(job->name()),

@@ -46,7 +46,7 @@ std::string_view ReasonName(RoundReason reason);
 void SampleRanks(uint64_t round, size_t count, std::span<RankState> ranks);
 
 std::string_view PresenceName(Presence presence);
-// For example "rank 2 (live), rank 3 (never joined)".
+// For example "rank 2 (live), rank 3 (not joined)".
 std::string DescribeRanks(std::span<const uint32_t> which, std::span<const RankState> ranks);
 
 }  // namespace gradwire::server

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "common/rpc/credentials.h"
+#include "common/rpc/address.h"
 
 namespace gradwire::server {
 namespace {

@@ -49,7 +49,7 @@ absl::Status PublicationHost::Recover(Runtime& runtime) {
 
 PublicationHost::PublicationHost(Runtime& runtime, const std::shared_ptr<Job>& job,
                                  std::string name)
-    : HostedPart(runtime, job, runtime.replay_executor),
+    : HostedPart(runtime, job, runtime.bulk_executor),
       name_(std::move(name)),
       series_(job->metrics(), name_) {}
 

@@ -68,7 +68,7 @@ absl::Status TableHost::Recover(Runtime& runtime) {
 }
 
 TableHost::TableHost(Runtime& runtime, const std::shared_ptr<Job>& job, std::string name)
-    : HostedPart(runtime, job, runtime.replay_executor),
+    : HostedPart(runtime, job, runtime.bulk_executor),
       name_(std::move(name)),
       series_(job->metrics(), name_) {}
 

@@ -1,6 +1,6 @@
-// The base of the job parts that do work: an exchange, a table or a meeting. It gives each a
-// strand, its ticks and its description, and moves it out of memory when it is idle or room is
-// needed.
+// The base of the job parts that do work: an exchange, a slice, a table, a publication or a
+// meeting. It gives each a strand, its ticks and its description, and moves it out of memory when
+// it is idle or room is needed.
 #pragma once
 
 #include <atomic>

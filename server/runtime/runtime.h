@@ -53,7 +53,7 @@ struct Runtime : StreamHost {
                   : options.audit_log),
         shard_credentials(options),
         executor(options.threads, buffers),
-        replay_executor(options.threads, buffers),
+        bulk_executor(options.threads, buffers),
         solver_executor((options.threads + 1) / 2, buffers),
         shard_executor(1, buffers),
         job_strand(std::make_shared<Strand>(executor)) {}
@@ -97,12 +97,12 @@ struct Runtime : StreamHost {
   AuditLog audit;
   ShardCredentials shard_credentials;
   std::atomic<bool> stopping = false;
-  // Tables, publications and whole matrices have threads of their own, so that they cannot starve a
-  // round.
+  // Tables, publications and slices run on `bulk_executor`, and whole matrices and backups on
+  // `solver_executor`, so that they cannot starve a round.
   Executor executor;
-  Executor replay_executor;
+  Executor bulk_executor;
   Executor solver_executor;
-  Executor shard_executor;  // For admins' calls that wait for other servers.
+  Executor shard_executor;  // For what waits for other servers.
   // Runs the calls on `jobs` that use the store.
   const std::shared_ptr<Strand> job_strand;
 };

@@ -45,7 +45,7 @@ class ShardSet {
 
   // In shard_set_state.cc. A checkpoint is as Ledger::Dump gives it, of the whole exchange.
   absl::Status Install(std::span<const std::string> checkpoint);
-  // Without its first part, the record.
+  // Its first part, the record, is left empty.
   absl::StatusOr<std::vector<std::string>> Dump();
   absl::Status Drop();
 

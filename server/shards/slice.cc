@@ -158,7 +158,7 @@ absl::Status Slice::Reach(const stored::v1::Command& command) {
     for (const auto& [rank, digest] : std::exchange(attempt_, {}).digests) {
       if (FindStaged(rank, digest) != nullptr) staged_.erase(rank);
     }
-    ABSL_RETURN_IF_ERROR(ledger_->Follow(std::exchange(prepared_, std::nullopt).value()));
+    ABSL_RETURN_IF_ERROR(ledger_->ApplyPrepared(std::exchange(prepared_, std::nullopt).value()));
   }
   if (command.rollbacks() == ledger_->rollbacks() && command.version() == ledger_->version())
     return absl::OkStatus();

@@ -56,7 +56,7 @@ absl::Status SliceHost::Recover(Runtime& runtime) {
 
 // The leader's exchange waits for its own slice, so the two do not share threads.
 SliceHost::SliceHost(Runtime& runtime, std::shared_ptr<Job> job, std::string name)
-    : HostedPart(runtime, std::move(job), runtime.replay_executor), name_(std::move(name)) {}
+    : HostedPart(runtime, std::move(job), runtime.bulk_executor), name_(std::move(name)) {}
 
 absl::StatusOr<SliceContext> SliceHost::OpenLogs() {
   ABSL_RETURN_IF_ERROR(job().closed());

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "common/base/sha256.h"
+#include "common/rpc/address.h"
 #include "server/web/connection.h"
 
 namespace gradwire::server {

@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kSitesShown = 8;
 constexpr size_t kMostSitesListed = 256;
 
-std::string Milliseconds(double seconds) {
+std::string TimeText(double seconds) {
   return seconds >= 1 ? absl::StrFormat("%.1f s", seconds)
                       : absl::StrFormat("%.3g ms", 1e3 * seconds);
 }
@@ -36,7 +36,7 @@ std::string TimeBar(const v1::SiteInfo& site) {
   for (const auto& [name, seconds] : parts) {
     absl::StrAppendFormat(&bars, "<rect class='%s' x='%.1f' width='%.1f' height='1'/>", name,
                           100 * begin / total, 100 * seconds / total);
-    absl::StrAppend(&words, words.empty() ? "" : ", ", name, " ", Milliseconds(seconds));
+    absl::StrAppend(&words, words.empty() ? "" : ", ", name, " ", TimeText(seconds));
     begin += seconds;
   }
   return absl::StrCat("<svg role='img' viewBox='0 0 100 1' preserveAspectRatio='none'><title>",
@@ -52,7 +52,7 @@ std::string SiteRow(const v1::SiteInfo& site, bool more) {
   add(site.steps_per_second() > 0,
       absl::StrFormat("%.2g", std::min(99.0F, 100 * site.work_share())), "% of the work");
   add(site.link_bits_per_second() > 0, WithPrefix(site.link_bits_per_second()), "bit/s");
-  add(site.round_trip_seconds() > 0, Milliseconds(site.round_trip_seconds()), " round trip");
+  add(site.round_trip_seconds() > 0, TimeText(site.round_trip_seconds()), " round trip");
   add(true, site.staleness_rounds(), site.staleness_rounds() == 1 ? " round" : " rounds", " stale");
   add(true, site.missed_pushes(), " missed");
   add(true, site.clipped_pushes(), " clipped");

@@ -232,7 +232,7 @@ def test_workers_accept_neighbours_under_the_servers_rules(cluster, pki, guard):
     def knock(*flags):
         schema = ["-import-path", PROTO, "-proto", "gradwire/v1/neighbors.proto"]
         call = ["-d", '{"link": {}}', address, "gradwire.v1.NeighborService/Deliver"]
-        seconds = 1 if "-plaintext" in flags else 30
+        seconds = 30 if "-cert" in flags else 3
         process = cluster.spawn(["grpcurl", "-connect-timeout", seconds, *schema, *flags, *call])
         assert process.wait() != 0
         return process.stderr

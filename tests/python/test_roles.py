@@ -112,7 +112,7 @@ def test_counts_cover_only_what_trains(group):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"frozen": "yes"}, 'frozen must be "shared" or "local"'),
+        ({"frozen": "yes"}, "frozen must be one of .'shared', 'local'., not 'yes'"),
         ({"roles": {"head.*": "local"}}, "matches no tensor"),
         ({"roles": {"base": "gone"}}, "a role must be one of"),
         ({"roles": ["base"]}, "roles must be a dict"),

@@ -1,5 +1,6 @@
 #include "common/rpc/chunks.h"
 
+#include "common/rpc/address.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/incoming_transfer.h"
 #include "gradwire/v1/exchange.pb.h"

@@ -1,4 +1,4 @@
-#include "worker/app/data/shard.h"
+#include "worker/app/data/data_part.h"
 
 #include <set>
 
@@ -13,13 +13,13 @@ std::vector<int64_t> CyclingLabels() {
   return labels;
 }
 
-TEST(Shard, TheRanksCoverTheSetOnceAnEpoch) {
+TEST(DataPart, TheRanksCoverTheSetOnceAnEpoch) {
   for (Split split : {Split::kIid, Split::kByClass}) {
     std::multiset<uint32_t> seen;
     for (int rank = 0; rank < 4; ++rank) {
-      Shard shard = Shard::Create(CyclingLabels(), split, rank, 4, 1).value();
+      DataPart part = DataPart::Create(CyclingLabels(), split, rank, 4, 1).value();
       std::set<int64_t> classes;
-      for (uint32_t example : shard.Batch(0, shard.size())) {
+      for (uint32_t example : part.Batch(0, part.size())) {
         seen.insert(example);
         classes.insert(example % 4);
       }
@@ -30,16 +30,17 @@ TEST(Shard, TheRanksCoverTheSetOnceAnEpoch) {
   }
 }
 
-TEST(Shard, ABatchDependsOnlyOnItsStep) {
-  Shard read_in_order = Shard::Create(CyclingLabels(), Split::kIid, 1, 4, 1).value();
-  Shard resumed = read_in_order;
+TEST(DataPart, ABatchDependsOnlyOnItsStep) {
+  DataPart read_in_order = DataPart::Create(CyclingLabels(), Split::kIid, 1, 4, 1).value();
+  DataPart resumed = read_in_order;
   for (uint64_t step = 0; step < 9; ++step) read_in_order.Batch(step, 10);
   EXPECT_EQ(resumed.Batch(9, 10), read_in_order.Batch(9, 10));
   EXPECT_NE(resumed.Batch(0, resumed.size()), resumed.Batch(1, resumed.size()));
 }
 
-TEST(Shard, TooFewExamplesAreRefused) {
-  EXPECT_THAT(Shard::Create(CyclingLabels(), Split::kIid, 0, 104, 1), FailsWith("cannot be split"));
+TEST(DataPart, TooFewExamplesAreRefused) {
+  EXPECT_THAT(DataPart::Create(CyclingLabels(), Split::kIid, 0, 104, 1),
+              FailsWith("cannot be split"));
 }
 
 }  // namespace

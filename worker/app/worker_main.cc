@@ -18,7 +18,7 @@ namespace {
 
 std::atomic<bool> stop_requested = false;
 
-// The first signal asks for a clean stop; a second one ends the process at once.
+// The first signal asks for a clean stop; a second of the same kind ends the process at once.
 void CatchStopSignals() {
   struct sigaction action = {};
   action.sa_handler = [](int /*signal*/) { stop_requested = true; };

@@ -181,7 +181,6 @@ void BindFacts(py::module_& module) {
       .def_readwrite("held_by_another", &TensorFacts::held_by_another)
       .def_readwrite("choice", &TensorFacts::choice);
   py::class_<TensorSpec>(module, "TensorSpec")
-      .def_readonly("dtype", &TensorSpec::dtype)
       .def_property_readonly("compressed",
                              [](const TensorSpec& spec) { return spec.role == Role::kParameter; });
   module.def("sharing_of", client::SharingOf);
@@ -252,7 +251,6 @@ void BindExchange(py::module_& module) {
            [](const Exchange& exchange, size_t tensor) {
              return py::bytes(View(exchange.residual(tensor)).bytes());
            })
-      .def("weights_sha256", &Exchange::WeightsSha256, py::call_guard<py::gil_scoped_release>())
       // These three say whether the round went ahead. The first asks to skip it for a bad update.
       .def("step",
            [](Exchange& exchange, const SlotTuples& tuples, uint64_t examples, int threads,

@@ -1,9 +1,8 @@
 // The replay buffer for LibTorch programs.
 //
-//   auto buffer = gradwire::ReplayBuffer::Open(*group, "rollouts", {.sample_batch_size =
-//   64}).value(); gradwire::Append(*buffer, {.tensors = {{"sequences", tokens}, {"advantages",
-//   advantages}}}).value(); gradwire::Batch batch =
-//   gradwire::ToBatch(buffer->Sample().value().batch);
+//   auto buffer = gradwire::ReplayBuffer::Open(*group, "rollouts").value();
+//   gradwire::Append(*buffer, {.tensors = {{"sequences", tokens}}}).value();
+//   gradwire::Batch batch = gradwire::ToBatch(buffer->Sample().value().batch);
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-#include "worker/app/data/shard.h"
+#include "worker/app/data/data_part.h"
 
 #include <algorithm>
 #include <numeric>
@@ -8,12 +8,12 @@
 
 namespace gradwire::app {
 
-absl::StatusOr<Shard> Shard::Create(std::span<const int64_t> labels, Split split, int rank,
-                                    int world_size, uint64_t seed) {
+absl::StatusOr<DataPart> DataPart::Create(std::span<const int64_t> labels, Split split, int rank,
+                                          int world_size, uint64_t seed) {
   std::vector<uint32_t> all(labels.size());
   std::iota(all.begin(), all.end(), 0);
   const uint64_t own_seed = SeededRandom(seed, static_cast<uint64_t>(rank) + 1).Next();
-  if (split == Split::kNone) return Shard(std::move(all), own_seed);
+  if (split == Split::kNone) return DataPart(std::move(all), own_seed);
   if (std::ssize(all) < world_size) {
     return Refused(all.size(), " training examples cannot be split among ", world_size, " workers");
   }
@@ -22,10 +22,10 @@ absl::StatusOr<Shard> Shard::Create(std::span<const int64_t> labels, Split split
     std::ranges::stable_sort(all, {}, [&](uint32_t example) { return labels[example]; });
   }
   const auto boundary = [&](int part) { return all.begin() + std::ssize(all) * part / world_size; };
-  return Shard({boundary(rank), boundary(rank + 1)}, own_seed);
+  return DataPart({boundary(rank), boundary(rank + 1)}, own_seed);
 }
 
-std::vector<uint32_t> Shard::Batch(uint64_t step, size_t batch_size) {
+std::vector<uint32_t> DataPart::Batch(uint64_t step, size_t batch_size) {
   std::vector<uint32_t> batch;
   for (uint64_t position = step * batch_size; batch.size() < batch_size; ++position) {
     const uint64_t epoch = position / size();

@@ -16,20 +16,20 @@ enum class Split : uint8_t {
   kNone,     // All of it, for workers that each have their own data.
 };
 
-class Shard {
+class DataPart {
  public:
   // Workers that share a seed get parts that cover the set without overlap.
-  static absl::StatusOr<Shard> Create(std::span<const int64_t> labels, Split split, int rank,
-                                      int world_size, uint64_t seed);
+  static absl::StatusOr<DataPart> Create(std::span<const int64_t> labels, Split split, int rank,
+                                         int world_size, uint64_t seed);
 
-  // The examples of step `step`. The shard is read in a new random order each epoch, and a batch
+  // The examples of step `step`. The part is read in a new random order each epoch, and a batch
   // depends on nothing but its step, so the round alone says where a restarted worker goes on.
   std::vector<uint32_t> Batch(uint64_t step, size_t batch_size);
 
   size_t size() const { return examples_.size(); }
 
  private:
-  Shard(std::vector<uint32_t> examples, uint64_t seed)
+  DataPart(std::vector<uint32_t> examples, uint64_t seed)
       : examples_(std::move(examples)), seed_(seed) {}
 
   std::vector<uint32_t> examples_;

@@ -10,27 +10,27 @@
 
 namespace gradwire::app {
 
-struct ShardedTask {
+struct DataTask {
   Dataset data;
   std::unique_ptr<Group> group;
-  Shard shard;
+  DataPart part;
   size_t batch_size;
 
   // Also seeds LibTorch, alike on all ranks.
-  static absl::StatusOr<ShardedTask> Start(const TaskSettings& settings) {
+  static absl::StatusOr<DataTask> Start(const TaskSettings& settings) {
     ABSL_ASSIGN_OR_RETURN(Dataset data, LoadDataset(settings.data));
     torch::set_num_threads(settings.threads);
     torch::manual_seed(settings.seed);
     ABSL_ASSIGN_OR_RETURN(auto group, Group::Connect(settings.group));
-    ABSL_ASSIGN_OR_RETURN(Shard shard,
-                          Shard::Create(data.train.labels, settings.split, group->rank(),
-                                        group->world_size(), settings.seed));
-    return ShardedTask{std::move(data), std::move(group), std::move(shard), settings.batch_size};
+    ABSL_ASSIGN_OR_RETURN(DataPart part,
+                          DataPart::Create(data.train.labels, settings.split, group->rank(),
+                                           group->world_size(), settings.seed));
+    return DataTask{std::move(data), std::move(group), std::move(part), settings.batch_size};
   }
 
   int64_t features() const { return static_cast<int64_t>(data.train.features()); }
   std::pair<torch::Tensor, torch::Tensor> Batch(uint64_t step) {
-    return LoadBatch(data, data.train, shard.Batch(step, batch_size));
+    return LoadBatch(data, data.train, part.Batch(step, batch_size));
   }
 };
 

@@ -3,7 +3,7 @@
 #include "gradwire/torch/routing.h"
 #include "torch/nn.h"
 #include "torch/optim/adam.h"
-#include "worker/app/tasks/sharded_task.h"
+#include "worker/app/tasks/data_task.h"
 
 namespace gradwire::app {
 namespace {
@@ -51,14 +51,14 @@ TimestepSampler SamplerFor(const TaskSettings& settings, const Group& group,
       .value();
 }
 
-torch::Tensor StepLoss(ShardedTask& task, Denoiser& model, const TimestepSampler& sampler,
+torch::Tensor StepLoss(DataTask& task, Denoiser& model, const TimestepSampler& sampler,
                        uint64_t step) {
   const torch::Tensor clean = task.Batch(step).first;
   return model.Loss(clean, DrawTimesteps(sampler, clean.size(0), step));
 }
 
 // The loss of many global batches, with the weights held still.
-absl::StatusOr<torch::Tensor> GlobalLosses(const TaskSettings& settings, ShardedTask& task,
+absl::StatusOr<torch::Tensor> GlobalLosses(const TaskSettings& settings, DataTask& task,
                                            Denoiser& model, std::string_view mode) {
   const torch::NoGradGuard no_gradients;
   const TimestepSampler sampler = SamplerFor(settings, *task.group, mode);
@@ -73,7 +73,7 @@ absl::StatusOr<torch::Tensor> GlobalLosses(const TaskSettings& settings, Sharded
 }  // namespace
 
 absl::Status RunDenoise(const TaskSettings& settings) {
-  ABSL_ASSIGN_OR_RETURN(ShardedTask task, ShardedTask::Start(settings));
+  ABSL_ASSIGN_OR_RETURN(DataTask task, DataTask::Start(settings));
   Group& group = *task.group;
   Denoiser model(task.features());
   torch::optim::Adam adam(model.parameters(), settings.learning_rate);

@@ -4,7 +4,7 @@
 #include "gradwire/torch/routing.h"
 #include "torch/nn.h"
 #include "torch/optim/sgd.h"
-#include "worker/app/tasks/sharded_task.h"
+#include "worker/app/tasks/data_task.h"
 #include "worker/client/session/group_access.h"
 
 namespace gradwire::app {
@@ -75,7 +75,7 @@ class Mixture : public torch::nn::Module {
 absl::Status RunExperts(const TaskSettings& settings) {
   ABSL_RETURN_IF_ERROR(sinkhorn::CheckRouteOptions({settings.experts.k},
                                                    static_cast<size_t>(settings.experts.count)));
-  ABSL_ASSIGN_OR_RETURN(ShardedTask task, ShardedTask::Start(settings));
+  ABSL_ASSIGN_OR_RETURN(DataTask task, DataTask::Start(settings));
   Group& group = *task.group;
   Mixture model(settings, task.features(), task.data.classes);
   torch::optim::SGD sgd(model.parameters(), settings.learning_rate);

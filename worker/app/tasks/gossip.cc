@@ -1,6 +1,6 @@
 #include "gradwire/neighbor_mixer.h"
 #include "torch/optim/sgd.h"
-#include "worker/app/tasks/sharded_task.h"
+#include "worker/app/tasks/data_task.h"
 #include "worker/app/train/models.h"
 
 namespace gradwire::app {
@@ -23,7 +23,7 @@ torch::Tensor FlattenInPlace(const torch::nn::Module& model) {
 }  // namespace
 
 absl::Status RunGossip(const TaskSettings& settings) {
-  ABSL_ASSIGN_OR_RETURN(ShardedTask task, ShardedTask::Start(settings));
+  ABSL_ASSIGN_OR_RETURN(DataTask task, DataTask::Start(settings));
   Group& group = *task.group;
   ABSL_ASSIGN_OR_RETURN(
       const auto model,

@@ -11,7 +11,7 @@
 #include "gradwire/compression.h"
 #include "gradwire/group_options.h"
 #include "gradwire/topology.h"
-#include "worker/app/data/shard.h"
+#include "worker/app/data/data_part.h"
 
 namespace gradwire::app {
 

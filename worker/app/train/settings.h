@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "gradwire/training.h"
-#include "worker/app/data/shard.h"
+#include "worker/app/data/data_part.h"
 
 namespace gradwire::app {
 

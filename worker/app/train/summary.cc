@@ -4,7 +4,6 @@
 #include "absl/strings/str_format.h"
 #include "common/base/units.h"
 #include "nlohmann/json.hpp"
-#include "worker/app/train/progress.h"
 
 namespace gradwire::app {
 namespace {

@@ -29,8 +29,8 @@ std::string ArchiveOf(const Saved& saved) {
 
 class TrainingRun {
  public:
-  TrainingRun(const TrainSettings& settings, Learner& learner, Shard shard, Group& group)
-      : settings_(settings), learner_(learner), shard_(std::move(shard)), group_(group) {}
+  TrainingRun(const TrainSettings& settings, Learner& learner, DataPart part, Group& group)
+      : settings_(settings), learner_(learner), part_(std::move(part)), group_(group) {}
 
   // `saved` is the checkpoint to go on from, if there is one.
   absl::Status Start(std::optional<Checkpoint> saved) {
@@ -103,11 +103,11 @@ class TrainingRun {
     learner_.optimizer().param_groups()[0].options().set_lr(
         warmth * CosineRate(settings_.learning_rate, position, settings_.decay_rounds));
     learner_.optimizer().zero_grad();
-    const double loss = learner_.Backward(shard_.Batch(step, settings_.batch_size), group_);
+    const double loss = learner_.Backward(part_.Batch(step, settings_.batch_size), group_);
     const uint64_t next_round = round() + 1;
     // As in federated averaging, a worker with explicit settings weighs as much as its data.
     const absl::Status stepped =
-        optimizer_->Step(automatic() ? settings_.batch_size : shard_.size()).status();
+        optimizer_->Step(automatic() ? settings_.batch_size : part_.size()).status();
     if (IsBadUpdate(stepped)) {
       resumable_ = false;
       return Refused("training diverged in round ", next_round, ": ", stepped.message(),
@@ -229,7 +229,7 @@ class TrainingRun {
 
   const TrainSettings& settings_;
   Learner& learner_;
-  Shard shard_;
+  DataPart part_;
   Group& group_;
   std::unique_ptr<DistributedOptimizer> optimizer_;
   Checkpoint earlier_;  // The byte counts of earlier processes, and whether the last finished.
@@ -271,9 +271,10 @@ absl::Status Train(const TrainSettings& settings) {
   ABSL_ASSIGN_OR_RETURN(const auto learner, settings.language() ? MakeLanguageLearner(settings)
                                                                 : MakeClassifierLearner(settings));
   ABSL_ASSIGN_OR_RETURN(const auto group, Group::Connect(group_options));
-  ABSL_ASSIGN_OR_RETURN(Shard shard, Shard::Create(learner->labels(), settings.split, group->rank(),
-                                                   group->world_size(), settings.seed));
-  TrainingRun run(settings, *learner, std::move(shard), *group);
+  ABSL_ASSIGN_OR_RETURN(DataPart part,
+                        DataPart::Create(learner->labels(), settings.split, group->rank(),
+                                         group->world_size(), settings.seed));
+  TrainingRun run(settings, *learner, std::move(part), *group);
   ABSL_RETURN_IF_ERROR(run.Start(std::move(saved)));
   return run.Run();
 }

@@ -66,7 +66,8 @@ struct Restore {
   bool with_unsent;
 };
 
-// The rest have answers. These two give no values for a vector that was never written.
+// The operations below have answers. Read and ReadAt give no values for a vector that was never
+// written.
 struct Read {
   Vector vector;
   size_t begin, count;

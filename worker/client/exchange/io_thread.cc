@@ -92,7 +92,7 @@ absl::Status IoThread::Wait() {
                      connection_.ExplainTimeout()));
   }
   if (!status.ok()) Disconnect();
-  session_->meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+  session_->meter().CountWait(SecondsSince(start));
   return status;
 }
 

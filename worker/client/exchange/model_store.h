@@ -76,7 +76,7 @@ class ModelStore {
   virtual absl::Status TakeBack(const SharedBytes& payload, bool skipped) = 0;
   virtual void ForgetUnsent() = 0;
   virtual double SquaredResidual() = 0;
-  // The second zeroes what is unsent wherever the weights have changed since the first.
+  // ClearWhereChanged zeroes what is unsent wherever the weights have changed since MarkWeights.
   virtual void MarkWeights() = 0;
   virtual void ClearWhereChanged() = 0;
 

@@ -1,6 +1,7 @@
 // A worker's part in one exchange. It takes updates from the model's store to the
 // round client, and results back. All that it applies, it applies on the caller's thread and at a
-// point that the caller's calls decide, so the timing of the network changes no bit.
+// point that the caller's calls decide, so the timing of the network changes no bit. The
+// exception is Auto without a ratio, which asks landed().
 #pragma once
 
 #include <cstdint>
@@ -82,6 +83,8 @@ class Participant {
   absl::StatusOr<bool> OthersSkip();
   // The error with which a round that is running ahead has failed, if it has.
   absl::Status Poll() { return transport_->Poll(); }
+  // Refuses a model of another layout, and any call after a final error.
+  absl::Status Accept(std::span<const Slot> slots);
   bool CanFuse(std::span<const Slot> slots) const;
 
   // The number of results that have been applied.
@@ -107,8 +110,7 @@ class Participant {
     return host_.encoder().state().feedback.at(tensor).residual();
   }
 
-  // Under an automatic rule, these take the place of Sync and Step. They are in
-  // participant_auto.cc.
+  // Under an automatic rule, these take the place of Sync and Step.
   //
   // Whether AwaitRound would return at once.
   bool landed() const { return !ahead_ || transport_->done(); }
@@ -127,7 +129,6 @@ class Participant {
   // again.
   absl::StatusOr<bool> Rejoin(std::span<Slot> slots, bool has_steps, bool repeatable);
   bool joined() const { return provenance_ == Provenance::kServer; }
-  absl::Status Accept(std::span<const Slot> slots);
 
   // In participant_state.cc.
   std::string SaveState();
@@ -163,7 +164,7 @@ class Participant {
   };
 
   bool holds_weights() const { return spec_.kind == ExchangeKind::kWeights; }
-  absl::Status CheckReady() const;
+  absl::Status CheckCanStep() const;
   absl::Status MeetServer(Call& call, bool repeatable = false);
   // Compresses once. `state` becomes the model's.
   absl::StatusOr<OutgoingPush> Compress(std::span<const Slot> slots, const StepOptions& options,
@@ -176,15 +177,17 @@ class Participant {
 
   absl::Status Wait(Call& call);
   // Waits for the client's tasks, applies what has arrived, and settles the push if there was one.
-  absl::StatusOr<std::optional<RoundOutcome>> Finish(Call& call, std::span<Slot> slots,
-                                                     ModelState& state);
+  absl::StatusOr<std::optional<RoundOutcome>> CompleteRound(Call& call, std::span<Slot> slots,
+                                                            ModelState& state);
   absl::Status Absorb(const Whole<v1::RunResponse>& arrival, ModelStore::Writer& writer);
   absl::Status AbsorbAggregate(const Whole<v1::RunResponse>& arrival, std::span<Slot> slots);
   absl::Status Settle(const AnsweredPush& answer);
+  void MeasureResidual();
+
+  // In participant_oversight.cc.
   absl::Status WatchForMisses(const RoundOutcome& outcome, absl::Duration waited);
   void HeedGuard(const v1::Result& result, std::span<Slot> slots, ModelState& state);
   void LeaveAbandonedRounds();
-  void MeasureResidual();
 
   // In participant_auto.cc.
   absl::Status PushResidual(std::span<const Slot> slots, const TurnPlan& plan);

@@ -1,10 +1,25 @@
-// What a participant does when the guard or an admin has stepped in.
+// What a participant does when its pushes come too late, or the guard or an admin steps in.
 #include <bit>
 #include <utility>
 
 #include "worker/client/exchange/participant.h"
 
 namespace gradwire::client {
+
+absl::Status Participant::WatchForMisses(const RoundOutcome& outcome, absl::Duration waited) {
+  if (!holds_weights() || outcome.skip_reason) return absl::OkStatus();
+  const auto verdict = missed_rounds_.Note(!outcome.counted, version_, waited, SteadyNow());
+  if (verdict == MissedRounds::Verdict::kNone) return absl::OkStatus();
+  const std::string text =
+      absl::StrCat("the last ", missed_rounds_.in_a_row(), " pushes of rank ",
+                   client_.open().rank(), " came too late, up to round ", outcome.round);
+  constexpr std::string_view kRemedy = "; use a longer straggler_seconds, or less traffic a round";
+  if (verdict == MissedRounds::Verdict::kLinkTooSlow) {
+    return OverLimit(text, ": its link is too slow for the rounds", kRemedy);
+  }
+  transport_->Tell(absl::StrCat(text, kRemedy));
+  return absl::OkStatus();
+}
 
 void Participant::HeedGuard(const v1::Result& result, std::span<Slot> slots, ModelState& state) {
   if (!result.counted()) return;

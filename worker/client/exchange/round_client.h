@@ -1,5 +1,5 @@
-// The worker's side of the exchange protocol, as a state machine that does no I/O and no
-// arithmetic. It is given tasks, and collects what the server sends for its owner to apply.
+// The worker's side of the exchange protocol, as a state machine that does no I/O. It is given
+// tasks, and collects what the server sends for its owner to apply.
 #pragma once
 
 #include <cstdint>
@@ -22,8 +22,8 @@ struct OutgoingPush {
   uint64_t golomb_bytes = 0;  // Of a payload that MakePush has coded with contexts.
 };
 
-// How a push ended: with the head of its round's result, or else because the first weights that it
-// started from have been replaced.
+// How a push ended: with the head of its round's result, or without one if the weights that it
+// started from were replaced or rolled back.
 struct AnsweredPush {
   OutgoingPush push;
   std::optional<v1::Result> result;

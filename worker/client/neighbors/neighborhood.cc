@@ -149,7 +149,7 @@ absl::Status Neighborhood::Step(v1::Letter letter,
   const absl::Time swap_start = SteadyNow();
   const absl::StatusOr<std::vector<PeerMessage>> received = peers_->Swap(mine, mixing);
   const double wait_seconds = SecondsSince(swap_start);
-  meter.Update([&](Stats& stats) { stats.wait_seconds += wait_seconds; });
+  meter.CountWait(wait_seconds);
   if (received.ok()) ++swaps_;
   ABSL_RETURN_IF_ERROR(encoded);
   ABSL_RETURN_IF_ERROR(received.status());

@@ -3,6 +3,7 @@
 #include <array>
 #include <chrono>
 
+#include "common/rpc/address.h"
 #include "common/rpc/delivery.h"
 #include "common/rpc/grpc_server.h"
 #include "common/rpc/listen.h"
@@ -47,7 +48,7 @@ class PeerHost : public StreamHost {
 
  private:
   struct Neighbor : Caller {
-    absl::Status CheckStanding() const override { return absl::OkStatus(); }
+    absl::Status CheckNotRevoked() const override { return absl::OkStatus(); }
     absl::Status Authorize(const google::protobuf::Message& /*request*/) override {
       return absl::OkStatus();
     }

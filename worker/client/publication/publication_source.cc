@@ -73,7 +73,7 @@ absl::StatusOr<Whole<v1::FollowResponse>> PublicationSource::Receive(Deadline& d
   while (true) {
     const absl::Time start = SteadyNow();
     ABSL_ASSIGN_OR_RETURN(v1::FollowResponse chunk, stream_->Read(deadline));
-    meter.Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+    meter.CountWait(SecondsSince(start));
     meter.CountMessage(Direction::kDown, KindOf(transfer_.in_progress() ? transfer_.head() : chunk),
                        chunk.ByteSizeLong());
     if (!transfer_.in_progress()) {

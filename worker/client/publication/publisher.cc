@@ -82,7 +82,7 @@ class Publisher::Impl {
     });
     const absl::Status status =
         session_->Retry(deadline, [&] { return Attempt(deadline); }, [&] { stream_.reset(); });
-    session_->meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+    session_->meter().CountWait(SecondsSince(start));
     return InContext("publication " + Quote(options_.name), status);
   }
 

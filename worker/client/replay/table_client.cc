@@ -90,7 +90,7 @@ absl::StatusOr<Whole<v1::UseResponse>> TableClient::Call(Whole<v1::UseRequest> r
   };
   const absl::Status status =
       session_->Retry(deadline, attempt, [&] { connection.stream.reset(); });
-  session_->meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+  session_->meter().CountWait(SecondsSince(start));
   if (takes && status.ok()) Release(connection, deadline);
   const absl::MutexLock lock(mutex_);
   idle_.at(takes ? 1 : 0).push_back(std::move(connection));

@@ -49,7 +49,7 @@ class TableClient {
   std::atomic<uint64_t> draws_ = 0;
   std::atomic<bool> has_begun_pass_ = false;
   absl::Mutex mutex_;
-  // Those for takes are the second, since any other change would release a take that failed.
+  // Takes have their own, idle_[1], since any other change would release a failed take's groups.
   std::array<std::vector<Connection>, 2> idle_ ABSL_GUARDED_BY(mutex_);
 };
 

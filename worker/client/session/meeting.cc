@@ -43,7 +43,7 @@ absl::StatusOr<v1::MeetResponse> Meeting::Attend(v1::MeetRequest request) {
     return absl::OkStatus();
   };
   absl::Status status = session_.Retry(deadline, attempt, [&] { stream_.reset(); });
-  session_.meter().Update([&](Stats& stats) { stats.wait_seconds += SecondsSince(start); });
+  session_.meter().CountWait(SecondsSince(start));
   if (!status.ok()) {
     // The meeting may have finished unseen, and its outcome must not answer the next request.
     seat_.clear_previous();

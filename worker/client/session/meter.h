@@ -43,6 +43,9 @@ class Meter {
   // A long transfer has moved, which the next report says.
   void NoteTransfer() { transferring_ = true; }
   void CountPayload(Direction direction, const BitCounts& counts);
+  void CountWait(double seconds) {
+    Update([seconds](Stats& stats) { stats.wait_seconds += seconds; });
+  }
   void CountOptimizerStep() { ++optimizer_steps_; }
   // A round's payloads, both ways, and the time that they spent on the link if that was measured.
   void NoteRoundOnLink(uint64_t bytes, std::optional<absl::Duration> on_link);

@@ -1,0 +1,275 @@
+// Runs a scenario on the real server and workers, with the network and the time simulated.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "tests/support/checks.h"
+#include "tests/support/simulated_scenario.h"
+
+namespace gradwire::simulation {
+
+using server::Coordinator;
+using server::Ledger;
+using server::Membership;
+
+// How often the schedules reached each path that they are for.
+using Tally = std::map<std::string, uint64_t>;
+
+class Simulation {
+ public:
+  Simulation(const Scenario& scenario, uint64_t seed, server::Log& log, Tally& tally,
+             SimulatedShards* shards = nullptr)
+      : scenario_(scenario),
+        random_(seed),
+        log_(log),
+        tally_(tally),
+        shards_(shards),
+        seats_(scenario.policy.world_size()) {
+    StartServer();
+    for (uint32_t rank = 0; rank < seats_.size(); ++rank) {
+      Seat& seat = seats_[rank];
+      seat.slowness = scenario.faults && random_.Below(4) == 0 ? 4 : 1;
+      seat.worker = std::make_unique<SimulatedWorker>(
+          scenario.program,
+          SimulatedWorker::Hooks{
+              [this, rank] { return JoinAnew(rank); },
+              [this, rank](uint64_t round, std::string_view weights) {
+                if (weights_by_round_.try_emplace(round, weights).first->second == weights) return;
+                // The hook's weights are the user's, so others may learn of it only when they push.
+                EXPECT_TRUE(scenario_.program.hooked())
+                    << "rank " << rank << " differs after round " << round;
+                disagreed_ = true;
+              }});
+    }
+  }
+
+  ~Simulation() {
+    for (const Seat& seat : seats_) {
+      while (!seat.worker->fiber().finished()) {
+        seat.worker->Interrupt(Fate::kEnds);
+        seat.worker->fiber().Resume();
+      }
+    }
+  }
+
+  // Returns the error with which a worker has ended, if one has.
+  absl::Status Run() {
+    for (int step = 0; step < 2'000'000; ++step) {
+      size_t finished = 0;
+      for (const Seat& seat : seats_) {
+        if (!seat.worker->fiber().finished()) continue;
+        ABSL_RETURN_IF_ERROR(seat.worker->error());
+        ++finished;
+      }
+      if (finished == seats_.size()) {
+        return disagreed_ ? absl::InternalError("the ranks drifted apart, and none was told")
+                          : absl::OkStatus();
+      }
+      Step();
+    }
+    return absl::InternalError("the schedule is stuck");
+  }
+
+  const std::string& final_weights() const { return weights_by_round_.rbegin()->second; }
+  const std::string& state_of_rank_0() const { return seats_[0].worker->final_state(); }
+
+  void CheckNothingIsLostOrCountedTwice() {
+    const size_t size = scenario_.program.size();
+    for (Seat& seat : seats_) {
+      if (scenario_.program.spec.stateless()) break;  // It drops a push that was not counted.
+      Values sent_or_kept = seat.worker->residual();
+      for (size_t i = 0; i < size; ++i)
+        sent_or_kept[i] += seat.counted.empty() ? 0 : seat.counted[i];
+      EXPECT_THAT(sent_or_kept, Pointwise(FloatNear(1e-2F), seat.worker->updates()))
+          << "sent + residual is not the total";
+    }
+    const std::span<const float> residual =
+        coordinator_->ledger().downlink().state().feedback[0].residual();
+    Values held = residual.empty() ? Values(size) : Values(residual.begin(), residual.end());
+    AddTo({size, DenseForm{View(final_weights(), DType::kFloat32), nullptr}}, 1, MutableView(held));
+    means_.resize(size);
+    EXPECT_THAT(held, Pointwise(FloatNear(1e-2F), means_)) << "a push was lost or counted twice";
+  }
+
+  void CountStats() const {
+    for (const Seat& seat : seats_) {
+      tally_["missed rounds"] += seat.worker->stats().missed_rounds;
+      tally_["skipped rounds"] += seat.worker->stats().skipped_rounds;
+    }
+  }
+
+ private:
+  struct Seat {
+    v1::Join join;
+    std::optional<Membership::Ticket> ticket;
+    uint64_t slowness = 1;
+    std::map<uint32_t, SharedBytes> pushes;  // By digest.
+    Values counted;                          // The sum of those that the server counted.
+    std::unique_ptr<SimulatedWorker> worker;
+  };
+
+  v1::Join JoinAnew(uint32_t rank) {
+    Seat& seat = seats_[rank];
+    if (seat.ticket) membership_->Leave(*seat.ticket);
+    seat.join.set_rank(rank);
+    seat.join.set_generation(scenario_.generation);
+    seat.join.set_incarnation(random_.Next() | 1);
+    *seat.join.mutable_policy() = scenario_.policy;
+    seat.ticket = membership_->Join(rank, seat.join.incarnation(), now_).value();
+    return seat.join;
+  }
+
+  void StartServer() {
+    coordinator_.reset();
+    membership_.emplace(seats_.size(), absl::Hours(100), Membership::Origin::kRecovered);
+    server::LedgerContext context = {log_, memory_, metrics_, scenario_.ring_bytes};
+    context.connect = [this](const stored::v1::Placement& /*placement*/) {
+      return
+          [this](const std::vector<std::string>& commands) { return shards_->Command(commands); };
+    };
+    std::unique_ptr<Ledger> ledger = Ledger::Load(context).value();
+    if (!ledger)
+      ledger = Ledger::Create(context, scenario_.program.spec,
+                              shards_ != nullptr ? shards_->placement() : stored::v1::Placement())
+                   .value();
+    coordinator_.emplace(
+        server::CoordinatorContext{scenario_.policy, *membership_, limits_, memory_, metrics_},
+        std::move(ledger));
+  }
+
+  void RestartServer() {
+    ++tally_["server restarts"];
+    if (random_.Below(3) == 0) CHECK_OK(coordinator_->ledger().Checkpoint());
+    StartServer();
+    for (const auto& wire : std::exchange(wires_, {}))
+      wire->failure = absl::UnavailableError("restarted");
+    for (Seat& seat : seats_) {
+      if (seat.ticket)
+        seat.ticket = membership_->Join(seat.join.rank(), seat.join.incarnation(), now_).value();
+    }
+  }
+
+  // Follows the server's own account of which pushes it has counted.
+  void NoteRound() {
+    Ledger& ledger = coordinator_->ledger();
+    if (ledger.sharded() || std::exchange(version_, ledger.version()) == ledger.version()) return;
+    const size_t size = scenario_.program.size();
+    if (ledger.spec().kind == ExchangeKind::kWeights) {
+      const Values published = DecodeValues(*ledger.Snapshot()->payload, size);
+      weights_by_round_.emplace(version_, View(published).bytes());
+    }
+    const auto contributors =
+        static_cast<float>(ledger.ring().Find(version_)->result.contributors());
+    means_.resize(size);
+    for (Seat& seat : seats_) {
+      const stored::v1::Mark mark = ledger.MarkOf(seat.join.rank());
+      if (!seat.ticket || mark.round() != version_) continue;
+      const Values pushed = DecodeValues(*seat.pushes.at(mark.digest()), size);
+      seat.counted.resize(size);
+      for (size_t i = 0; i < size; ++i) {
+        seat.counted[i] += pushed[i];
+        means_[i] += pushed[i] / contributors;
+      }
+    }
+  }
+
+  void DeliverToServer() {
+    if (wires_.empty()) return;
+    const std::shared_ptr<Wire> wire = wires_[random_.Below(wires_.size())];
+    if (wire->up.empty() || wire->swallows || !wire->failure.ok()) {
+      // The end of a black hole reaches the server late, if ever.
+      if (!wire->abandoned || (wire->swallows && random_.Below(50) > 0)) return;
+      coordinator_->Detach(wire.get(), now_);
+      std::erase(wires_, wire);
+      return;
+    }
+    const v1::RunRequest chunk = std::move(wire->up.front());
+    wire->up.pop_front();
+    tally_["resumed uploads"] += chunk.offset() > 0 ? 1 : 0;
+    tally_["inquiries"] += chunk.push().inquiry() ? 1 : 0;
+    if (chunk.has_open()) {
+      coordinator_->Attach(wire, chunk.open(), now_);
+    } else {
+      CHECK_OK(coordinator_->Handle(wire.get(), chunk, now_));
+    }
+  }
+
+  void MoveChunk(Seat& seat, SimulatedTransport& transport, bool up) {
+    if (!transport.active() || random_.Below(seat.slowness) > 0) return;
+    if (transport.awaits_slices()) return transport.MoveSlices(*shards_, now_);
+    if (up) {
+      if (const auto& push = transport.client().push(); push && push->payload)
+        seat.pushes[push->head.digest()] = push->payload;
+      if (std::shared_ptr<Wire> wire = transport.SendChunk(now_)) wires_.push_back(std::move(wire));
+      return;
+    }
+    if (transport.wire() && !transport.wire()->down.empty()) {
+      const v1::RunResponse& chunk = transport.wire()->down.front();
+      tally_["resumed downloads"] += chunk.offset() > 0 ? 1 : 0;
+      tally_["snapshots"] += chunk.snapshot().version() > 0 ? 1 : 0;
+      tally_["rebases"] += chunk.has_rebase() ? 1 : 0;
+    }
+    transport.ReceiveChunk(now_);
+  }
+
+  void Disturb(SimulatedWorker& worker, SimulatedTransport& transport) {
+    const uint64_t fault = random_.Below(20);
+    if (shards_ != nullptr && fault < 3) {
+      shards_->KillOne();
+    } else if (fault < 10) {
+      if (transport.wire())
+        transport.wire()->up.resize(random_.Below(transport.wire()->up.size() + 1));
+      transport.Drop(true);
+    } else if (fault < 12) {
+      if (transport.wire()) transport.wire()->swallows = true;
+      ++tally_["black holes"];
+    } else if (fault < 18) {
+      tally_["interrupted waits"] += transport.blocked() ? 1 : 0;
+      worker.Interrupt(scenario_.fates[random_.Below(scenario_.fates.size())]);
+    } else {
+      RestartServer();
+    }
+  }
+
+  void Step() {
+    Seat& seat = seats_[random_.Below(seats_.size())];
+    SimulatedWorker& worker = *seat.worker;
+    SimulatedTransport* const transport = worker.transport();
+    const uint64_t event = random_.Below(1000);
+    if (event < 300) {
+      DeliverToServer();
+    } else if (event < 350) {
+      now_ += absl::Milliseconds(random_.Below(400));
+      CHECK_OK(coordinator_->Poll(now_));
+    } else if (event < 450 || transport == nullptr) {
+      if (!worker.fiber().finished() && !(transport != nullptr && transport->blocked()))
+        worker.fiber().Resume();
+    } else if (event < 985) {
+      MoveChunk(seat, *transport, /*up=*/event < 650);
+    } else if (scenario_.faults) {
+      Disturb(worker, *transport);
+    }
+    NoteRound();
+  }
+
+  const Scenario& scenario_;
+  SeededRandom random_;
+  server::Log& log_;
+  Tally& tally_;
+  SimulatedShards* const shards_;
+  absl::Time now_ = absl::UnixEpoch();
+  server::Limits limits_;
+  server::MemoryBudget memory_{1 << 30};
+  server::JobMetrics metrics_{"simulated"};
+  std::optional<Membership> membership_;
+  std::optional<Coordinator> coordinator_;
+  std::vector<std::shared_ptr<Wire>> wires_;
+  uint64_t version_ = 0;
+  bool disagreed_ = false;
+  std::map<uint64_t, std::string> weights_by_round_;
+  Values means_;  // The sum of each round's mean.
+  std::vector<Seat> seats_;
+};
+
+}  // namespace gradwire::simulation
