@@ -198,6 +198,7 @@ class Cluster:
         self.folder = Path(folder)
         self.worker_defaults = {"job": "test"} | worker_defaults
         self.processes = []
+        self._numbers = itertools.count()  # Several threads may start processes at once.
 
     def __enter__(self):
         return self
@@ -211,11 +212,11 @@ class Cluster:
             process.kill()
 
     def _next_stem(self):
-        return self.folder / f"process-{len(self.processes)}"
+        return self.folder / f"process-{next(self._numbers)}"
 
     def spawn(self, command, env=None):
-        self.processes.append(Process(command, self._next_stem(), env))
-        return self.processes[-1]
+        self.processes.append(process := Process(command, self._next_stem(), env))
+        return process
 
     def server(self, **options):
         return Server(self, **options).start()
@@ -225,10 +226,9 @@ class Cluster:
         if task in ("regress", "rlhf"):
             options["data"] = None
         place = {"server": address, "rank": rank, "world_size": world_size}
-        self.processes.append(
-            Worker(self._next_stem(), task, self.worker_defaults | place | options, env)
-        )
-        return self.processes[-1]
+        worker = Worker(self._next_stem(), task, self.worker_defaults | place | options, env)
+        self.processes.append(worker)
+        return worker
 
     def workers(self, server, count, **options):
         options = {"world_size": count} | options
