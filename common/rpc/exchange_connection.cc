@@ -66,6 +66,7 @@ absl::Status ExchangeConnection::Exchange(absl::Duration wait) {
 }
 
 absl::Status ExchangeConnection::Run(Deadline& deadline) {
+  if (std::exchange(resting_, false)) transfers_.EndRest(SteadyNow());
   // Asking the deadline may take Python's lock, which is too slow for every chunk.
   absl::Time next_check = SteadyNow() + deadline.Slice();
   while (!transfers_.done()) {
@@ -87,6 +88,7 @@ absl::Status ExchangeConnection::Run(Deadline& deadline) {
     next_check = SteadyNow() + deadline.Slice();
   }
   backoff_ = {};
+  resting_ = true;
   return absl::OkStatus();
 }
 

@@ -45,6 +45,7 @@ class ExchangeConnection {
   std::unique_ptr<ShardCalls> shards_;
   std::unique_ptr<RpcStream<v1::RunRequest, v1::RunResponse>> stream_;
   Backoff backoff_;
+  bool resting_ = false;  // Whether the last Run left nothing to wait for.
   absl::Status trouble_;  // Why the last stream broke, until another has answered.
 };
 

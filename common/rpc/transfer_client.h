@@ -60,6 +60,8 @@ class TransferClient {
   // An error if the stream has carried nothing for too long, given a round trip that is known from
   // elsewhere.
   absl::Status CheckSilence(absl::Time now, absl::Duration round_trip = absl::ZeroDuration());
+  // The time in which nothing was asked, as when the worker computes, is no silence of the link.
+  void EndRest(absl::Time now) { heard_ = now; }
   // The stream has rested while `chunks` of slices moved on others.
   void NoteSlices(size_t chunks, absl::Time now) {
     progress_ += chunks;
