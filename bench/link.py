@@ -2,7 +2,7 @@
 
 import statistics
 
-from bench import link_race
+from bench import link_race, texts
 from bench.link_race import Contest, Method
 from bench.link_site import Site
 
@@ -19,15 +19,16 @@ CONTEST = Contest(
         "one worker alone": Method("alone"),
         "DDP": Method("ddp", [{}, {"fp16": True}]),
         "PowerSGD": Method("ddp", [{"power_rank": rank} for rank in (8, 2)]),
-        "local SGD": Method("local", [{"period": period} for period in (16, 4, 8, 32, 64, 128)]),
+        "local SGD": Method(
+            "local",
+            [{"period": period} for period in (16, 4, 8)],
+            seldom_variants=[{"period": period} for period in (128, 64, 32)],
+        ),
         "Streaming DiLoCo": Method(
             "diloco",
-            [
-                {"period": period, "delay": delay}
-                for period in (16, 8, 32, 64, 128)
-                for delay in (0, 0.25)
-            ],
+            [{"period": period, "delay": delay} for period in (16, 8) for delay in (0, 0.25)],
             {"outer": [(1, 0.3), (0.7, 0.6), (0.7, 0.9)]},
+            [{"period": period, "delay": delay} for period in (64, 128, 32) for delay in (0.25, 0)],
         ),
     },
     rates=[0.001, 0.002, 0.003, 0.004, 0.006, 0.008, 0.012, 0.016],
@@ -55,5 +56,6 @@ def cost_of_network(cluster):
 
 
 def run(cluster):
+    texts.bible()  # Now, because the workers' namespaces cannot download it.
     yield "within 1.1× of no network", cost_of_network(cluster) <= 1.1
     yield from link_race.run(cluster, CONTEST)

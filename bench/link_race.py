@@ -28,6 +28,8 @@ class Method:
     # Each link takes the fastest variant. The first is the one on which the rest is tuned.
     variants: list[dict] = field(default_factory=lambda: [{}])
     settings: dict[str, list] = field(default_factory=dict)
+    # These share seldom and need longer runs, so they are tuned apart, on runs of twice the length.
+    seldom_variants: list[dict] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,13 @@ class Race:
             )
         return self.outcomes[key]
 
-    def tune(self, method, link=None):
+    def tune(self, method, variant, steps, link=None):
         contest = self.contest
-        options = {"kind": method.kind, "rate": contest.first_rate} | method.variants[0]
+        options = {"kind": method.kind, "rate": contest.first_rate} | variant
         options |= {name: choices[0] for name, choices in method.settings.items()}
 
         def score(name, value):
-            return self.train(link, options | {name: value}, contest.tuning_length).score
+            return self.train(link, options | {name: value}, steps).score
 
         for name, choices in (method.settings | {"rate": contest.rates}).items():
             options[name] = climb(functools.partial(score, name), choices, options[name])
@@ -107,8 +109,13 @@ class Race:
         return next((steps for steps in lengths[place:] if enough(steps)), None)
 
     def entries(self, method):
-        tuned, steps = self.tune(method), self.contest.tuning_length
-        for variant in method.variants:
+        yield from self.tuned_entries(method, method.variants, self.contest.tuning_length)
+        if seldom := method.seldom_variants:
+            yield from self.tuned_entries(method, seldom, 2 * self.contest.tuning_length)
+
+    def tuned_entries(self, method, variants, steps):
+        tuned = self.tune(method, variants[0], steps)
+        for variant in variants:
             options = tuned | variant
             if found := self.shortest(options, steps):
                 steps = found
@@ -165,7 +172,7 @@ class Race:
 
     def time_ours(self):
         """What Auto chooses depends on the link, so each link has its own length."""
-        options = self.tune(self.contest.methods[OURS], LINKS[0])
+        options = self.tune(self.contest.methods[OURS], {}, self.contest.tuning_length, LINKS[0])
         print(f"- {OURS}: {options}", flush=True)
         times, steps = [], self.contest.tuning_length
         for link in LINKS:

@@ -12,7 +12,7 @@ cd "$scratch"
 unset PYTHONPATH
 
 [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
-"$venv/bin/pip" install --quiet torch grpcio protobuf
+"$venv/bin/pip" install --quiet torch grpcio protobuf numpy
 
 install_and_train() {
   echo "== pip install $*"
@@ -21,6 +21,5 @@ install_and_train() {
   "$venv/bin/python" "$root/tests/package/train_installed.py"
 }
 
-tag=$("$venv/bin/python" -c 'import sys; print("cp%d%d" % sys.version_info[:2])')
-install_and_train "$root"/dist/gradwire-*-"$tag"-*.whl
+install_and_train --no-index --find-links "$root/dist" gradwire
 install_and_train "git+file://$root"
