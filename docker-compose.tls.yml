@@ -1,4 +1,4 @@
-# Turns on TLS and the token:
+# Turns on TLS and tokens:
 #
 #   deploy/make-secrets.sh
 #   docker compose -f docker-compose.yml -f docker-compose.tls.yml up
@@ -11,10 +11,18 @@ x-secrets:
     type: bind
     read_only: true
     bind: { selinux: z, create_host_path: false }
-  - &token
+  - &operator-token
     <<: *ca
     source: ${GRADWIRE_SECRETS:-./deploy/secrets}/token
     target: /run/secrets/token
+  - &worker-token
+    <<: *ca
+    source: ${GRADWIRE_SECRETS:-./deploy/secrets}/worker.token
+    target: /run/secrets/worker.token
+  - &http-token
+    <<: *ca
+    source: ${GRADWIRE_SECRETS:-./deploy/secrets}/http.token
+    target: /run/secrets/http.token
   - &certificate
     <<: *ca
     source: ${GRADWIRE_SECRETS:-./deploy/secrets}/server.pem
@@ -25,10 +33,10 @@ x-secrets:
     target: /run/secrets/server.key
 
 x-worker: &worker
-  entrypoint: [sh, -c, 'exec gradwire-worker "$$@" --token-file=/run/secrets/token', worker]
+  entrypoint: [sh, -c, 'exec gradwire-worker "$$@" --token-file=/run/secrets/worker.token', worker]
   environment:
     GRADWIRE_TLS_CA: /run/secrets/ca.pem
-  volumes: [*ca, *token]
+  volumes: [*ca, *worker-token]
 
 services:
   server:
@@ -36,7 +44,12 @@ services:
       - --tls-cert=/run/secrets/server.pem
       - --tls-key=/run/secrets/server.key
       - --token-file=/run/secrets/token
-    volumes: [*certificate, *key, *token]
+      - --worker-token-file=/run/secrets/worker.token
+      - --http-token-file=/run/secrets/http.token
+    volumes: [*certificate, *key, *operator-token, *worker-token, *http-token]
+  prometheus:
+    command: [--config.file=/etc/prometheus/prometheus.token.yml, --storage.tsdb.path=/prometheus]
+    volumes: [*http-token]
   worker: *worker
   rlhf: *worker
   experts: *worker

@@ -108,7 +108,7 @@ class Ours:
 
     def __init__(self, group, server, relay, model):
         self.group, self.model, self.relay = group, model, relay
-        self.publisher = gradwire.Publisher(group, model)
+        self.publisher = gradwire.Publisher(group, model, torch.bfloat16)
         self.copies = [copy.deepcopy(model).bfloat16() for _ in range(2)]
         self.followers = [
             gradwire.Follower(own, address, "bench")
@@ -203,7 +203,8 @@ def crowd(cluster):
                 stack.enter_context(gradwire.Follower(own, server.address, "bench"))
                 for own in copies
             ]
-            publisher, reaching, publishing = gradwire.Publisher(group, weights), [], []
+            publisher = gradwire.Publisher(group, weights, torch.bfloat16)
+            reaching, publishing = [], []
             for version in range(1, 12):
                 weights["weight"].add_(torch.randn(2_000_000), alpha=1e-6)
                 pulls = [threads.submit(follower.pull, version) for follower in followers]

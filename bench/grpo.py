@@ -24,7 +24,8 @@ def run(cluster):
 
         def start(rank):
             address = links[rank].address
-            return site_program(server, rank, 3, python, "examples.grpo", address=address)
+            output = f"--output={cluster.folder / 'grpo'}"
+            return site_program(server, rank, 3, python, "examples.grpo", output, address=address)
 
         began = time.monotonic()
         learner, steady, killed = map(start, range(3))

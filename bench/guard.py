@@ -1,6 +1,7 @@
 """`mlp` on Fashion-MNIST for 1,000 steps on four sites, of which the last may be bad."""
 
 import multiprocessing
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
@@ -12,14 +13,16 @@ from bench.report import header, row
 from examples.language_model import rate_share
 
 STEPS = 1000
-# The options, the rate, and SGD's momentum or None for AdamW.
 DIVERGED = 50  # Two runs below this accuracy say nothing about the guard.
+GUARDS = (False, None, 3.0)  # Off, the default, and a strict one.
+# The options, the rate, and SGD's momentum or None for AdamW.
 METHODS = {
     "dense": ({"compressor": gradwire.Dense()}, 0.05, 0.9),
     "stc": ({"compressor": gradwire.STC(0.0025)}, 0.2, 0),
     "dgc": ({"compressor": gradwire.DGC(0.001)}, 0.05, 0.9),
     "signsgd": ({"compressor": gradwire.SignSGD(momentum=0.9)}, 0.001, 0),
     "Auto(ratio=100), AdamW": ({"recipe": gradwire.Auto(ratio=100)}, 0.002, None),
+    "no options, AdamW": ({}, 0.002, None),
 }
 FAULTS = ("noise", "scaling", "flipped signs", "shuffled labels")
 
@@ -31,15 +34,14 @@ def corrupt(fault, model, optimizer, draws):
     for parameter in model.parameters():
         gradient = parameter.grad
         if fault == "noise":
-            gradient.normal_(
-                0, 20 * gradient.square().mean().sqrt().item() + 1e-12, generator=draws
-            )
+            size = gradient.square().mean().sqrt().nan_to_num().item()
+            gradient.normal_(0, 20 * size + 1e-12, generator=draws)
         elif fault == "flipped signs":
             gradient.neg_()
 
 
-def train(address, job, method, guard, fault=None, sites=4, by_class=False):
-    """The test accuracy in percent, and the clipped pushes."""
+def train(address, job, method, guard, fault=None, sites=4, by_class=False, pause=0):
+    """The test accuracy in percent, and the clipped pushes. The last site pauses in each step."""
     torch.set_num_threads(1)
     options, rate, momentum = METHODS[method]
     images, labels = tasks.clothes()[0]
@@ -66,6 +68,8 @@ def train(address, job, method, guard, fault=None, sites=4, by_class=False):
                     optimizer.step()
                 except ValueError:  # Its update is not finite, and has been dropped.
                     inner.state.clear()
+                if rank == 3 and pause:
+                    time.sleep(pause)
             optimizer.finish()
             return group.stats()["clipped_pushes"]
 
@@ -76,22 +80,14 @@ def train(address, job, method, guard, fault=None, sites=4, by_class=False):
 
 def run(cluster):
     server = cluster.server()
-    cases = {"3 sites": {"guard": None, "sites": 3}}
-    for guard in (None, 3.0):
-        cases |= {
-            ("none", guard): {"guard": guard},
-            ("by class", guard): {"guard": guard, "by_class": True},
-        }
+    cases = {"3 sites": {"guard": False, "sites": 3}}
+    for guard in GUARDS:
+        cases |= {("none", guard): {"guard": guard}}
         cases |= {(fault, guard): {"guard": guard, "fault": fault} for fault in FAULTS}
-    columns = ("none", "by class", *FAULTS)
-    print("Test accuracy without and with guard=3.0, and the pushes clipped at good + bad sites.\n")
-    header(
-        "Method",
-        "Without the site",
-        "No fault",
-        "No fault, by-class shards",
-        *map(str.capitalize, FAULTS),
-    )
+    columns = ("none", *FAULTS)
+    print("Test accuracy without a guard, by default and with guard=3.0; and the pushes that the")
+    print("last two clipped at good + bad sites.\n")
+    header("Method", "Without the site", "No fault", *map(str.capitalize, FAULTS))
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         for number, method in enumerate(METHODS):
             runs = {
@@ -101,17 +97,16 @@ def run(cluster):
             score = {case: result.result()[0] for case, result in runs.items()}
             cells = []
             for column in columns:
-                *good, last = runs[column, 3.0].result()[1]
-                clipped = f"{sum(good)} + {last}" if column in FAULTS else sum(good) + last
-                cells.append(f"{score[column, None]:.1f}, {score[column, 3.0]:.1f} ({clipped})")
+                counts = [runs[column, guard].result()[1] for guard in GUARDS[1:]]
+                clipped = ", ".join(f"{sum(good)} + {last}" for *good, last in counts)
+                cells.append(", ".join(f"{score[column, g]:.1f}" for g in GUARDS) + f" ({clipped})")
             row(method, f"{score['3 sites']:.1f}", *cells)
-            for fault in ("noise", "scaling"):
+            for fault, guard in (("noise", 3.0), ("scaling", 3.0), ("scaling", None)):
                 yield (
-                    f"{method} with {fault} within a point",
-                    score[fault, 3.0] > score["3 sites"] - 1,
+                    f"{method} with {fault} and guard={guard} within a point",
+                    score[fault, guard] > score["3 sites"] - 1,
                 )
-            for column in columns[:2]:
-                yield (
-                    f"{method} costs under 0.2 points: {column}",
-                    score[column, 3.0] > score[column, None] - 0.2 > DIVERGED,
-                )
+            yield (
+                f"{method} costs under 0.2 points",
+                score["none", 3.0] > score["none", False] - 0.2 > DIVERGED,
+            )

@@ -14,10 +14,12 @@
 
 #include "absl/log/check.h"
 #include "common/base/archive.h"
+#include "common/round/weights.h"
 #include "gradwire/exchange.h"
 #include "gradwire/v1/exchange.pb.h"
 #include "nlohmann/json.hpp"
 #include "proto/convert.h"
+#include "proto/policy.h"
 #include "tests/support/tensors.h"
 #include "worker/client/session/counted_stream.h"
 #include "worker/client/session/session.h"
@@ -43,6 +45,7 @@ LightWorker OpenLightWorker(const GroupOptions& options, const ExchangeSpec& spe
   v1::RunRequest request;
   request.mutable_open()->set_job(options.job);
   request.mutable_open()->set_exchange("model");
+  request.mutable_open()->set_protocol(kProtocol);
   request.mutable_open()->set_rank(session.join().rank());
   request.mutable_open()->set_incarnation(session.join().incarnation());
   *request.mutable_open()->mutable_spec() = ToProto(spec);
@@ -64,6 +67,9 @@ void Scale(const std::string& address, int world_size, uint64_t rounds, uint64_t
   GroupOptions options = {.server = address, .job = "scale", .rank = 0, .world_size = world_size};
   Values values = Gaussian(kParameters, 0);
   SetWeights(*Group::Connect(options).value(), spec, values);
+  // Every push names the first weights as its base, since the workers apply no result.
+  const uint32_t base =
+      Weights::FromModel(spec.layout, std::array{MutableView(values)}).value().BaseChecksum();
   // More payloads than workers, so that no two pushes of a round share their positions.
   std::vector<SharedBytes> payloads;
   std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed): runs are to be alike.
@@ -86,6 +92,7 @@ void Scale(const std::string& address, int world_size, uint64_t rounds, uint64_t
     for (size_t rank = 0; rank < workers.size(); ++rank) {
       Whole<v1::RunRequest> push = {{}, payloads[(rank + round) % payloads.size()]};
       push.head.mutable_push()->set_round(round);
+      push.head.mutable_push()->set_base_checksum(base);
       push.head.mutable_push()->set_digest(Crc32c(*push.payload));
       CHECK_OK(workers[rank].stream->Send(std::move(push), deadline));
     }

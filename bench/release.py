@@ -20,7 +20,7 @@ METHODS = {
     "STC 0.03, 32 local steps": {"density": 0.03, "local_steps": 32},
 }
 # Variables and benchmark programs, of the release and then of this tree.
-TREES = [(released.RELEASED, released.BUILD / "tests"), ({}, PROGRAMS)]
+TREES = [(released.RELEASED, released.BUILD / "bench"), ({}, PROGRAMS)]
 
 
 def in_turns(measure, turns):

@@ -21,7 +21,7 @@ def train(link, rank):
     model = torch.nn.Linear(WIDTH, WIDTH, bias=False)
     with gradwire.connect(link.address, "start", rank, 2) as group:
         optimizer = gradwire.DistributedOptimizer(
-            torch.optim.SGD(model.parameters(), lr=10), model, group
+            torch.optim.SGD(model.parameters(), lr=10), model, group, gradwire.STC(0.0025)
         )
         started, way = time.monotonic() - begin, "down" if rank else "up"
         on_link, counted = link.sent[way], group.stats()[f"snapshot_bits_{way}"] / 8

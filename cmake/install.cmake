@@ -23,10 +23,9 @@ foreach(target IN LISTS programs libraries)
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${short_name} INSTALL_RPATH "$ORIGIN/../lib")
 endforeach()
 install(TARGETS ${programs} ${libraries} EXPORT gradwire
-  ARCHIVE DESTINATION lib RUNTIME DESTINATION bin INCLUDES DESTINATION include include/gradwire)
+  ARCHIVE DESTINATION lib RUNTIME DESTINATION bin INCLUDES DESTINATION include)
 
 install(DIRECTORY include/gradwire DESTINATION include)
-include(cmake/released_headers.cmake)
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(gradwire-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -2,7 +2,7 @@
 gradwire_sources(sources base codec compression experience publication round sinkhorn tensor
   timesteps topology)
 list(REMOVE_ITEM sources base/config_file.cc base/program.cc)
-gradwire_library(gradwire_common ${sources})
+gradwire_library(gradwire_common ${sources} rpc/environment.cc)
 target_link_libraries(gradwire_common
   PUBLIC absl::check absl::cleanup absl::status absl::status_macros absl::statusor absl::str_format
     absl::strings
@@ -33,6 +33,7 @@ endif()
 
 # Channels, transfers and the serving of streams, for both ends.
 gradwire_sources(sources rpc)
+list(REMOVE_ITEM sources rpc/environment.cc)
 gradwire_library(gradwire_rpc ${sources})
 target_link_libraries(gradwire_rpc PUBLIC gradwire_proto absl::log PRIVATE OpenSSL::Crypto OpenSSL::SSL)
 

@@ -6,13 +6,16 @@
     GRADWIRE_RANK=1 python examples/grpo.py &
     GRADWIRE_RANK=2 python examples/grpo.py
 
-Each prints lines of JSON. An actor may be killed and started again.
+Each prints lines of JSON, and may be killed and started again. The learner keeps a checkpoint in
+the folder --output, and saves the trained model there. A new run needs a new --job.
 """
 
 import argparse
 import contextlib
 import json
 import random
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,12 +47,41 @@ def answer_log_probs(model: Any, sequences: torch.Tensor, mask: torch.Tensor) ->
     return log_probs.gather(2, sequences[:, -ANSWER_TOKENS:, None]).squeeze(2)
 
 
+def resume(model: Any, optimizer: torch.optim.Optimizer, job: str, checkpoint: Path) -> int:
+    """Loads the latest weights that there are, and returns the job's newest version, or 0."""
+    version = 0
+    follower = gradwire.Follower(model, job=job, source="publisher")
+    with follower, contextlib.suppress(gradwire.Timeout):
+        version = follower.pull(timeout=0)
+        print(f"going on from version {version} of job {job}", file=sys.stderr)
+    # Only a checkpoint has the optimizer's moments, and the weights before they were rounded.
+    if checkpoint.exists() and (saved := torch.load(checkpoint))["version"] >= version:
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        print(f"loaded {checkpoint}", file=sys.stderr)
+    return version
+
+
 def learn(
     model: Any, group: gradwire.Group, rollouts: gradwire.ReplayBuffer, flags: argparse.Namespace
 ) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), flags.lr, fused=True)
+    output = flags.output or Path(flags.job)
+    output.mkdir(parents=True, exist_ok=True)
+    checkpoint = output / "checkpoint.pt"
+    version = resume(model, optimizer, flags.job, checkpoint)
+    # A step changes few weights once they are rounded, so this takes far fewer bytes.
     publisher = gradwire.Publisher(group, model, dtype=torch.bfloat16)
-    version = publisher.publish()
+
+    def save_and_publish() -> int:
+        """In this order, the checkpoint is never behind the actors."""
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(state | {"version": version + 1}, checkpoint.with_suffix(".new"))
+        checkpoint.with_suffix(".new").replace(checkpoint)
+        return publisher.publish()
+
+    if version <= flags.steps:
+        version = save_and_publish()
     while version <= flags.steps:
         batch = rollouts.take(groups=GROUPS_A_STEP, min_version=version - MOST_STALENESS)
         rewards = batch["info"]["reward"]
@@ -60,10 +92,11 @@ def learn(
         optimizer.zero_grad()
         torch.autograd.backward(-gains.mean())
         optimizer.step()
-        version = publisher.publish()
+        version = save_and_publish()
         group.report(reward=rewards.mean())
         print(json.dumps({"version": version, "reward": rewards.mean().item()}), flush=True)
     rollouts.clear()  # Lets the actors that wait for room go on, and see the last version.
+    model.save_pretrained(output)
     print(json.dumps(traffic(model, group.stats(), "up", version) | rollouts.stats()))
 
 
@@ -92,9 +125,10 @@ def act(model: Any, rollouts: gradwire.ReplayBuffer, flags: argparse.Namespace) 
                 "action_log_probs": answer_log_probs(model, sequences, mask),
                 "info": {"reward": torch.tensor(rewards)},
             }
+            group_id = random.getrandbits(63)  # Other answers to this prompt are another group.
             # The table stays full once the learner has finished, so look for its last version.
             with contextlib.suppress(gradwire.Timeout):
-                rollouts.append(batch, groups=[prompt] * ANSWERS, version=version, timeout=60)
+                rollouts.append(batch, groups=[group_id] * ANSWERS, version=version, timeout=60)
             print(
                 json.dumps({"version": version, "text": tokenizer.decode(sequences[0])}), flush=True
             )
@@ -117,6 +151,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--lr", type=float, default=1e-5)
     parser.add_argument("--job", default="grpo")
+    parser.add_argument("--output", type=Path, help="a folder; by default, the job's name")
     flags = parser.parse_args()
 
     # Without dropout, so that the learner and the actors compute the same probabilities.

@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument(
         "--ratio", type=float, help="fix the bytes; by default they follow the link"
     )
-    parser.add_argument("--job", default="language", help="a job of the same name is continued")
+    parser.add_argument("--job", default="language")
     flags = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
 

@@ -9,7 +9,8 @@
 namespace gradwire {
 namespace {
 
-// Each enum of spec.proto but Rule is its counterpart in common/ plus one, 0 being "unspecified".
+// Each enum of spec.proto but Rule and DType is its counterpart in common/ plus one, 0 being
+// "unspecified".
 template <typename Proto, typename Enum>
 Proto EnumToProto(Enum value) {
   return static_cast<Proto>(static_cast<int>(value) + 1);
@@ -60,12 +61,15 @@ Compressor CompressorFromProto(const v1::Compressor& proto) {
 
 }  // namespace
 
-v1::DType ToProto(DType dtype) { return EnumToProto<v1::DType>(dtype); }
+v1::DType ToProto(DType dtype) {
+  if (dtype == DType::kIntegerAsFloat64) return v1::D_TYPE_INTEGER_AS_FLOAT64;
+  return static_cast<v1::DType>(static_cast<int>(dtype) + (IsFloat(dtype) ? 1 : 2));
+}
 
 absl::StatusOr<DType> FromProto(v1::DType proto) {
-  const auto dtype = EnumFromProto<DType>(proto);
-  if (dtype > kLastDType) return Invalid("dtype ", proto, " is unknown");
-  return dtype;
+  if (proto < 1 || proto > v1::DType_MAX) return Invalid("dtype ", proto, " is unknown");
+  if (proto == v1::D_TYPE_INTEGER_AS_FLOAT64) return DType::kIntegerAsFloat64;
+  return static_cast<DType>(proto - (proto < v1::D_TYPE_INTEGER_AS_FLOAT64 ? 1 : 2));
 }
 
 v1::Share ToProto(const sinkhorn::Share& share) {
@@ -118,8 +122,11 @@ LayoutProto ToProto(const Layout& layout) {
     v1::TensorSpec& out = *proto.Add();
     out.set_name(tensor.name);
     out.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
-    out.set_dtype(EnumToProto<v1::DType>(tensor.dtype));
+    out.set_dtype(ToProto(tensor.dtype));
     out.set_buffer(tensor.role == Role::kBuffer);
+    out.mutable_export_names()->Assign(tensor.export_names.begin(), tensor.export_names.end());
+    out.set_complex(tensor.complex);
+    out.set_untrained(!tensor.trained);
   }
   return proto;
 }
@@ -135,6 +142,8 @@ v1::ExchangeSpec ToProto(const ExchangeSpec& spec) {
   proto.set_outer_momentum(spec.recipe.outer_momentum);
   proto.set_rule(static_cast<v1::Rule>(spec.recipe.rule));
   proto.set_guard(spec.recipe.guard);
+  proto.set_lenient_guard(spec.recipe.lenient_guard);
+  proto.set_framework(spec.framework);
   for (const FrozenTensor& tensor : spec.frozen) {
     v1::FrozenTensor& frozen = *proto.add_frozen();
     frozen.set_name(tensor.name);
@@ -146,29 +155,43 @@ v1::ExchangeSpec ToProto(const ExchangeSpec& spec) {
 absl::StatusOr<Layout> FromProto(const LayoutProto& proto) {
   Layout layout;
   for (const v1::TensorSpec& tensor : proto) {
-    const auto dtype = EnumFromProto<DType>(tensor.dtype());
-    if (dtype > kLastDType)
-      return Invalid("tensor ", Quote(tensor.name()), " has an unknown dtype");
+    const absl::StatusOr<DType> dtype = FromProto(tensor.dtype());
+    if (!dtype.ok()) return Invalid("tensor ", Quote(tensor.name()), " has an unknown dtype");
     layout.push_back({tensor.name(),
                       {tensor.shape().begin(), tensor.shape().end()},
-                      dtype,
-                      tensor.buffer() ? Role::kBuffer : Role::kParameter});
+                      *dtype,
+                      tensor.buffer() ? Role::kBuffer : Role::kParameter,
+                      {tensor.export_names().begin(), tensor.export_names().end()},
+                      tensor.complex(),
+                      !tensor.untrained()});
   }
   ABSL_RETURN_IF_ERROR(ValidateLayout(layout));
   return layout;
 }
 
+v1::ExchangeSpec WithoutTensors(const ExchangeSpec& spec) {
+  v1::ExchangeSpec proto =
+      ToProto({.kind = spec.kind, .recipe = spec.recipe, .framework = spec.framework});
+  proto.set_integers_as_floats(HasIntegersAsFloats(spec.layout));
+  return proto;
+}
+
+Recipe RecipeOf(const v1::ExchangeSpec& proto) {
+  return {.uplink = CompressorFromProto(proto.uplink()),
+          .downlink = CompressorFromProto(proto.downlink()),
+          .aggregation = EnumFromProto<Aggregation>(proto.aggregation()),
+          .outer_rate = proto.outer_rate(),
+          .outer_momentum = proto.outer_momentum(),
+          .rule = static_cast<Rule>(std::min<uint32_t>(proto.rule(), UINT8_MAX)),
+          .guard = proto.guard(),
+          .lenient_guard = proto.lenient_guard()};
+}
+
 absl::StatusOr<ExchangeSpec> FromProto(const v1::ExchangeSpec& proto) {
-  ExchangeSpec spec;
-  spec.kind = EnumFromProto<ExchangeKind>(proto.kind());
+  ExchangeSpec spec = {.kind = EnumFromProto<ExchangeKind>(proto.kind()),
+                       .recipe = RecipeOf(proto),
+                       .framework = proto.framework()};
   ABSL_ASSIGN_OR_RETURN(spec.layout, FromProto(proto.layout()));
-  spec.recipe = {.uplink = CompressorFromProto(proto.uplink()),
-                 .downlink = CompressorFromProto(proto.downlink()),
-                 .aggregation = EnumFromProto<Aggregation>(proto.aggregation()),
-                 .outer_rate = proto.outer_rate(),
-                 .outer_momentum = proto.outer_momentum(),
-                 .rule = static_cast<Rule>(std::min<uint32_t>(proto.rule(), UINT8_MAX)),
-                 .guard = proto.guard()};
   for (const v1::FrozenTensor& tensor : proto.frozen())
     spec.frozen.push_back({tensor.name(), tensor.checksum()});
   ABSL_RETURN_IF_ERROR(Validate(spec));

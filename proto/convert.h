@@ -16,6 +16,9 @@ v1::ExchangeSpec ToProto(const ExchangeSpec& spec);
 v1::DType ToProto(DType dtype);
 v1::Share ToProto(const sinkhorn::Share& share);
 v1::Failure ToProto(const absl::Status& error);
+v1::ExchangeSpec WithoutTensors(const ExchangeSpec& spec);
+// It may not be valid.
+Recipe RecipeOf(const v1::ExchangeSpec& proto);
 
 // These validate what they return.
 absl::StatusOr<Layout> FromProto(const LayoutProto& proto);

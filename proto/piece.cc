@@ -1,5 +1,6 @@
 #include "proto/piece.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -12,7 +13,7 @@ namespace {
 
 constexpr size_t kWordBytes = sizeof(uint32_t);
 
-DType NarrowType(DType dtype) { return ByteWidth(dtype) < kWordBytes ? dtype : HeldAs(dtype); }
+DType NarrowType(DType dtype) { return dtype == DType::kIntegerAsFloat64 ? HeldAs(dtype) : dtype; }
 
 // Converts each stretch between the types that `from` and `to` give for its tensor's.
 absl::StatusOr<std::string> Retyped(const Layout& layout,
@@ -43,9 +44,10 @@ void PackPiece(const Layout& layout, std::span<const WeightBlocks::Stretch> stre
     const std::string rounded = Retyped(layout, stretches, narrow, NarrowType, HeldAs).value();
     v1::Rounding rounding;
     for (size_t at = 0, next = 0; at < weights.size(); at += kWordBytes) {
-      if (std::memcmp(&weights[at], &rounded[at], kWordBytes) == 0) continue;
+      const size_t width = std::min(kWordBytes, weights.size() - at);
+      if (std::memcmp(&weights[at], &rounded[at], width) == 0) continue;
       uint32_t word = 0;
-      std::memcpy(&word, &weights[at], kWordBytes);
+      std::memcpy(&word, &weights[at], width);
       rounding.add_gaps(static_cast<uint32_t>((at - next) / kWordBytes));
       rounding.add_words(word);
       next = at + kWordBytes;
@@ -71,7 +73,7 @@ absl::StatusOr<std::string> UnpackPiece(const Layout& layout,
     if (i >= rounding.words_size() || at >= weights->size())
       return Damaged("a piece corrects a weight that it does not have");
     const uint32_t word = rounding.words(i);
-    std::memcpy(&(*weights)[at], &word, kWordBytes);
+    std::memcpy(&(*weights)[at], &word, std::min<size_t>(kWordBytes, weights->size() - at));
   }
   if (Crc32c(*weights) != piece.digest()) return Damaged("a piece does not match its digest");
   return weights;

@@ -6,14 +6,13 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "common/base/errors.h"
 #include "common/compression/selection.h"
 #include "utf8_validity.h"
 
 namespace gradwire {
-
-constexpr size_t kMaxNameBytes = 128;
 
 absl::Status ValidateName(std::string_view what, std::string_view name) {
   const auto plain = [](char c) {
@@ -24,6 +23,28 @@ absl::Status ValidateName(std::string_view what, std::string_view name) {
                    " ASCII letters, digits, dots, dashes or underscores");
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckProtocol(uint32_t of_worker, uint32_t of_server) {
+  if (of_worker == of_server) return absl::OkStatus();
+  return of_worker < of_server
+             ? Refused(
+                   "this program is of an earlier release of gradwire than the server; upgrade it")
+             : Refused(
+                   "the server is of an earlier release of gradwire than this program; upgrade the "
+                   "server");
+}
+
+std::string RunName(std::string_view exchange, uint32_t run) {
+  return run == 0 ? std::string(exchange) : absl::StrCat(exchange, "@", run);
+}
+
+std::pair<std::string, uint32_t> ParseRunName(std::string_view name) {
+  const size_t mark = name.find('@');
+  uint32_t run = 0;
+  if (mark == std::string_view::npos || !absl::SimpleAtoi(name.substr(mark + 1), &run))
+    return {std::string(name), 0};
+  return {std::string(name.substr(0, mark)), run};
 }
 
 absl::Status ValidateSiteName(std::string_view name) {

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,15 +13,30 @@
 
 namespace gradwire {
 
+inline constexpr size_t kMaxNameBytes = 128;
+
+// Rises whenever a worker and a server of different releases would misunderstand each other.
+inline constexpr uint32_t kProtocol = 3;
 inline constexpr size_t kMaxSkipReasonBytes = 1024;
 inline constexpr size_t kMaxShards = 256;
 inline constexpr size_t kMaxManifestBytes = 4 * kMaxShards + 64;
+inline constexpr size_t kMaxExtrasBytes = size_t{1} << 30;
+inline constexpr size_t kExtrasPartBytes = size_t{1} << 18;
+inline constexpr size_t kMaxCensusSums = size_t{1} << 18;
 // Of a replay table, so that their ids and priorities fit in one message.
 inline constexpr size_t kMaxItemsInCall = experience::kMaxBatchItems;
 
 // Names of jobs, exchanges and tables appear in logs, labels and pages, so they are plain: 1 to 128
 // letters, digits and the marks "._-". `what` is one of those words.
 absl::Status ValidateName(std::string_view what, std::string_view name);
+
+// Says which of the two to upgrade.
+absl::Status CheckProtocol(uint32_t of_worker, uint32_t of_server);
+
+// What the server and its shards store a run of an exchange under. `run` is as in Open.
+std::string RunName(std::string_view exchange, uint32_t run);
+// The reverse.
+std::pair<std::string, uint32_t> ParseRunName(std::string_view name);
 
 // A site's name is for people: 1 to 128 bytes of UTF-8 without control characters.
 absl::Status ValidateSiteName(std::string_view name);

@@ -15,6 +15,8 @@ v1::PublishedModel ToProto(const publication::VersionLayout& layout) {
     added.set_name(tensor.name);
     added.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
     added.set_type(static_cast<uint32_t>(tensor.type));
+    added.set_keeps_type(tensor.keeps_type);
+    added.mutable_state_names()->Assign(tensor.state_names.begin(), tensor.state_names.end());
   }
   return model;
 }
@@ -24,7 +26,10 @@ absl::StatusOr<publication::VersionLayout> FromProto(const v1::PublishedModel& m
   for (const v1::PublishedTensor& tensor : model.tensors()) {
     tensors.push_back({tensor.name(),
                        {tensor.shape().begin(), tensor.shape().end()},
-                       static_cast<experience::ElementType>(std::min(tensor.type(), 0xffU))});
+                       static_cast<experience::ElementType>(std::min(tensor.type(), 0xffU)),
+                       Role::kParameter,
+                       tensor.keeps_type(),
+                       {tensor.state_names().begin(), tensor.state_names().end()}});
   }
   return publication::VersionLayout::Create(std::move(tensors));
 }

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-commit=8e4869e
+commit=a8798cb
 source=build/released/$commit
 if [[ ! -f $source/build/release/build.ninja ]]; then
   rm -rf "$source"

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import json
+import os
 import re
 import signal
 import subprocess
@@ -73,10 +74,13 @@ def report(metrics: str, summaries: list[dict[str, object]]) -> int:
 
 
 def main(flags: list[str]) -> int:
+    # These are meant for another server than the demo's own.
+    for name in ("TOKEN", "TLS", "TLS_CA", "TLS_CERT", "TLS_KEY"):
+        os.environ.pop(f"GRADWIRE_{name}", None)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server_command = ["gradwire-server", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
-        server = start(stack, server_command, stdout=subprocess.PIPE)
+        server = start(stack, [*server_command, "--no-state"], stdout=subprocess.PIPE)
         assert server.stdout is not None
         started = re.match(r"listening on (\S+), status at (\S+)", server.stdout.readline())
         if started is None:

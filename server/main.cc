@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/str_join.h"
 #include "common/base/program.h"
 #include "server/runtime/process_memory.h"
 #include "server/server.h"
@@ -24,10 +25,16 @@ void RaiseFileLimit() {
 }
 
 void AddFlags(CLI::App& app, ServerOptions& options) {
+  // An unset variable in a script must not pass for a flag that was left out.
+  const CLI::Validator named(
+      [](const std::string& path) { return path.empty() ? "the path is empty" : ""; }, "");
   app.option_defaults()->always_capture_default();
   app.add_option("--listen", options.listen, "The gRPC address; port 0 picks a free one");
   app.add_option("--http", options.http, "The address of /metrics, /healthz and the status page");
-  app.add_option("--state-dir", options.state_dir, "Keep jobs here, and recover them at the start");
+  app.add_option("--state-dir", options.state_dir,
+                 "Where jobs are kept; else the port's folder in $XDG_STATE_HOME/gradwire")
+      ->check(named);
+  app.add_flag("--no-state", options.no_state, "Keep nothing: every job ends with the process");
   app.add_option("--durability", options.durability,
                  "What a finished round survives: a loss of power, or only the end of the process")
       ->check(CLI::IsMember({"power", "process"}));
@@ -42,24 +49,34 @@ void AddFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--tls-cert", options.tls_cert, "The server's certificate chain (PEM)");
   app.add_option("--tls-key", options.tls_key, "Its private key (PEM)");
   app.add_option("--tls-client-ca", options.tls_client_ca,
-                 "Require client certificates signed by this authority (PEM)");
+                 "Require client certificates signed by this authority (PEM)")
+      ->check(named);
   app.add_option("--tls-ca", options.tls_ca,
                  "The authority of the other shards' certificates (PEM); else the system's");
-  app.add_option("--token-file", options.token_file,
-                 "Require the bearer token in this file; GRADWIRE_TOKEN stands in for it");
+  app.add_option(
+         "--token-file", options.token_file,
+         "Require tokens; this file has the operator's, which has every right; else GRADWIRE_TOKEN")
+      ->check(named);
+  app.add_option("--worker-token-file", options.worker_token_file,
+                 "A token that workers share, with which they can train in any job")
+      ->check(named);
+  app.add_option("--worker-shards", options.worker_shards,
+                 "The shards on which that token starts jobs, as the workers list them");
   app.add_option(
       "--audit-log", options.audit_log,
       "Who joined, exported, changed or was refused; else audit.log in the state folder");
   app.add_flag("--http-tls", options.http_tls, "Serve the HTTP port with --tls-cert too");
   app.add_option("--http-token-file", options.http_token_file,
-                 "Require the token in this file for the status page and the metrics");
+                 "The read-only token of the status page and the metrics; else a server with "
+                 "tokens or client certificates makes one")
+      ->check(named);
   app.add_flag("--insecure", options.insecure,
                "Listen beyond loopback without TLS and authentication");
 
   app.option_defaults()->group("Limits");
   Limits& limits = options.limits;
   const CLI::Range count(int64_t{1}, int64_t{1} << 48, "POSITIVE");
-  app.add_option("--max-jobs", limits.max_jobs, "Jobs")->check(count);
+  app.add_option("--max-jobs", limits.max_jobs, "Jobs that have not finished")->check(count);
   app.add_option("--max-workers", limits.max_workers, "Ranks in a job")->check(count);
   app.add_option("--max-exchanges", limits.max_exchanges, "Exchanges in a job")->check(count);
   app.add_option("--max-tensors", limits.max_tensors, "Tensors in an exchange")->check(count);
@@ -134,8 +151,10 @@ int Main(int argc, char** argv) {
 
   const auto server = Server::Start(options);
   if (!server.ok()) return ExitStatus(app.get_name(), server.status());
-  std::cout << "listening on " << (*server)->grpc_address() << ", status at "
-            << (options.http_tls ? "https://" : "http://") << (*server)->http_address() << "/\n"
+  // Programs parse the first line, and find the others there with it.
+  std::cout << absl::StrCat("listening on ", (*server)->grpc_address(), ", status at ",
+                            options.http_tls ? "https://" : "http://", (*server)->http_address(),
+                            "/\n", absl::StrJoin((*server)->notes(), "\n"), "\n")
             << std::flush;
   // Files that Kubernetes renews come with no signal.
   constexpr timespec kReloadInterval = {.tv_sec = 2};

@@ -10,7 +10,8 @@ namespace gradwire::server {
 struct ServerOptions {
   std::string listen = "127.0.0.1:7070";
   std::string http = "127.0.0.1:9470";
-  std::string state_dir = "";
+  std::string state_dir = "";  // If empty, the port's own folder.
+  bool no_state = false;
   std::string durability = "power";
   std::string tls_cert = "";
   std::string tls_key = "";
@@ -18,6 +19,8 @@ struct ServerOptions {
   std::string tls_ca = "";
   std::string token_file = "";
   std::string token = "";
+  std::string worker_token_file = "";
+  std::string worker_shards = "";
   std::string audit_log = "";
   bool http_tls = false;
   std::string http_token_file = "";

@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include <chrono>
+#include <filesystem>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "common/base/file.h"
 #include "common/rpc/address.h"
 #include "common/rpc/credentials.h"
+#include "common/rpc/endpoint.h"
 #include "common/rpc/grpc_server.h"
 #include "common/rpc/listen.h"
 #include "grpc/health/v1/health.pb.h"
@@ -31,6 +33,7 @@
 #include "server/shards/job_mirror.h"
 #include "server/shards/shard_service.h"
 #include "server/shards/slice_host.h"
+#include "server/storage/default_folder.h"
 #include "server/web/pages.h"
 
 namespace gradwire::server {
@@ -41,6 +44,10 @@ constexpr absl::Duration kTickInterval = absl::Milliseconds(20);
 constexpr std::chrono::seconds kShutdownGrace{1};
 
 absl::Status CheckOptions(const ServerOptions& options, const Address& address) {
+  if (options.no_state && !options.state_dir.empty())
+    return Invalid("--state-dir and --no-state exclude each other");
+  if (!options.worker_shards.empty() && options.worker_token_file.empty())
+    return Invalid("--worker-shards needs --worker-token-file");
   if (options.tls_cert.empty() != options.tls_key.empty()) {
     return Invalid("--tls-cert and --tls-key go together");
   }
@@ -68,16 +75,44 @@ absl::Status CheckOptions(const ServerOptions& options, const Address& address) 
                  "with --token-file or --tls-client-ca; on a network you trust, give --insecure");
 }
 
-absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServerOptions& options) {
-  if (options.state_dir.empty()) return Store::OpenTemporary();
-  return Store::Open(options.state_dir,
-                     options.durability == "process" ? Durability::kProcess : Durability::kPower);
+absl::StatusOr<Addresses> WorkerShards(const ServerOptions& options) {
+  if (options.worker_shards.empty()) return Addresses();
+  ABSL_ASSIGN_OR_RETURN(const Endpoint listed,
+                        InContext("--worker-shards", Endpoint::Create(options.worker_shards, {})));
+  return listed.shards();
+}
+
+absl::Status InStateFolder(const ServerOptions& options, const absl::Status& status) {
+  return options.no_state ? status : InContext("state folder " + Quote(options.state_dir), status);
+}
+
+// Fills in the folder, if the options leave it to the server.
+absl::StatusOr<std::unique_ptr<Store>> OpenStore(ServerOptions& options, int port) {
+  if (options.no_state) return Store::OpenTemporary();
+  const bool chosen = !options.state_dir.empty();
+  const auto with_way_out = [&](const absl::Status& status) {
+    return chosen ? status
+                  : Refused(status.message(),
+                            "; give another folder as --state-dir, or --no-state to keep nothing");
+  };
+  if (!chosen) {
+    const absl::StatusOr<std::string> folder = MakeDefaultStateFolder(port);
+    if (!folder.ok()) return with_way_out(folder.status());
+    options.state_dir = *folder;
+  }
+  auto store = Store::Open(options.state_dir, options.durability == "process" ? Durability::kProcess
+                                                                              : Durability::kPower);
+  if (!store.ok()) return with_way_out(InStateFolder(options, store.status()));
+  return store;
 }
 
 class RunningServer : public Server {
  public:
-  RunningServer(const ServerOptions& options, Secrets secrets, std::unique_ptr<Store> store)
+  RunningServer(const ServerOptions& options, Secrets secrets, Addresses worker_shards,
+                std::unique_ptr<Store> store)
       : secrets_(std::move(secrets)),
+        worker_shards_(std::move(worker_shards)),
+        state_dir_(options.state_dir),
         http_tls_(options.http_tls),
         runtime_(options, std::move(store)),
         job_service_(runtime_),
@@ -111,7 +146,8 @@ class RunningServer : public Server {
   absl::Status Recover() {
     runtime_.jobs.Recover();
     ABSL_RETURN_IF_ERROR(runtime_.identities.Recover());
-    runtime_.jobs.FreeRanksOfOthersThan(runtime_.identities.Sites());
+    runtime_.identities.SetWorkerToken(secrets_.worker_token(), worker_shards_);
+    runtime_.FreeRanksOfRevoked();
     ABSL_RETURN_IF_ERROR(ExchangeHost::Recover(runtime_));
     ABSL_RETURN_IF_ERROR(SliceHost::Recover(runtime_));
     ABSL_RETURN_IF_ERROR(RecoverTopologies(runtime_));
@@ -121,6 +157,7 @@ class RunningServer : public Server {
   }
 
   absl::Status Listen(Address grpc, Address http) {
+    ABSL_RETURN_IF_ERROR(secrets_.Complete(state_dir_, !runtime_.identities.Sites().empty()));
     runtime_.identities.SetServerToken(secrets_.token());
     runtime_.shard_credentials.SetToken(secrets_.token());
     ABSL_ASSIGN_OR_RETURN(http_, HttpServer::Start(http, MakePages(runtime_), OfHttp()));
@@ -154,11 +191,23 @@ class RunningServer : public Server {
     if (!secrets_.Reload()) return;
     runtime_.shard_credentials.SetToken(secrets_.token());
     if (runtime_.identities.SetServerToken(secrets_.token())) runtime_.streams.EndRevoked();
+    if (runtime_.identities.SetWorkerToken(secrets_.worker_token(), worker_shards_))
+      runtime_.streams.EndRevoked();
     runtime_.Report(http_->Secure(OfHttp()));
   }
 
   std::string grpc_address() const override { return grpc_address_; }
   std::string http_address() const override { return http_address_; }
+
+  std::vector<std::string> notes() const override {
+    std::error_code ignored;
+    std::vector<std::string> lines = secrets_.notes();
+    lines.insert(lines.begin(), state_dir_.empty()
+                                    ? "keeping no state: every job ends with this process"
+                                    : "keeping the state in " +
+                                          std::filesystem::absolute(state_dir_, ignored).string());
+    return lines;
+  }
 
  private:
   HttpSecurity OfHttp() const {
@@ -166,6 +215,8 @@ class RunningServer : public Server {
   }
 
   Secrets secrets_;
+  const Addresses worker_shards_;
+  const std::string state_dir_;
   const bool http_tls_;
   Runtime runtime_;
   JobService job_service_;
@@ -191,13 +242,15 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   ABSL_ASSIGN_OR_RETURN(const Address http, InContext("--http", ParseAddress(options.http)));
   ABSL_RETURN_IF_ERROR(CheckOptions(options, grpc));
   ABSL_ASSIGN_OR_RETURN(Secrets secrets, Secrets::Read(options));
-  const std::string folder = "state folder " + Quote(options.state_dir);
-  ABSL_ASSIGN_OR_RETURN(auto store, InContext(folder, OpenStore(options)));
-  // A taken port is worth knowing about before a long recovery.
+  ABSL_ASSIGN_OR_RETURN(Addresses worker_shards, WorkerShards(options));
+  // A taken port is worth knowing about before a folder is made for it, or a long recovery.
   ABSL_RETURN_IF_ERROR(CheckCanListen(grpc));
   ABSL_RETURN_IF_ERROR(CheckCanListen(http));
-  auto server = std::make_unique<RunningServer>(options, std::move(secrets), std::move(store));
-  ABSL_RETURN_IF_ERROR(InContext(folder, server->Recover()));
+  ServerOptions placed = options;
+  ABSL_ASSIGN_OR_RETURN(auto store, OpenStore(placed, grpc.port));
+  auto server = std::make_unique<RunningServer>(placed, std::move(secrets),
+                                                std::move(worker_shards), std::move(store));
+  ABSL_RETURN_IF_ERROR(InStateFolder(placed, server->Recover()));
   ABSL_RETURN_IF_ERROR(server->Listen(grpc, http));
   return server;
 }

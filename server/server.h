@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/options.h"
@@ -22,6 +23,8 @@ class Server {
   // With the real port where 0 was asked for.
   virtual std::string grpc_address() const = 0;
   virtual std::string http_address() const = 0;
+  // For the operator, a line each: where the state is, and where the tokens are.
+  virtual std::vector<std::string> notes() const = 0;
 };
 
 }  // namespace gradwire::server

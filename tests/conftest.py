@@ -9,6 +9,12 @@ from tests.support.datasets import fashion_mnist, write_npy_folder
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """Keeps a server that a script starts out of the real home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state-home"))
+
+
 @pytest.fixture(scope="session")
 def small_arrays():
     return fashion_mnist(train=2000, test=500)

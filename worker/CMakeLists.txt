@@ -10,6 +10,8 @@ gradwire_library(gradwire_app_files
   app/data/idx.cc
   app/data/npy.cc
   app/data/data_part.cc
+  app/data/portion.cc
+  app/data/standardisation.cc
   app/data/text.cc
   app/train/checkpoint.cc)
 target_link_libraries(gradwire_app_files
@@ -31,10 +33,15 @@ if(GRADWIRE_TORCH)
     app/train/classifier_learner.cc
     app/train/language_learner.cc
     app/train/models.cc
-    app/train/train.cc)
+    app/train/train.cc
+    app/train/training_run.cc)
   set(plain
+    app/run/divergence.cc
+    app/run/entry.cc
     app/tasks/regress.cc
+    app/tasks/roll_call.cc
     app/tasks/task_flags.cc
+    app/tasks/task_run.cc
     app/tasks/task_support.cc
     app/train/flags.cc
     app/train/progress.cc

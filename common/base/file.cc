@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <filesystem>
+#include <tuple>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
@@ -75,18 +76,21 @@ absl::StatusOr<std::string> ReadFile(const std::string& path, uint64_t max_bytes
   return contents;
 }
 
-absl::Status WriteFileAtomically(const std::string& path, std::span<const std::string_view> parts) {
+absl::Status WriteFileAtomically(const std::string& path, std::span<const std::string_view> parts,
+                                 Readers readers) {
   const bool stream = IsStream(path);
   const std::string target = TargetOf(path);
   // Workers that share a folder may save to the same path at once, each as process 1 of its
   // container.
   const std::string draft =
       stream ? path : absl::StrCat(target, ".", absl::Hex(RandomId()), ".tmp");
-  const int fd = open(draft.c_str(), O_WRONLY | O_CLOEXEC | (stream ? 0 : O_CREAT | O_EXCL), 0666);
+  const int fd = open(draft.c_str(), O_WRONLY | O_CLOEXEC | (stream ? 0 : O_CREAT | O_EXCL),
+                      readers == Readers::kOwner ? 0600 : 0666);
   if (fd < 0) return FileError("write", path);
   const absl::Cleanup closer = [fd] { close(fd); };
   if (stream) return WriteParts(fd, parts) ? absl::OkStatus() : FileError("write", path);
-  if (struct stat old = {}; stat(target.c_str(), &old) == 0) fchmod(fd, old.st_mode & ACCESSPERMS);
+  if (struct stat old = {}; readers == Readers::kAsUsual && stat(target.c_str(), &old) == 0)
+    fchmod(fd, old.st_mode & ACCESSPERMS);
   if (!WriteParts(fd, parts) || fsync(fd) != 0 || rename(draft.c_str(), target.c_str()) != 0) {
     const absl::Status status = FileError("write", path);
     unlink(draft.c_str());
@@ -95,8 +99,30 @@ absl::Status WriteFileAtomically(const std::string& path, std::span<const std::s
   return SyncParentFolder(target);
 }
 
-absl::Status WriteFileAtomically(const std::string& path, std::string_view contents) {
-  return WriteFileAtomically(path, std::span(&contents, 1));
+absl::Status WriteFileAtomically(const std::string& path, std::string_view contents,
+                                 Readers readers) {
+  return WriteFileAtomically(path, std::span(&contents, 1), readers);
+}
+
+absl::Status AppendToPrivateFile(const std::string& path, std::string_view contents) {
+  // A file whose rights cannot be changed is still the one that was asked for.
+  MakePrivate(path).IgnoreError();
+  const int fd = open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+  if (fd < 0) return FileError("write", path);
+  const absl::Cleanup closer = [fd] { close(fd); };
+  const off_t end = lseek(fd, 0, SEEK_END);
+  if (WriteParts(fd, std::span(&contents, 1))) return absl::OkStatus();
+  absl::Status status = FileError("write", path);
+  if (end >= 0) std::ignore = ftruncate(fd, end);
+  return status;
+}
+
+absl::Status MakePrivate(const std::string& path) {
+  struct stat info = {};
+  if (stat(path.c_str(), &info) != 0 || !(S_ISREG(info.st_mode) || S_ISDIR(info.st_mode)) ||
+      (info.st_mode & (S_IRWXG | S_IRWXO)) == 0 || chmod(path.c_str(), info.st_mode & S_IRWXU) == 0)
+    return absl::OkStatus();
+  return FileError("keep other users out of", path);
 }
 
 absl::Status CheckWritable(const std::string& path) {

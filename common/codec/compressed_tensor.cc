@@ -75,6 +75,14 @@ CompressedTensor OwningDense(Tensor values) {
   return {owner->size(), DenseForm{owner->view(), owner}};
 }
 
+CompressedTensor Replacement(TensorView values, DType dtype) {
+  Tensor copy(values.size, dtype);
+  Convert(values, copy.mutable_view());
+  CompressedTensor replacement = OwningDense(std::move(copy));
+  replacement.replaces = true;
+  return replacement;
+}
+
 SignForm SignsOf(std::span<const float> values, float scale) {
   const size_t words = WordsForBits(values.size());
   SignForm signs = {scale, Bitmap(words), Bitmap(words)};
@@ -111,11 +119,25 @@ SignForm ToSigns(const SparseForm& sparse, size_t size) {
 }
 
 void AddTo(const CompressedTensor& tensor, double factor, MutableTensorView sum, size_t begin) {
-  CHECK(begin % 64 == 0 && begin + sum.size <= tensor.size && sum.dtype == HeldAs(sum.dtype));
+  CHECK(begin % 64 == 0 && begin + sum.size <= tensor.size &&
+        (sum.dtype == DType::kFloat32 || sum.dtype == DType::kFloat64));
   if (sum.dtype == DType::kFloat64) {
     AddAs<double>(tensor, factor, sum, begin);
   } else {
     AddAs<float>(tensor, factor, sum, begin);
+  }
+}
+
+void ApplyTo(const CompressedTensor& tensor, MutableTensorView weights, size_t begin) {
+  if (tensor.kept != 0) {
+    Tensor mixed(weights.size, DType::kFloat64);
+    AddTo({weights.size, DenseForm{weights, nullptr}}, tensor.kept, mixed.mutable_view());
+    AddTo(tensor, 1 - tensor.kept, mixed.mutable_view(), begin);
+    Convert(mixed.view(), weights);
+  } else if (tensor.replaces) {
+    Convert(std::get<DenseForm>(tensor.form).values.Slice(begin, weights.size), weights);
+  } else if (IsFloat(weights.dtype)) {
+    AddTo(tensor, 1, weights, begin);
   }
 }
 

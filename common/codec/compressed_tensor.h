@@ -27,7 +27,7 @@ size_t BitsPerValue(ValueCoding coding);
 // "No gradient", as opposed to a gradient of zero.
 struct AbsentForm {};
 
-// Every entry, as float32, float64 or bfloat16.
+// Every entry, as float32, float64 or bfloat16, or in the type of an integer tensor.
 struct DenseForm {
   TensorView values;
   std::shared_ptr<const void> owner;  // Null when the caller keeps `values` alive.
@@ -53,12 +53,20 @@ struct SignForm {
 struct CompressedTensor {
   size_t size = 0;
   std::variant<AbsentForm, DenseForm, SparseForm, SignForm> form;
+  // A replacement is dense, and gives the tensor's new values instead of a change. Integers travel
+  // only so.
+  bool replaces = false;
+  // Of a replacement of floats in a result: the share that the old values keep, for the ranks that
+  // have not changed them.
+  double kept = 0;
 
   bool absent() const { return std::holds_alternative<AbsentForm>(form); }
 };
 
 // A dense tensor that owns `values`.
 CompressedTensor OwningDense(Tensor values);
+// A replacement with a copy of `values`, as `dtype`.
+CompressedTensor Replacement(TensorView values, DType dtype);
 
 // The signs of `values`, times `scale`.
 SignForm SignsOf(std::span<const float> values, float scale);
@@ -73,6 +81,9 @@ SignForm ToSigns(const SparseForm& sparse, size_t size);
 // sum += factor * tensor, for a float32 or float64 `sum` that covers the entries from `begin`, a
 // multiple of 64. Entries that a sparse or sign form leaves out keep their bits.
 void AddTo(const CompressedTensor& tensor, double factor, MutableTensorView sum, size_t begin = 0);
+
+// The same for weights, with a factor of 1, except that a replacement overwrites them.
+void ApplyTo(const CompressedTensor& tensor, MutableTensorView weights, size_t begin = 0);
 
 // Overwrites `out`, of any type, with the tensor's entries. An absent tensor gives zeros.
 void Expand(const CompressedTensor& tensor, MutableTensorView out);

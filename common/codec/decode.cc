@@ -85,13 +85,43 @@ absl::StatusOr<SignForm> ReadSignPlanes(int positions, size_t size, ByteReader& 
   return signs;
 }
 
+absl::StatusOr<TensorView> ReadReplacement(const TensorSpec& spec, ByteReader& in) {
+  const DType held = HeldAs(spec.dtype);
+  if (!IsFloat(held)) {
+    ABSL_ASSIGN_OR_RETURN(const std::string_view bytes, in.Take(spec.size() * ByteWidth(held)));
+    if (held == DType::kBool &&
+        std::ranges::any_of(bytes, [](char byte) { return (byte & ~1) != 0; }))
+      return Damaged("a bool is neither 0 nor 1");
+    return View(bytes, held);
+  }
+  ABSL_ASSIGN_OR_RETURN(const uint8_t tag, in.Fixed<uint8_t>());
+  for (const ValueCoding coding :
+       {ValueCoding::kFloat32, ValueCoding::kBFloat16, ValueCoding::kFloat64}) {
+    if (tag == record::Tag(coding, record::kAll) &&
+        (coding != ValueCoding::kFloat64 || held == DType::kFloat64))
+      return record::ReadFloats(coding, spec.size(), in);
+  }
+  return Damaged("a replacement cannot have the tag ", int{tag});
+}
+
 absl::StatusOr<CompressedTensor> ReadRecord(const TensorSpec& spec, uint8_t version,
                                             ByteReader& in) {
   const size_t size = spec.size();
   ABSL_ASSIGN_OR_RETURN(const uint8_t tag, in.Fixed<uint8_t>());
   if (tag == record::kAbsentTag) return CompressedTensor{size, AbsentForm{}};
   if (tag == record::kZeroTag) return CompressedTensor{size, SparseForm{}};
-  if (version == kContextPayloadVersion && tag >= record::kFirstContextTag)
+  if (version == kReplacingPayloadVersion && tag == record::kReplacementTag) {
+    ABSL_ASSIGN_OR_RETURN(const TensorView values, ReadReplacement(spec, in));
+    return CompressedTensor{size, DenseForm{values, nullptr}, true};
+  }
+  if (!IsFloat(HeldAs(spec.dtype))) return Damaged("a change is given for integers");
+  if (version == kReplacingPayloadVersion && tag == record::kMixtureTag) {
+    ABSL_ASSIGN_OR_RETURN(const double kept, in.Fixed<double>());
+    if (!(kept > 0 && kept < 1)) return Damaged("the share that is kept is not between 0 and 1");
+    ABSL_ASSIGN_OR_RETURN(const TensorView values, ReadReplacement(spec, in));
+    return CompressedTensor{size, DenseForm{values, nullptr}, true, kept};
+  }
+  if (version >= kContextPayloadVersion && tag >= record::kFirstContextTag)
     return context::ReadRecord(tag, spec, in);
 
   const auto coding = static_cast<ValueCoding>(tag >> 5);
@@ -121,9 +151,9 @@ absl::StatusOr<std::vector<CompressedTensor>> DecodePayload(std::string_view pay
                                                             const Layout& layout) {
   ByteReader in(payload);
   ABSL_ASSIGN_OR_RETURN(const uint8_t version, InContext("bad payload", in.Fixed<uint8_t>()));
-  if (version == 0 || version > kContextPayloadVersion) {
+  if (version == 0 || version > kReplacingPayloadVersion) {
     return Damaged("bad payload: it has format ", int{version},
-                   " and this release reads up to format ", int{kContextPayloadVersion});
+                   " and this release reads up to format ", int{kReplacingPayloadVersion});
   }
   std::vector<CompressedTensor> tensors;
   tensors.reserve(layout.size());

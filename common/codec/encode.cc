@@ -193,7 +193,17 @@ std::string StartPayload(size_t capacity) {
 
 void AppendRecord(const CompressedTensor& tensor, std::string& payload) {
   if (const auto* dense = std::get_if<DenseForm>(&tensor.form)) {
-    AppendDense(dense->values, payload);
+    const bool integers = !IsFloat(dense->values.dtype);
+    if (tensor.replaces || integers) {
+      payload[0] = kReplacingPayloadVersion;
+      AppendFixed(tensor.kept != 0 ? record::kMixtureTag : record::kReplacementTag, payload);
+      if (tensor.kept != 0) AppendFixed(tensor.kept, payload);
+    }
+    if (integers) {
+      payload.append(dense->values.bytes());
+    } else {
+      AppendDense(dense->values, payload);
+    }
   } else if (const auto* sparse = std::get_if<SparseForm>(&tensor.form)) {
     AppendSparse(tensor, *sparse, payload);
   } else if (const auto* signs = std::get_if<SignForm>(&tensor.form)) {
@@ -217,7 +227,7 @@ std::string EncodePayload(std::span<const CompressedTensor> tensors) {
       dense_bytes += dense->values.bytes().size();
     }
   }
-  std::string payload = StartPayload(1 + tensors.size() + dense_bytes);
+  std::string payload = StartPayload(1 + 2 * tensors.size() + dense_bytes);
   for (const CompressedTensor& tensor : tensors) AppendRecord(tensor, payload);
   return payload;
 }
@@ -232,7 +242,7 @@ std::string EncodeWithContexts(std::span<const CompressedTensor> tensors, const 
     context::AppendRecord(tensors[i], layout[i], static_cast<uint8_t>(payload[start]), rival);
     if (rival.empty() || rival.size() >= payload.size() - start) continue;
     payload.replace(start, std::string::npos, rival);
-    payload[0] = kContextPayloadVersion;
+    payload[0] = std::max<char>(payload[0], kContextPayloadVersion);
   }
   return payload;
 }

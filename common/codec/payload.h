@@ -18,6 +18,8 @@ namespace gradwire {
 inline constexpr uint8_t kPayloadVersion = 1;
 // The same, with at least one record in context coding.
 inline constexpr uint8_t kContextPayloadVersion = 2;
+// With at least one replacement, and perhaps with context coding too.
+inline constexpr uint8_t kReplacingPayloadVersion = 3;
 
 inline bool HasContextCoding(std::string_view payload) {
   return payload.starts_with(kContextPayloadVersion);

@@ -10,6 +10,10 @@ namespace gradwire::record {
 
 inline constexpr uint8_t kAbsentTag = 0;
 inline constexpr uint8_t kZeroTag = 1;
+// A replacement. For integers their bytes follow, and otherwise a record of all entries as floats.
+inline constexpr uint8_t kReplacementTag = 2;
+// The same for floats, after the share that the old values keep, as float64.
+inline constexpr uint8_t kMixtureTag = 3;
 // From here on, a tag has the meaning that context_record.cc gives it.
 inline constexpr uint8_t kFirstContextTag = 192;
 

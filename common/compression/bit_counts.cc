@@ -68,8 +68,9 @@ BitCounts CountBits(std::span<const CompressedTensor> tensors, const Layout& lay
   BitCounts counts = {.payload_bits = 8 * payload_bytes};
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (!tensors[i].absent()) counts.dense_bits += 32 * tensors[i].size;
-    counts.nominal_bits +=
-        NominalBits(tensors[i], layout[i].role == Role::kBuffer ? Method::kNone : method);
+    counts.nominal_bits += NominalBits(
+        tensors[i],
+        layout[i].role == Role::kBuffer || tensors[i].replaces ? Method::kNone : method);
     counts.entropy_bits += EntropyBits(tensors[i]);
   }
   return counts;

@@ -57,7 +57,7 @@ absl::StatusOr<DecodedTensor> DecodeTensor(std::string_view bytes) {
   TensorSpec spec = {"tensor", {}};
   ByteReader header(parts[0]);
   ABSL_ASSIGN_OR_RETURN(spec.dtype, header.Fixed<DType>());
-  if (spec.dtype > kLastDType) return Damaged("the encoded tensor has an unknown dtype");
+  if (!IsFloat(spec.dtype)) return Damaged("the encoded tensor has an unknown dtype");
   while (!header.rest().empty() && spec.shape.size() <= kMaxDimensions) {
     ABSL_ASSIGN_OR_RETURN(const uint64_t extent, header.Varint());
     spec.shape.push_back(static_cast<int64_t>(extent));

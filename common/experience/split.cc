@@ -159,12 +159,29 @@ struct Kept {
   Array Of(const Array& array) const { return array.Rows(begin, end - begin); }
 };
 
+// Entries after the last action are often left undefined, and a NaN survives the product with its
+// mask. So this copies an array that has one there, with zeros for what is not finite.
+Array WithFiniteTail(const Array& array, int64_t tail) {
+  const std::optional<DType> dtype = AsFloatType(array.type);
+  if (!dtype || tail <= 0) return array;
+  const Array rows = array.Rows(array.shape[0] - tail, tail);
+  std::vector<double> numbers = rows.Numbers();
+  const auto undefined = [](double x) { return !std::isfinite(x); };
+  if (std::ranges::none_of(numbers, undefined)) return array;
+  std::ranges::replace_if(numbers, undefined, 0.0);
+  Array copy = array.Owned();
+  Convert(View(numbers), {copy.owner.get() + (rows.data - array.data), numbers.size(), *dtype});
+  return copy;
+}
+
 absl::Status Trim(Experience& item, Kept& tokens, Kept& actions) {
   ABSL_ASSIGN_OR_RETURN(const Padding unattended, PaddingOf(item, "attention_mask"));
   ABSL_ASSIGN_OR_RETURN(const Padding passive, PaddingOf(item, "action_mask"));
-  tokens.end = std::max<int64_t>(0, tokens.width - passive.after);
+  // A token that is attended to is real even after the last action, as a tool's reply is.
+  const int64_t after = std::min(unattended.after, passive.after);
+  tokens.end = std::max<int64_t>(0, tokens.width - after);
   tokens.begin = std::min(unattended.before, tokens.end);
-  actions.end = std::max<int64_t>(0, actions.width - passive.after);
+  actions.end = std::max<int64_t>(0, actions.width - after);
   // Actions line up with the last tokens. Those over the padding go with it, and so does one for
   // the first token if the batch had none for that.
   const int64_t room = tokens.end - tokens.begin - (actions.width < tokens.width ? 1 : 0);
@@ -175,7 +192,13 @@ absl::Status Trim(Experience& item, Kept& tokens, Kept& actions) {
   for (auto& [name, value] : item.fields) {
     const FieldKind kind = KindOf(item, name).value();
     const Array* array = IsPadded(kind) ? value.As<Array>() : nullptr;
-    if (array != nullptr) value = (kind == FieldKind::kToken ? tokens : actions).Of(*array);
+    if (array == nullptr) continue;
+    if (kind == FieldKind::kToken) {
+      value = tokens.Of(*array);
+    } else {
+      const int64_t tail = std::min(passive.after - after, actions.end - actions.begin);
+      value = WithFiniteTail(actions.Of(*array), tail);
+    }
   }
   return absl::OkStatus();
 }

@@ -9,6 +9,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/base/archive.h"
 #include "common/base/errors.h"
 #include "common/tensor/bit_kernels.h"
@@ -31,13 +33,37 @@ kernels::WordFormat WordFormatOf(ElementType type) {
 }
 
 absl::Status CheckTensor(const ModelTensor& tensor) {
-  if (tensor.name.size() > kMaxTensorNameBytes)
+  const auto too_long = [](const std::string& name) { return name.size() > kMaxTensorNameBytes; };
+  if (too_long(tensor.name) || std::ranges::any_of(tensor.state_names, too_long))
     return Invalid("its name is over ", kMaxTensorNameBytes, " bytes");
   if (tensor.type > experience::kLastElementType) return Invalid("its type is unknown");
   return ValidateShape(tensor.shape);
 }
 
+// A setting that is not given takes the job's value.
+bool TakesTypeOf(const ModelTensor& offered, const ModelTensor& published) {
+  return offered.keeps_type && !published.keeps_type && AsFloatType(offered.type) &&
+         AsFloatType(published.type) && offered.name == published.name &&
+         offered.shape == published.shape;
+}
+
 }  // namespace
+
+bool HoldsExactly(ElementType holder, ElementType held) {
+  return holder == held ||
+         (AsFloatType(holder) && AsFloatType(held) && ElementBytes(holder) > ElementBytes(held));
+}
+
+std::string WithoutInnerWrappers(std::string_view name) {
+  std::vector<std::string_view> parts = absl::StrSplit(name, '.');
+  for (const char* wrapper : {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+    std::erase(parts, wrapper);
+  return absl::StrJoin(parts, ".");
+}
+
+std::string Unwrapped(std::string_view name) {
+  return std::string(absl::StripPrefix(WithoutInnerWrappers(name), "module."));
+}
 
 std::string DescribeForm(ElementType type, std::span<const int64_t> shape) {
   return absl::StrCat(ElementTypeName(type), " [", absl::StrJoin(shape, ", "), "]");
@@ -114,8 +140,10 @@ absl::Status VersionLayout::CheckValues(std::span<const Array> values) const {
     return Invalid("there are ", values.size(), " tensors, expected ", tensors_.size());
   for (size_t i = 0; i < values.size(); ++i) {
     const ModelTensor& tensor = tensors_[i];
-    const bool rounds = AsFloatType(tensor.type) && AsFloatType(values[i].type);
-    if (values[i].shape == tensor.shape && (rounds || values[i].type == tensor.type)) continue;
+    const bool rounds =
+        !tensor.keeps_type && AsFloatType(tensor.type) && AsFloatType(values[i].type);
+    if (values[i].shape == tensor.shape && (rounds || HoldsExactly(tensor.type, values[i].type)))
+      continue;
     return Invalid("tensor ", Quote(tensor.name), " is ",
                    DescribeForm(values[i].type, values[i].shape), ", but it is published as ",
                    DescribeForm(tensor.type, tensor.shape));
@@ -123,13 +151,16 @@ absl::Status VersionLayout::CheckValues(std::span<const Array> values) const {
   return absl::OkStatus();
 }
 
-absl::Status VersionLayout::CheckSame(const VersionLayout& other) const {
+absl::Status VersionLayout::CheckSuits(const VersionLayout& other) const {
   const auto describe = [](const std::vector<ModelTensor>& tensors, size_t i) -> std::string {
     if (i >= tensors.size()) return "no more tensors";
     return absl::StrCat(Quote(tensors[i].name), " as ",
                         DescribeForm(tensors[i].type, tensors[i].shape));
   };
   for (size_t i = 0; i < std::max(tensors_.size(), other.tensors_.size()); ++i) {
+    if (i < std::min(tensors_.size(), other.tensors_.size()) &&
+        TakesTypeOf(other.tensors_[i], tensors_[i]))
+      continue;
     const std::string own = describe(tensors_, i);
     const std::string others = describe(other.tensors_, i);
     if (own != others) return Refused("it has ", others, " where the versions have ", own);

@@ -46,10 +46,12 @@ class VersionLayout {
   void ForEachPart(int threads, absl::FunctionRef<void(size_t)> work) const;
   uint32_t Checksum(std::string_view version, int threads) const;
 
-  // Refuses values of another number, shape or kind than the tensors'.
+  // Refuses values of another number, shape or kind than the tensors', and those that would be
+  // rounded for a tensor that keeps its type.
   absl::Status CheckValues(std::span<const experience::Array> values) const;
-  // Names the first tensor in which the other model differs.
-  absl::Status CheckSame(const VersionLayout& other) const;
+  // Whether a publisher of the other model can make these versions. Names the first tensor in
+  // which it differs.
+  absl::Status CheckSuits(const VersionLayout& other) const;
 
  private:
   std::vector<ModelTensor> tensors_;
@@ -61,6 +63,15 @@ class VersionLayout {
 
 // A version's checksum, given the CRC32C of each part's segments.
 uint32_t ChecksumOfParts(std::span<const uint32_t> checksums);
+
+// Whether every value of type `held` is also one of type `holder`.
+bool HoldsExactly(experience::ElementType holder, experience::ElementType held);
+
+// Without the parts that torch.compile, activation checkpointing and FSDP add, and without a first
+// part that DistributedDataParallel may have added.
+std::string Unwrapped(std::string_view name);
+// The same, but it keeps that first part.
+std::string WithoutInnerWrappers(std::string_view name);
 
 // For example "bfloat16 [768, 3]".
 std::string DescribeForm(experience::ElementType type, std::span<const int64_t> shape);

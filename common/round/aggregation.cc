@@ -139,6 +139,36 @@ CompressedTensor WeightedMean(std::span<const Contribution> parts, DType dtype) 
   return OwningDense(DenseMean(parts, total_weight, dtype));
 }
 
+CompressedTensor MeanReplacement(std::span<const Contribution> all, const TensorSpec& spec) {
+  std::vector<Contribution> parts;
+  double unchanged_weight = 0;
+  double total_weight = 0;
+  for (const Contribution& part : all) {
+    total_weight += part.weight;
+    if (!part.tensor->replaces) {
+      unchanged_weight += part.weight;
+    } else if (part.weight > 0 || !IsFloat(spec.dtype)) {
+      parts.push_back(part);
+    }
+  }
+  if (parts.empty()) return {spec.size(), AbsentForm{}};
+  if (!IsFloat(spec.dtype)) return *parts[0].tensor;
+  const auto values = [](const Contribution& part) {
+    return std::get<DenseForm>(part.tensor->form).values;
+  };
+  const auto as_first = [&](const Contribution& part) {
+    return values(part).dtype == values(parts[0]).dtype &&
+           values(part).bytes() == values(parts[0]).bytes();
+  };
+  // The mean of equal float64 values could be rounded to another.
+  CompressedTensor mean = std::ranges::all_of(parts, as_first)
+                              ? *parts[0].tensor
+                              : WeightedMean(parts, HeldAs(spec.dtype));
+  mean.replaces = true;
+  mean.kept = std::min(unchanged_weight / total_weight, std::nextafter(1.0, 0.0));
+  return mean;
+}
+
 float VoteRate(std::span<const double> magnitudes) {
   double sum = 0;
   double voters = 0;

@@ -19,6 +19,10 @@ struct Contribution {
 // The mean of sparse tensors is sparse, and takes time in proportion to their entries.
 CompressedTensor WeightedMean(std::span<const Contribution> parts, DType dtype);
 
+// The weighted mean of replacements, in which any other part stands for the old values; or of
+// integers the first replacement.
+CompressedTensor MeanReplacement(std::span<const Contribution> all, const TensorSpec& spec);
+
 // rate * sign(sum of signs), a tie giving 0. The rate is the mean of the voters' magnitudes.
 CompressedTensor MajorityVote(std::span<const Contribution> parts);
 // That rate. A magnitude of 0 is no voter's.

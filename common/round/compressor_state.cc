@@ -50,6 +50,11 @@ std::vector<std::string_view> CompressorState::Parts() const {
   return parts;
 }
 
+void CompressorState::Clear(size_t tensor) {
+  feedback[tensor].set_residual({});
+  momentum[tensor].clear();
+}
+
 void CompressorState::ClearWhereChanged(size_t tensor, TensorView before, TensorView after) {
   const std::span<const float> kept = feedback[tensor].residual();
   std::vector<float> residual(kept.begin(), kept.end());

@@ -21,6 +21,8 @@ struct CompressorState {
   // The reverse. An error changes nothing.
   absl::Status Restore(std::span<const std::string_view> parts);
 
+  // Zeroes a tensor's residual and momentum.
+  void Clear(size_t tensor);
   // Zeroes the entries at which a tensor's weights differ between `before` and `after`.
   void ClearWhereChanged(size_t tensor, TensorView before, TensorView after);
 

@@ -14,7 +14,8 @@ namespace {
 
 std::vector<bool> PresenceIn(std::span<const CompressedTensor> tensors) {
   std::vector<bool> present;
-  for (const CompressedTensor& tensor : tensors) present.push_back(!tensor.absent());
+  for (const CompressedTensor& tensor : tensors)
+    present.push_back(!tensor.absent() && !tensor.replaces);
   return present;
 }
 
@@ -27,29 +28,39 @@ void DecayAndAccumulate(const CompressedTensor& aggregate, OuterFactors factors,
   feedback.Add(aggregate, factors.rate);
 }
 
+void WeighEquallyWithoutExamples(std::span<Contribution> parts) {
+  if (std::ranges::any_of(parts, [](const Contribution& part) { return part.weight > 0; })) return;
+  for (Contribution& part : parts) part.weight = 1;
+}
+
 }  // namespace
 
 std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
-                                        Aggregation aggregation) {
-  const bool weighted =
-      aggregation == Aggregation::kWeightedMean &&
-      std::ranges::any_of(pushes, [](const PushedTensors& push) { return push.examples > 0; });
+                                        Aggregation aggregation, std::span<const uint32_t> loaded) {
   std::vector<CompressedTensor> aggregate;
-  std::vector<Contribution> parts(pushes.size());
+  std::vector<Contribution> parts;
   for (size_t i = 0; i < layout.size(); ++i) {
-    for (size_t p = 0; p < pushes.size(); ++p) {
-      const PushedTensors& push = pushes[p];
-      parts[p] = {&push.tensors[i], weighted ? static_cast<double>(push.examples) : 1,
-                  layout[i].role == Role::kParameter ? push.parameter_scale
-                  : layout[i].dtype == DType::kInt64 ? 1
-                                                     : push.buffer_scale};
+    const CompressedTensor nothing = {layout[i].size(), AbsentForm{}};
+    const bool buffer = layout[i].role == Role::kBuffer;
+    const auto replaces = [i](const PushedTensors& push) { return push.tensors[i].replaces; };
+    const bool replaced =
+        buffer ? std::ranges::any_of(pushes, replaces) : std::ranges::binary_search(loaded, i);
+    parts.clear();
+    for (const PushedTensors& push : pushes) {
+      const auto weight = static_cast<double>(push.examples);
+      if (!replaced) {
+        parts.push_back({replaces(push) ? &nothing : &push.tensors[i], weight,
+                         buffer ? push.buffer_scale : push.parameter_scale});
+      } else if (replaces(push) ? push.buffer_scale == 1 : buffer && !push.tensors[i].absent()) {
+        parts.push_back({&push.tensors[i], weight});
+      }
     }
-    if (pushes.empty()) {
-      aggregate.push_back({layout[i].size(), AbsentForm{}});
-      continue;
-    }
-    const bool votes = aggregation == Aggregation::kVote && layout[i].role == Role::kParameter;
-    aggregate.push_back(votes ? MajorityVote(parts) : WeightedMean(parts, HeldAs(layout[i].dtype)));
+    WeighEquallyWithoutExamples(parts);
+    const bool votes = aggregation == Aggregation::kVote && !buffer;
+    aggregate.push_back(parts.empty() ? nothing
+                        : replaced    ? MeanReplacement(parts, layout[i])
+                        : votes       ? MajorityVote(parts)
+                                      : WeightedMean(parts, HeldAs(layout[i].dtype)));
   }
   return aggregate;
 }
@@ -105,8 +116,14 @@ Downlink::Downlink(Layout layout, const Recipe& recipe)
       state_(layout_, recipe.downlink) {}
 
 bool Downlink::PassesThrough(size_t tensor, const CompressedTensor& aggregate) const {
-  return aggregate.absent() || layout_[tensor].role == Role::kBuffer ||
+  return aggregate.absent() || aggregate.replaces || layout_[tensor].role == Role::kBuffer ||
          (!sparse_ && !recipe_.has_outer_step());
+}
+
+void Downlink::ForgetReplaced(std::span<const CompressedTensor> aggregate) {
+  for (size_t i = 0; i < aggregate.size(); ++i) {
+    if (aggregate[i].replaces) state_.Clear(i);
+  }
 }
 
 CompressedTensor Downlink::OuterStep(const CompressedTensor& aggregate,
@@ -126,6 +143,7 @@ CompressedTensor Downlink::OuterStep(const CompressedTensor& aggregate,
 
 std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, uint64_t round,
                              int threads) {
+  ForgetReplaced(aggregate);
   std::vector<CompressedTensor> published;
   const auto selection = SelectionFor(layout_, recipe_, PresenceIn(aggregate), round, std::nullopt);
   for (size_t i = 0; i < aggregate.size(); ++i) {
@@ -142,6 +160,7 @@ std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, uint64
 
 void Downlink::Replay(std::span<const CompressedTensor> aggregate,
                       std::span<const CompressedTensor> published) {
+  ForgetReplaced(aggregate);
   for (size_t i = 0; i < aggregate.size(); ++i) {
     if (PassesThrough(i, aggregate[i])) continue;
     const CompressedTensor step =
@@ -175,6 +194,7 @@ CompressedTensor Downlink::Unselected(size_t tensor, const CompressedTensor& agg
 std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, const AutoRound& round,
                              int threads) {
   const auto selection = SelectionFor(layout_, recipe_, PresenceIn(aggregate), 1, round);
+  ForgetReplaced(aggregate);
   std::string payload = StartPayload();
   for (size_t i = 0; i < aggregate.size(); ++i) {
     std::optional<RoundSettings> settings = selection[i];
@@ -191,6 +211,7 @@ std::string Downlink::Encode(std::span<const CompressedTensor> aggregate, const 
 
 void Downlink::Replay(std::span<const CompressedTensor> aggregate,
                       std::span<const CompressedTensor> published, OuterFactors factors) {
+  ForgetReplaced(aggregate);
   for (size_t i = 0; i < aggregate.size(); ++i) {
     if (PassesThrough(i, aggregate[i])) continue;
     DecayAndAccumulate(aggregate[i], factors, state_.feedback[i]);

@@ -20,15 +20,16 @@ inline constexpr double kMaxPushMagnitude = 0x1p76;
 struct PushedTensors {
   std::span<const CompressedTensor> tensors;
   uint64_t examples = 1;
-  // What the guard scales its parameters by, and its buffers apart from counters.
+  // What the guard scales its changes by. Below 1, the second leaves out its replacements.
   double parameter_scale = 1;
   double buffer_scale = 1;
 };
 
-// Aggregates the pushes, tensor by tensor. Buffers take the mean even when others vote. If
-// no push has an example, all weigh the same.
+// Aggregates the pushes, tensor by tensor. If no push has an example, all weigh the same. Buffers,
+// and the `loaded` parameters (ascending), take the mean of the replacements that were sent.
 std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
-                                        Aggregation aggregation);
+                                        Aggregation aggregation,
+                                        std::span<const uint32_t> loaded = {});
 
 // What a round under an automatic rule is to do.
 struct AutoRound {
@@ -39,7 +40,7 @@ struct AutoRound {
 };
 
 // How a round selects from each tensor, or nothing where it does not. `present` is false for the
-// tensors that no worker sent.
+// tensors that no worker sent, or that are replaced.
 std::vector<std::optional<RoundSettings>> SelectionFor(const Layout& layout, const Recipe& recipe,
                                                        const std::vector<bool>& present,
                                                        uint64_t round,
@@ -84,6 +85,8 @@ class Downlink {
 
  private:
   bool PassesThrough(size_t tensor, const CompressedTensor& aggregate) const;
+  // What was left of a tensor's changes does not apply to its replacement.
+  void ForgetReplaced(std::span<const CompressedTensor> aggregate);
   CompressedTensor OuterStep(const CompressedTensor& aggregate, std::vector<float>& momentum) const;
 
   Layout layout_;

@@ -41,7 +41,7 @@ std::vector<std::pair<std::string, std::string>> Fields(const ExchangeSpec& spec
   fields.emplace_back("aggregation", kAggregations.at(static_cast<size_t>(recipe.aggregation)));
   fields.emplace_back("outer_rate", ExactText(recipe.outer_rate));
   fields.emplace_back("outer_momentum", ExactText(recipe.outer_momentum));
-  fields.emplace_back("guard", ExactText(recipe.guard));
+  fields.emplace_back("guard", recipe.lenient_guard ? "the default" : ExactText(recipe.guard));
   return fields;
 }
 
@@ -84,6 +84,8 @@ absl::Status Validate(const Recipe& recipe) {
   constexpr double kMaxGuard = 1e6;
   if (recipe.guard != 0 && !(recipe.guard > 1 && recipe.guard <= kMaxGuard))
     return Invalid("guard must be above 1 and at most 1000000, not ", recipe.guard);
+  if (recipe.guard != 0 && recipe.lenient_guard)
+    return Invalid("a guard is either a factor or lenient");
   return absl::OkStatus();
 }
 
@@ -109,11 +111,14 @@ absl::Status Validate(const ExchangeSpec& spec) {
   ABSL_RETURN_IF_ERROR(Validate(spec.recipe));
   Recipe automatic = AutoRecipe(spec.recipe.rule);
   automatic.guard = spec.recipe.guard;
+  automatic.lenient_guard = spec.recipe.lenient_guard;
   if (spec.recipe.automatic() && Fields(spec) != Fields({ExchangeKind::kWeights, {}, automatic})) {
     return Invalid("an automatic rule needs a weights exchange, and takes no other setting");
   }
-  if (spec.layout.empty() && (!spec.stateless() || spec.recipe.guard != 0))
+  if (spec.layout.empty() && (!spec.stateless() || spec.recipe.guarded()))
     return Invalid("the layout has no tensors");
+  if (spec.framework.size() > kMaxTensorNameBytes)
+    return Invalid("the framework's name is too long");
   return ValidateLayout(spec.layout);
 }
 
@@ -126,6 +131,10 @@ absl::Status CheckSameSpec(const ExchangeSpec& expected, const ExchangeSpec& act
     }
   }
   ABSL_RETURN_IF_ERROR(CheckSameLayout(expected.layout, actual.layout));
+  if (!expected.framework.empty() && expected.framework == actual.framework) {
+    if (const absl::Status same = CheckSameNames(expected.layout, actual.layout); !same.ok())
+      return Invalid(same.message(), "; all ranks must train the same model, under the same names");
+  }
   return CheckSameFrozen(expected.frozen, actual.frozen);
 }
 

@@ -72,7 +72,9 @@ Striping::Striping(Layout whole, size_t shards)
     const bool by_rows =
         spec.shape.size() > 1 && size > 0 && std::cmp_greater_equal(spec.shape[0], wanted);
     const size_t row = by_rows ? size / static_cast<size_t>(spec.shape[0]) : 1;
-    const size_t stripe = (size / row + wanted - 1) / wanted * row;
+    // A stripe starts at a word of the tensor's hash.
+    const size_t unit = ByteWidth(HeldAs(spec.dtype)) < sizeof(uint32_t) ? sizeof(uint32_t) : 1;
+    const size_t stripe = (size / row + wanted * unit - 1) / (wanted * unit) * unit * row;
 
     std::vector<Stripe>& stripes = stripes_.emplace_back();
     std::vector<size_t> sizes(shards);
@@ -110,6 +112,8 @@ std::vector<CompressedTensor> Striping::Split(size_t tensor, const CompressedTen
     slices.push_back(whole.absent()     ? CompressedTensor{size, AbsentForm{}}
                      : dense != nullptr ? OwningDense(std::move(values))
                                         : CompressedTensor{size, std::move(entries)});
+    slices.back().replaces = whole.replaces;
+    slices.back().kept = whole.kept;
   }
   return slices;
 }
@@ -124,7 +128,9 @@ CompressedTensor Striping::JoinDense(size_t tensor,
     const auto* dense = std::get_if<DenseForm>(&slice.form);
     return dense != nullptr && dense->values.dtype == DType::kFloat64;
   };
-  const DType dtype = std::ranges::any_of(slices, wide)     ? DType::kFloat64
+  const DType held = HeldAs(whole_[tensor].dtype);
+  const DType dtype = !IsFloat(held)                        ? held
+                      : std::ranges::any_of(slices, wide)   ? DType::kFloat64
                       : std::ranges::all_of(slices, narrow) ? DType::kBFloat16
                                                             : DType::kFloat32;
   Tensor joined(whole_[tensor].size(), dtype);
@@ -139,7 +145,10 @@ CompressedTensor Striping::JoinDense(size_t tensor,
                 joined.mutable_view().Slice(stripe.begin, stripe.size));
     }
   }
-  return OwningDense(std::move(joined));
+  CompressedTensor whole = OwningDense(std::move(joined));
+  whole.replaces = std::ranges::any_of(slices, &CompressedTensor::replaces);
+  whole.kept = std::ranges::max(slices, {}, &CompressedTensor::kept).kept;
+  return whole;
 }
 
 CompressedTensor Striping::Join(size_t tensor, std::span<const CompressedTensor> slices) const {

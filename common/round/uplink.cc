@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cmath>
 
 #include "absl/status/status_macros.h"
@@ -25,12 +26,13 @@ double ClipFactor(const Compressor& compressor, int world_size, double squared_n
   return squared_norm > limit * limit ? limit / std::sqrt(squared_norm) : 1;
 }
 
-CompressedTensor CompressBuffer(const Update& update) {
-  Tensor values(update.size(), HeldAs(update.values.dtype));
-  update.CopyTo(values.mutable_view());
-  update.Rewind(0, update.size());
-  if (Peak(values.view()) == 0) return {update.size(), SparseForm{}};
-  return OwningDense(std::move(values));
+absl::Status CheckBuffer(TensorView values) {
+  return IsFloat(values.dtype) ? CheckPeak(Peak(values), DBL_MAX) : absl::OkStatus();
+}
+
+CompressedTensor CompressBuffer(TensorView values, TensorView published) {
+  if (EqualsRounded(published, values)) return {values.size, SparseForm{}};
+  return Replacement(values, published.dtype);
 }
 
 Uplink::Uplink(Layout layout, const Compressor& compressor, int world_size, double max_magnitude)
@@ -55,8 +57,10 @@ absl::Status Uplink::Check(std::span<const TensorUpdate> updates, int threads) c
     const TensorSpec& spec = layout_[i];
     ABSL_RETURN_IF_ERROR(CheckFits(spec, update->values));
     ABSL_RETURN_IF_ERROR(InTensor(spec, CheckRate(rate)));
-    if (!ChecksItself(i))
-      ABSL_RETURN_IF_ERROR(InTensor(spec, update->Check(max_magnitude_, threads)));
+    if (ChecksItself(i)) continue;
+    ABSL_RETURN_IF_ERROR(InTensor(spec, spec.role == Role::kBuffer
+                                            ? CheckBuffer(update->values)
+                                            : update->Check(max_magnitude_, threads)));
   }
   return absl::OkStatus();
 }
@@ -108,7 +112,8 @@ absl::Status Uplink::Compress(std::span<const TensorUpdate> updates, uint64_t ro
     if (!update) {
       sink({layout_[i].size(), AbsentForm{}});
     } else if (layout_[i].role == Role::kBuffer) {
-      sink(CompressBuffer(*update));
+      sink(update->base ? CompressBuffer(update->values, *update->base)
+                        : Replacement(update->values, HeldAs(layout_[i].dtype)));
     } else if (ChecksItself(i)) {
       const auto signs = state_.feedback[i].Compress(*update, settings);
       if (!signs.ok()) return InTensor(layout_[i], signs.status());
@@ -123,7 +128,8 @@ absl::Status Uplink::Compress(std::span<const TensorUpdate> updates, uint64_t ro
 
 void Uplink::TakeBack(std::span<const CompressedTensor> sent) {
   for (size_t i = 0; i < sent.size(); ++i) {
-    if (layout_[i].role == Role::kParameter) state_.feedback[i].Add(sent[i], 1);
+    if (layout_[i].role == Role::kParameter && !sent[i].replaces)
+      state_.feedback[i].Add(sent[i], 1);
   }
 }
 

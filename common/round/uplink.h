@@ -25,8 +25,11 @@ absl::Status InTensor(const TensorSpec& tensor, const absl::Status& status);
 // out. Requires a compressor with a clip_norm.
 double ClipFactor(const Compressor& compressor, int world_size, double squared_norm);
 
-// Lossless. Most buffers never change, and then cost one byte.
-CompressedTensor CompressBuffer(const Update& update);
+// Refuses a buffer that cannot be sent.
+absl::Status CheckBuffer(TensorView values);
+// A buffer travels as a replacement, so that a late change cannot carry a variance below zero. Most
+// buffers never change from the `published` values, and then cost one byte.
+CompressedTensor CompressBuffer(TensorView values, TensorView published);
 
 // Clipping, momentum correction, error feedback, momentum masking and warm-up. Not thread-safe.
 class Uplink {

@@ -34,7 +34,7 @@ class WeightBlocks {
     return blocks <= kMostBlocksInPiece && first <= size() && blocks <= size() - first;
   }
 
-  // Requires IsPiece.
+  // Requires blocks that the weights have.
   std::vector<Stretch> Stretches(uint64_t first, uint64_t blocks) const {
     std::vector<Stretch> stretches;
     for (const uint64_t end = first + blocks; first < end;) {

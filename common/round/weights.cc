@@ -5,6 +5,7 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
@@ -32,9 +33,10 @@ uint32_t CrcOfWords(std::span<const uint32_t> words) {
 }
 
 // The largest magnitude that a weight of this type may have.
-double WeightLimit(DType dtype) {
-  return dtype == DType::kInt64 ? 0x1p63 - 1024 : LargestFinite(dtype);
-}
+double WeightLimit(DType dtype) { return IsFloat(dtype) ? LargestFinite(dtype) : INFINITY; }
+
+// Integers never take part in a sum, and so need no bound.
+double BoundOf(TensorView weights) { return IsFloat(weights.dtype) ? Peak(weights) : 0; }
 
 template <typename T>
 size_t DropOverflowsAs(TensorView weights, double limit, CompressedTensor& result) {
@@ -87,15 +89,21 @@ absl::StatusOr<std::vector<CompressedTensor>> DecodeWeights(const Layout& layout
 }
 
 uint32_t HashOf(TensorView weights) {
-  return kernels::SumOfHashes(weights.data, weights.bytes().size() / sizeof(uint32_t));
+  const size_t words = weights.bytes().size() / sizeof(uint32_t);
+  const size_t covered = words * sizeof(uint32_t) / ByteWidth(weights.dtype);
+  return kernels::SumOfHashes(weights.data, words) +
+         HashOfPart(weights.Slice(covered, weights.size - covered), covered);
 }
 
 uint32_t HashOfPart(TensorView part, size_t begin) {
   const size_t first = begin * ByteWidth(part.dtype) / sizeof(uint32_t);
-  const auto* words = static_cast<const uint32_t*>(part.data);
+  const std::string_view bytes = part.bytes();
   uint32_t sum = 0;
-  for (size_t i = 0; i < part.bytes().size() / sizeof(uint32_t); ++i)
-    sum += kernels::HashWord(words[i], first + i);
+  for (size_t at = 0; at < bytes.size(); at += sizeof(uint32_t)) {
+    uint32_t word = 0;
+    std::memcpy(&word, &bytes[at], std::min(sizeof(word), bytes.size() - at));
+    sum += kernels::HashWord(word, first + at / sizeof(word));
+  }
   return sum;
 }
 
@@ -121,11 +129,11 @@ absl::StatusOr<Weights> Weights::FromModel(const Layout& layout,
   Weights weights;
   weights.hashes_.resize(layout.size());
   for (size_t i = 0; i < layout.size(); ++i) {
-    if (!std::isfinite(weights.bounds_.emplace_back(Peak(model[i])))) {
+    if (!std::isfinite(weights.bounds_.emplace_back(BoundOf(model[i])))) {
       return Invalid("tensor ", Quote(layout[i].name), ": a value is not finite");
     }
     Convert(model[i],
-            weights.tensors_.emplace_back(model[i].size, HeldAs(model[i].dtype)).mutable_view());
+            weights.tensors_.emplace_back(model[i].size, HeldAs(layout[i].dtype)).mutable_view());
   }
   return weights;
 }
@@ -135,7 +143,7 @@ absl::StatusOr<Weights> Weights::Decode(const Layout& layout, std::string_view p
   Weights weights;
   weights.hashes_.resize(layout.size());
   for (size_t i = 0; i < layout.size(); ++i) {
-    weights.bounds_.push_back(Peak(tensors[i]));
+    weights.bounds_.push_back(IsFloat(layout[i].dtype) ? Peak(tensors[i]) : 0);
     Expand(tensors[i],
            weights.tensors_.emplace_back(tensors[i].size, HeldAs(layout[i].dtype)).mutable_view());
   }
@@ -146,7 +154,7 @@ absl::StatusOr<Weights> Weights::FromTensors(std::vector<Tensor> tensors) {
   Weights weights;
   weights.hashes_.resize(tensors.size());
   for (const Tensor& tensor : tensors) {
-    if (!std::isfinite(weights.bounds_.emplace_back(Peak(tensor.view()))))
+    if (!std::isfinite(weights.bounds_.emplace_back(BoundOf(tensor.view()))))
       return Damaged("a weight is not finite");
   }
   weights.tensors_ = std::move(tensors);
@@ -157,13 +165,14 @@ void Weights::Apply(std::span<const CompressedTensor> result) {
   for (size_t i = 0; i < result.size(); ++i) {
     if (result[i].absent()) continue;
     const auto* sparse = std::get_if<SparseForm>(&result[i].form);
+    if (sparse != nullptr && sparse->indices.empty()) continue;
     std::optional<uint32_t>& hash = hashes_[i];
     if (sparse == nullptr || tensor(i).dtype != DType::kFloat32) hash.reset();
     if (hash) *hash -= HashEntries(tensor(i), sparse->indices);
-    AddTo(result[i], 1, tensors_[i].mutable_view());
+    ApplyTo(result[i], tensors_[i].mutable_view());
     if (hash) *hash += HashEntries(tensor(i), sparse->indices);
     // A rounded sum moves by at most twice what was added.
-    bounds_[i] += 2 * Peak(result[i]);
+    bounds_[i] = result[i].replaces ? BoundOf(tensor(i)) : bounds_[i] + 2 * Peak(result[i]);
   }
 }
 
@@ -172,7 +181,9 @@ size_t Weights::DropOverflows(const Layout& layout, std::span<CompressedTensor> 
   for (size_t i = 0; i < result.size(); ++i) {
     const double limit = WeightLimit(layout[i].dtype);
     // No step of a result matters next to the largest float32 or float64.
-    if (limit >= FLT_MAX || result[i].absent() || bounds_[i] + Peak(result[i]) < limit) continue;
+    if (limit >= FLT_MAX || result[i].absent() || result[i].replaces ||
+        bounds_[i] + Peak(result[i]) < limit)
+      continue;
     dropped += tensor(i).dtype == DType::kFloat64
                    ? DropOverflowsAs<double>(tensor(i), limit, result[i])
                    : DropOverflowsAs<float>(tensor(i), limit, result[i]);
@@ -195,13 +206,17 @@ bool Weights::Resembles(size_t index, TensorView values, uint64_t turn) const {
 }
 
 void Weights::CopyTo(std::span<const MutableTensorView> model) const {
-  for (size_t i = 0; i < model.size(); ++i) Convert(tensors_[i].view(), model[i]);
+  for (size_t i = 0; i < model.size(); ++i) {
+    if (model[i].size > 0) Convert(tensors_[i].view(), model[i]);
+  }
 }
 
 void Weights::CopyChanged(std::span<const CompressedTensor> result,
                           std::span<const MutableTensorView> model) const {
   for (size_t i = 0; i < model.size(); ++i) {
+    if (model[i].size == 0) continue;
     const auto* sparse = std::get_if<SparseForm>(&result[i].form);
+    if (sparse != nullptr && sparse->indices.empty()) continue;
     if (sparse != nullptr && model[i].dtype == DType::kFloat32) {
       const auto* from = static_cast<const float*>(tensor(i).data);
       auto* to = static_cast<float*>(model[i].data);

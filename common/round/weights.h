@@ -27,7 +27,7 @@ class Weights {
   // Takes tensors of the types that weights are held in. Refuses non-finite values.
   static absl::StatusOr<Weights> FromTensors(std::vector<Tensor> tensors);
 
-  // Adds a round's decoded result.
+  // Takes in a round's decoded result.
   void Apply(std::span<const CompressedTensor> result);
 
   // Removes the entries of `result` that would carry a weight beyond the range of its type, and
@@ -41,7 +41,8 @@ class Weights {
   // chooses.
   bool Resembles(size_t index, TensorView values, uint64_t turn) const;
 
-  // Overwrites the tensors of a model that FromModel accepted, rounding to their types.
+  // Overwrites the tensors of a model that FromModel accepted, rounding to their types. It passes
+  // over empty views.
   void CopyTo(std::span<const MutableTensorView> model) const;
 
   // The same for a model that lacks only `result`, in time that follows its entries.
@@ -57,7 +58,7 @@ class Weights {
   // it up to date in time that follows their entries.
   uint32_t BaseChecksum();
 
-  // float32 or float64; see HeldAs.
+  // See HeldAs.
   TensorView tensor(size_t index) const { return tensors_[index].view(); }
 
  private:
@@ -77,7 +78,7 @@ absl::StatusOr<std::vector<CompressedTensor>> DecodeWeights(const Layout& layout
 
 // Weights::BaseChecksum is BaseChecksumOf the HashOf each tensor.
 uint32_t HashOf(TensorView weights);
-// The term in that of the entries that start at `begin`.
+// The term in that of the entries that start at `begin`, which is the start of a 32-bit word.
 uint32_t HashOfPart(TensorView part, size_t begin);
 uint32_t BaseChecksumOf(std::span<const uint32_t> hashes);
 

@@ -21,14 +21,16 @@ inline void AddPlaceFlags(CLI::App& app, GroupOptions& options) {
                  "What the status page calls this worker; else GRADWIRE_SITE_NAME");
 }
 
-inline void AddConnectionFlags(CLI::App& app, GroupOptions& options, std::string& token_file) {
-  const auto add = [&](const char* name, auto& value, const char* help) {
+// `whose` is for the help, which says whose token to give.
+inline void AddConnectionFlags(CLI::App& app, GroupOptions& options, std::string& token_file,
+                               const std::string& whose = "your") {
+  const auto add = [&](const char* name, auto& value, const std::string& help) {
     return app.add_option(name, value, help)->group("Connection");
   };
   add("--server", options.server, "HOST:PORT; else GRADWIRE_SERVER, else 127.0.0.1:7070");
   add("--timeout", options.timeout_seconds, "Seconds to wait without progress")
       ->check(CLI::PositiveNumber);
-  add("--token-file", token_file, "The server's token; else GRADWIRE_TOKEN");
+  add("--token-file", token_file, "A file with " + whose + " token; else GRADWIRE_TOKEN");
   add("--tls-ca", options.security.tls_ca, "Use TLS and trust this authority; or GRADWIRE_TLS_CA");
   add("--tls-cert", options.security.tls_cert, "A client certificate; or GRADWIRE_TLS_CERT");
   add("--tls-key", options.security.tls_key, "Its private key; or GRADWIRE_TLS_KEY");

@@ -2,6 +2,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/base/errors.h"
 #include "common/rpc/address.h"
@@ -69,10 +70,26 @@ absl::Status Endpoint::Diagnose() const {
       ProbeTls(ParseAddress(address_).value(), Create(address_, security_).value_or(*this).tls_));
 }
 
+std::vector<std::string> Endpoint::SilentShards() const {
+  const auto give_up = std::chrono::system_clock::now() + std::chrono::seconds(2);
+  std::vector<std::shared_ptr<grpc::Channel>> channels;
+  for (const std::string& shard : shards_)
+    channels.emplace_back(At(shard).NewChannel())->GetState(/*try_to_connect=*/true);
+  std::vector<std::string> silent;
+  for (int i = 0; i < shards_.size(); ++i) {
+    if (!channels[i]->WaitForConnected(give_up)) silent.push_back(shards_[i]);
+  }
+  return silent;
+}
+
 absl::Status Endpoint::Explain(const absl::Status& status) const {
   if (!WorthRetrying(status)) return status;
   absl::Status explained = Diagnose();
-  explained.Update(InContext("cannot use the server at " + address_, status));
+  const std::vector<std::string> silent =
+      explained.ok() ? SilentShards() : std::vector<std::string>();
+  explained.Update(InContext(
+      "cannot use the server at " + (silent.empty() ? address_ : absl::StrJoin(silent, " or ")),
+      status));
   return explained;
 }
 

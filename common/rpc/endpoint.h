@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -44,10 +45,12 @@ class Endpoint {
   static bool WorthRetrying(const absl::Status& status) { return absl::IsUnavailable(status); }
   // A fault in the TLS settings, which no retry mends; or OK. It connects to the server to see.
   absl::Status Diagnose() const;
-  // Names the server, and any such fault, in an error that is worth retrying.
+  // Names the server, and any such fault, in an error that is worth retrying. Of several shards, it
+  // names those that are silent.
   absl::Status Explain(const absl::Status& status) const;
 
  private:
+  std::vector<std::string> SilentShards() const;
   std::string address_;
   Addresses shards_;
   std::string token_;

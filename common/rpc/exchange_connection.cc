@@ -65,7 +65,7 @@ absl::Status ExchangeConnection::Exchange(absl::Duration wait) {
   return transfers_.OnChunk(*std::move(chunk), SteadyNow());
 }
 
-absl::Status ExchangeConnection::Run(Deadline& deadline) {
+absl::Status ExchangeConnection::Run(Deadline& deadline, bool yields) {
   if (std::exchange(resting_, false)) transfers_.EndRest(SteadyNow());
   // Asking the deadline may take Python's lock, which is too slow for every chunk.
   absl::Time next_check = SteadyNow() + deadline.Slice();
@@ -83,6 +83,7 @@ absl::Status ExchangeConnection::Run(Deadline& deadline) {
       trouble_ = status;
       backoff_.NoteFailure();
     }
+    if (yields && stalemate()) return absl::OkStatus();
     if (transfers_.done() || SteadyNow() < next_check) continue;
     if (!deadline.Continue()) return deadline.ended();
     next_check = SteadyNow() + deadline.Slice();

@@ -20,13 +20,14 @@ class ExchangeConnection {
                      absl::Duration lease, std::function<absl::Duration()> round_trip = nullptr);
 
   // Moves bytes until the conversation is done, fails for good, or `deadline` ends, which progress
-  // renews. The last leaves the stream open.
-  absl::Status Run(Deadline& deadline);
+  // renews. The last leaves the stream open, as does a stalemate (see Waiting) if it `yields`.
+  absl::Status Run(Deadline& deadline, bool yields = false);
   // Hands the next chunk to the stream, if that is open and free. Does not block.
   void StartWrite();
   // Closes the stream, which withdraws a push from its round.
   void Disconnect() { Drop(/*broken=*/false); }
 
+  bool stalemate() const { return transfers_.stalemate(); }
   // For people: what Run is doing, or what holds it up.
   std::string Describe() const;
   // The same after a timeout, to follow its place in a sentence. It may try the server again.

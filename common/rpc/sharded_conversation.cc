@@ -31,7 +31,7 @@ absl::Status ShardedConversation::OnOpened(const v1::Opened& opened) {
   striping_.emplace(std::move(layout), servers_.size());
   name_.set_job(open_.job());
   name_.set_generation(opened.generation());
-  name_.set_exchange(open_.exchange());
+  name_.set_exchange(RunName(open_.exchange(), opened.run()));
   name_.set_placement(opened.placement());
   return absl::OkStatus();
 }
@@ -68,9 +68,9 @@ absl::StatusOr<std::vector<Whole<v1::UseShardRequest>>> ShardedConversation::Sli
   for (size_t shard = 0; shard < requests.size(); ++shard) {
     const std::vector<CompressedTensor> slice = std::move(slices[shard]);
     Whole<v1::UseShardRequest>& request = requests[shard];
-    request.payload = Share(HasContextCoding(request_.value().bytes())
-                                ? EncodeWithContexts(slice, striping.LayoutOf(shard))
-                                : EncodePayload(slice));
+    request.payload =
+        Share(head.push().context_coding() ? EncodeWithContexts(slice, striping.LayoutOf(shard))
+                                           : EncodePayload(slice));
     request.head.set_digest(Crc32c(request.bytes()));
     v1::Stage& stage = *request.head.mutable_stage();
     stage.set_rank(open_.rank());

@@ -1,18 +1,15 @@
 #include "common/rpc/transfer_client.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "common/base/units.h"
+#include "proto/policy.h"
 
 namespace gradwire {
 namespace {
-
-constexpr std::array kNeededFeatures = {v1::FEATURE_RESUMABLE_TRANSFERS, v1::FEATURE_NAMED_BASE,
-                                        v1::FEATURE_CONTEXT_CODING, v1::FEATURE_SHARDS};
 
 std::string DescribeBytes(std::string_view verb, TrafficKind kind, std::string_view of_round,
                           uint64_t done, uint64_t total) {
@@ -35,7 +32,7 @@ std::optional<v1::RunRequest> TransferClient::NextChunk(absl::Time now) {
     if (!request) return std::nullopt;
     if (request->head.has_open()) {
       v1::Open& open = *request->head.mutable_open();
-      open.mutable_features()->Assign(kNeededFeatures.begin(), kNeededFeatures.end());
+      open.set_protocol(kProtocol);
       open.set_waiting_interval_seconds(
           static_cast<float>(absl::ToDoubleSeconds(waiting_interval_)));
       if (download_.received_bytes() > 0) *open.mutable_partial() = download_.partial();
@@ -63,6 +60,7 @@ void TransferClient::OnWaiting(const v1::Waiting& waiting, absl::Time now) {
   if (!waiting.has_received_bytes()) {
     Hear(now);
     awaited_ = PlainLine(waiting.awaited());
+    stalemate_ = waiting.stalemate();
     progress_ += waiting.progress() ? 1 : 0;
     if (!upload_ || !upload_->chunks.done()) return;
     progress_ += upload_->confirmed_bytes < upload_->total_bytes ? 1 : 0;
@@ -76,11 +74,7 @@ void TransferClient::OnWaiting(const v1::Waiting& waiting, absl::Time now) {
 }
 
 absl::Status TransferClient::OnOpened(const v1::Opened& opened) {
-  for (v1::Feature feature : kNeededFeatures) {
-    if (std::ranges::find(opened.features(), feature) != opened.features().end()) continue;
-    return Refused("the server is of an earlier release, which lacks ", v1::Feature_Name(feature),
-                   "; upgrade the server before its workers");
-  }
+  ABSL_RETURN_IF_ERROR(CheckProtocol(kProtocol, opened.protocol()));
   servers_partial_ = opened.partial();
   return absl::OkStatus();
 }

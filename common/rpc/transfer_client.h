@@ -74,6 +74,8 @@ class TransferClient {
   uint64_t progress() const { return progress_; }
   // Who holds up the answer. Empty unless the server has the whole request and has said so lately.
   std::string Awaited(absl::Time now) const;
+  // As in the last Waiting for this answer.
+  bool stalemate() const { return stalemate_ && !awaited_.empty(); }
   // For example "receiving the weights, 12 MB of 100 MB". Empty if no payload is under way.
   std::string DescribeTransfer() const;
 
@@ -92,6 +94,7 @@ class TransferClient {
   bool answered_ = false;
   absl::Time heard_;
   std::string awaited_;
+  bool stalemate_ = false;
   v1::Partial servers_partial_;
   ChunkSizer sizer_;
   struct Upload {

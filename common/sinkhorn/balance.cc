@@ -31,6 +31,8 @@ class Scaler {
   // Whether the last sweep was not the best, and u has gone back to that.
   bool went_back() const { return went_back_; }
 
+  void Skip() { done_ = true; }
+
   void Observe(std::span<const double> log_masses, uint64_t tokens, const BalanceOptions& options) {
     const double error = BalanceError(log_masses, tokens);
     const bool better = ++outcome_.sweeps == 1 || error <= outcome_.error;
@@ -119,7 +121,8 @@ Problem MakeProblem(const Logits& logits, size_t index, const BalanceOptions& op
 // One sweep of the problems that are not done. Returns the tokens of all ranks. `exact` says that
 // every rank works in float64.
 absl::StatusOr<uint64_t> SweepOnce(std::span<Problem*> open, Share mine,
-                                   const BalanceOptions& options, bool exact, Collective& group) {
+                                   const BalanceOptions& options, bool exact, uint64_t least_tokens,
+                                   Collective& group) {
   const size_t experts = mine.terms.experts;
   mine.values.resize(open.size() * experts);
   for (size_t p = 0; p < open.size(); ++p) {
@@ -133,6 +136,10 @@ absl::StatusOr<uint64_t> SweepOnce(std::span<Problem*> open, Share mine,
     std::optional<uint64_t>& tokens = open[p]->real_tokens;
     if (!tokens)
       tokens = exact ? RealTokens(masses, all.tokens, 0) : RealTokens(masses, all.tokens);
+    if (*tokens < least_tokens) {
+      open[p]->scaler.Skip();
+      continue;
+    }
     if (const auto masked = std::ranges::find(masses, -INFINITY);
         *tokens > 0 && masked != masses.end())
       return Invalid("expert ", masked - masses.begin(), " is masked for every token");
@@ -144,7 +151,7 @@ absl::StatusOr<uint64_t> SweepOnce(std::span<Problem*> open, Share mine,
 }  // namespace
 
 absl::StatusOr<Logits> Logits::Create(TensorView values, std::span<const int64_t> shape) {
-  if (shape.size() < 2 || values.dtype == DType::kInt64) {
+  if (shape.size() < 2 || !IsFloat(values.dtype)) {
     return Invalid("the logits must be floating-point numbers of shape (..., tokens, experts)");
   }
   ABSL_RETURN_IF_ERROR(InContext("logits", ValidateShape(shape)));
@@ -168,7 +175,7 @@ absl::StatusOr<Logits> Logits::Create(TensorView values, std::span<const int64_t
 
 absl::StatusOr<Balanced> Balance(const Logits& logits, const BalanceOptions& options,
                                  Collective& group, std::optional<MutableTensorView> log_plan,
-                                 Terms terms) {
+                                 Terms terms, uint64_t least_tokens) {
   if (const absl::Status valid = CheckBalanceOptions(options, logits); !valid.ok()) {
     return group.Refuse(valid);
   }
@@ -187,8 +194,8 @@ absl::StatusOr<Balanced> Balance(const Logits& logits, const BalanceOptions& opt
   const bool exact = !log_plan || options.tolerance < kLeastSingleTolerance;
   Balanced balanced;
   do {
-    ABSL_ASSIGN_OR_RETURN(balanced.tokens,
-                          SweepOnce(open, {terms, logits.tokens, {}}, options, exact, group));
+    ABSL_ASSIGN_OR_RETURN(balanced.tokens, SweepOnce(open, {terms, logits.tokens, {}}, options,
+                                                     exact, least_tokens, group));
     std::erase_if(open, [](const Problem* problem) { return problem->scaler.done(); });
     ++terms.step;
   } while (!open.empty());

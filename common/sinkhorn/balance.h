@@ -30,9 +30,10 @@ struct Logits {
 };
 
 // Finds the scalings, and writes this rank's rows of the log plan if `log_plan` is given. All ranks
-// get the same error. `terms` holds whatever else the ranks must agree on.
+// get the same error. `terms` holds whatever else the ranks must agree on. A problem with fewer
+// real tokens than `least_tokens` keeps the scalings that it starts from.
 absl::StatusOr<Balanced> Balance(const Logits& logits, const BalanceOptions& options,
                                  Collective& group, std::optional<MutableTensorView> log_plan,
-                                 Terms terms = {});
+                                 Terms terms = {}, uint64_t least_tokens = 0);
 
 }  // namespace gradwire::sinkhorn

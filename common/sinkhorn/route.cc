@@ -213,6 +213,8 @@ absl::Status CheckRouteOptions(const RouteOptions& options, size_t experts) {
   if (!(options.capacity_factor > 0)) {
     return Invalid("capacity_factor must be above 0, not ", options.capacity_factor);
   }
+  if (options.least_tokens_an_expert < 0)
+    return Invalid("least_tokens_an_expert must not be negative");
   return absl::OkStatus();
 }
 
@@ -226,16 +228,18 @@ absl::StatusOr<Balanced> Route(const Logits& logits, const RouteOptions& options
   // Scalings are balanced only to a tolerance, so where they start would decide close calls.
   const BalanceOptions from_zero = {options.balance.tolerance, options.balance.max_sweeps};
   Share mine = {{.k = k, .capacity_factor = options.capacity_factor}, logits.tokens, {}};
+  const uint64_t least_tokens = options.least_tokens_an_expert * logits.experts;
   ABSL_ASSIGN_OR_RETURN(Balanced balanced,
-                        Balance(logits, from_zero, group, std::nullopt, mine.terms));
+                        Balance(logits, from_zero, group, std::nullopt, mine.terms, least_tokens));
   for (size_t p = 0; p < logits.problems; ++p) {
-    const uint64_t capacity = EntriesToKeep(
-        balanced.real_tokens[p],
-        std::min(1.0, options.capacity_factor * k / static_cast<double>(logits.experts)));
+    const double share = options.capacity_factor * k / static_cast<double>(logits.experts);
+    const uint64_t tokens = balanced.real_tokens[p];
+    const uint64_t capacity =
+        tokens < least_tokens ? tokens : EntriesToKeep(tokens, std::min(1.0, share));
     Assignment assignment(logits.Problem(p),
                           {&balanced.scalings[p * logits.experts], logits.experts}, capacity,
                           experts.subspan(p * logits.tokens * k, logits.tokens * k), mine, group);
-    ABSL_RETURN_IF_ERROR(assignment.Run(balanced.real_tokens[p]));
+    ABSL_RETURN_IF_ERROR(assignment.Run(tokens));
     balanced.load_imbalance = std::max(balanced.load_imbalance, assignment.LoadImbalance());
   }
   return balanced;

@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "common/base/errors.h"
 
 namespace gradwire {
@@ -17,6 +18,11 @@ std::string ShapeText(std::span<const int64_t> shape) {
 }
 
 std::string_view RoleName(Role role) { return role == Role::kBuffer ? "buffer" : "parameter"; }
+std::vector<std::string_view> PartsWithoutWrappers(std::string_view name) {
+  return absl::StrSplit(name, '.', [](std::string_view part) {
+    return part != "module" && part != "_orig_mod" && part != "_checkpoint_wrapped_module";
+  });
+}
 
 }  // namespace
 
@@ -53,7 +59,9 @@ absl::Status ValidateLayout(const Layout& layout) {
     }
     if (!names.insert(tensor.name).second) return Invalid(context, " appears twice");
     ABSL_RETURN_IF_ERROR(InContext(context, ValidateShape(tensor.shape)));
-    if (tensor.dtype == DType::kInt64 && tensor.role != Role::kBuffer) {
+    if (tensor.complex && (tensor.shape.empty() || tensor.shape.back() != 2))
+      return Invalid(context, ": a complex tensor's last extent must be 2");
+    if (!IsFloat(tensor.dtype) && tensor.role != Role::kBuffer) {
       return Invalid(context, ": only buffers can hold integers");
     }
   }
@@ -87,8 +95,23 @@ absl::Status CheckSameLayout(const Layout& expected, const Layout& actual) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSameNames(const Layout& expected, const Layout& actual) {
+  for (size_t i = 0; i < expected.size(); ++i) {
+    if (PartsWithoutWrappers(actual[i].name) != PartsWithoutWrappers(expected[i].name))
+      return Invalid("tensor ", i, " is named ", Quote(actual[i].name), ", expected ",
+                     Quote(expected[i].name));
+  }
+  return absl::OkStatus();
+}
+
+bool HasIntegersAsFloats(const Layout& layout) {
+  return std::ranges::find(layout, DType::kIntegerAsFloat64, &TensorSpec::dtype) != layout.end();
+}
+
 absl::Status CheckFits(const TensorSpec& spec, TensorView view) {
-  if (view.size == spec.size() && view.dtype == spec.dtype) return absl::OkStatus();
+  const bool any_integer = spec.dtype == DType::kIntegerAsFloat64 && !IsFloat(view.dtype);
+  if (view.size == spec.size() && (view.dtype == spec.dtype || any_integer))
+    return absl::OkStatus();
   return Invalid("tensor ", Quote(spec.name), " has ", view.size, " entries of ",
                  DTypeName(view.dtype), ", expected ", spec.size(), " of ", DTypeName(spec.dtype));
 }

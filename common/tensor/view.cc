@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 
 #include "absl/log/check.h"
@@ -27,7 +28,23 @@ auto VisitDType(DType dtype, Visitor visit) {
     case DType::kBFloat16:
       return visit(hwy::bfloat16_t{});
     case DType::kInt64:
+    case DType::kIntegerAsFloat64:
       return visit(int64_t{});
+    case DType::kInt32:
+      return visit(int32_t{});
+    case DType::kInt16:
+      return visit(int16_t{});
+    case DType::kInt8:
+      return visit(int8_t{});
+    case DType::kUInt64:
+      return visit(uint64_t{});
+    case DType::kUInt32:
+      return visit(uint32_t{});
+    case DType::kUInt16:
+      return visit(uint16_t{});
+    case DType::kUInt8:
+    case DType::kBool:
+      return visit(uint8_t{});
     case DType::kFloat32:
       break;
   }
@@ -48,9 +65,14 @@ To ConvertValue(From value) {
   } else if constexpr (hwy::IsSpecialFloat<To>()) {
     return hwy::ConvertScalarTo<To>(static_cast<float>(value));
   } else if constexpr (std::is_integral_v<To> && !std::is_integral_v<From>) {
-    constexpr double kLargest = 0x1.fffffffffffffp62;
+    // The next power of two is the first double that does not fit.
+    constexpr double kBeyond =
+        2 * static_cast<double>(To{1} << (std::numeric_limits<To>::digits - 1));
     const double rounded = std::nearbyint(static_cast<double>(value));
-    return std::isnan(rounded) ? 0 : static_cast<To>(std::clamp(rounded, -kLargest, kLargest));
+    if (rounded >= kBeyond) return std::numeric_limits<To>::max();
+    return std::isnan(rounded)
+               ? 0
+               : static_cast<To>(std::max<double>(rounded, std::numeric_limits<To>::min()));
   } else {
     return static_cast<To>(value);
   }
@@ -63,12 +85,16 @@ size_t ByteWidth(DType dtype) {
 }
 
 std::string_view DTypeName(DType dtype) {
-  constexpr std::array<std::string_view, 5> kNames = {"float32", "float64", "float16", "bfloat16",
-                                                      "int64"};
+  constexpr std::array kNames = {"float32", "float64", "float16", "bfloat16", "int64",
+                                 "int32",   "int16",   "int8",    "uint64",   "uint32",
+                                 "uint16",  "uint8",   "bool",    "integer"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
-DType HeldAs(DType dtype) { return ByteWidth(dtype) == 8 ? DType::kFloat64 : DType::kFloat32; }
+DType HeldAs(DType dtype) {
+  if (dtype == DType::kIntegerAsFloat64) return DType::kFloat64;
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? DType::kFloat32 : dtype;
+}
 
 float LargestFinite(DType dtype) {
   return dtype == DType::kFloat16 ? 65504 : dtype == DType::kBFloat16 ? 0x1.fep127F : FLT_MAX;
@@ -89,8 +115,20 @@ void Convert(TensorView from, MutableTensorView to) {
   });
 }
 
+bool EqualsRounded(TensorView from, TensorView to) {
+  if (from.dtype == to.dtype) return from.bytes() == to.bytes();
+  std::array<double, kBlockSize> scratch;
+  for (size_t begin = 0; begin < from.size; begin += kBlockSize) {
+    const MutableTensorView rounded = {scratch.data(), std::min(kBlockSize, from.size - begin),
+                                       to.dtype};
+    Convert(from.Slice(begin, rounded.size), rounded);
+    if (TensorView(rounded).bytes() != to.Slice(begin, rounded.size).bytes()) return false;
+  }
+  return true;
+}
+
 double Peak(TensorView view) {
-  if (HeldAs(view.dtype) == DType::kFloat64) {
+  if (HeldAs(view.dtype) != DType::kFloat32) {
     // Magnitudes order as their bit patterns do, with NaN above infinity.
     uint64_t peak = 0;
     std::array<double, kBlockSize> block;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <set>
 
@@ -62,6 +63,48 @@ float MeanMagnitude(const Update& update) {
   return static_cast<float>(sum / static_cast<double>(std::max<size_t>(1, update.size())));
 }
 
+// An entry is sent about once in 1 / density steps, and its neighbours pull towards the stale copy
+// until then. At a few times this rate they overshoot by more than they had to go.
+double StableRate(size_t size, double density) {
+  constexpr double kHighest = 0.3;
+  if (size == 0) return kHighest;
+  return std::min(kHighest,
+                  static_cast<double>(EntriesToKeep(size, density)) / static_cast<double>(size));
+}
+
+// How many of the `most` largest entries to send, if they are to share one magnitude. k entries
+// whose magnitudes add up to s take s^2 / k off the squared difference. So many small ones keep
+// the few large ones from ever arriving, and the ranks then drift apart at any rate.
+size_t EntriesWorthOneMagnitude(const Update& update, size_t most) {
+  struct Bin {
+    double sum = 0;
+    size_t count = 0;
+  };
+  constexpr int kUnbinnedBits = 21;  // Four bins for each power of two.
+  std::vector<Bin> bins(size_t{1} << (31 - kUnbinnedBits));
+  std::array<float, kBlockSize> scratch;
+  for (size_t begin = 0; begin < update.size(); begin += kBlockSize) {
+    const size_t count = std::min(kBlockSize, update.size() - begin);
+    for (float entry : update.Read(begin, {scratch.data(), count})) {
+      Bin& bin = bins[std::bit_cast<uint32_t>(std::fabs(entry)) >> kUnbinnedBits];
+      bin.sum += std::fabs(entry);
+      ++bin.count;
+    }
+  }
+  Bin taken;
+  double gain = 0;
+  std::pair<double, size_t> best = {0, most};
+  for (auto bin = bins.rbegin(); bin != bins.rend() && taken.count < most; ++bin) {
+    if (bin->count == 0) continue;
+    const size_t count = std::min(bin->count, most - taken.count);
+    taken.sum += bin->sum * static_cast<double>(count) / static_cast<double>(bin->count);
+    taken.count += count;
+    gain = taken.sum * taken.sum / static_cast<double>(taken.count);
+    best = std::max(best, {gain, taken.count});
+  }
+  return gain >= 0.7 * best.first ? most : best.second;
+}
+
 }  // namespace
 
 absl::Status CheckMixing(const Mixing& mixing, int rank, int world_size) {
@@ -91,21 +134,22 @@ double Mix(const Mixing& mixing, std::span<const TensorView> received, MutableTe
 }
 
 absl::StatusOr<Replicas> Replicas::Create(TensorView start, const Compressor& compressor,
-                                          double rate, Mixing mixing) {
+                                          std::optional<double> rate, Mixing mixing) {
   ABSL_RETURN_IF_ERROR(Validate(compressor));
   if (compressor.momentum != 0 || compressor.clip_norm != 0) {
     return Invalid("a compressor for mixing takes neither momentum nor clip_norm");
   }
-  if (!(rate > 0 && rate <= 1)) return Invalid("the rate must be in (0, 1], not ", rate);
-  if (start.dtype == DType::kInt64) return Invalid("mixing takes floating-point values");
+  if (rate && !(*rate > 0 && *rate <= 1)) return Invalid("the rate must be in (0, 1], not ", *rate);
+  if (!IsFloat(start.dtype)) return Invalid("mixing takes floating-point values");
   Replicas replicas;
   replicas.layout_ = {{"values", {static_cast<int64_t>(start.size)}, start.dtype}};
   ABSL_RETURN_IF_ERROR(ValidateLayout(replicas.layout_));
   ABSL_RETURN_IF_ERROR(InContext("start", Update{start}.Check(kMaxUpdateMagnitude)));
   replicas.compressor_ = compressor;
   replicas.rate_ = rate;
-  replicas.checksum_ = Crc32c(absl::StrCat(Crc32c(start.bytes()), MethodName(compressor.method),
-                                           compressor.density, " ", rate));
+  replicas.checksum_ =
+      Crc32c(absl::StrCat(Crc32c(start.bytes()), MethodName(compressor.method), compressor.density,
+                          " ", rate.value_or(0), " ", compressor.warmup_rounds));
   Tensor first(start.size, HeldAs(start.dtype));
   Convert(start, first.mutable_view());
   replicas.replicas_.assign(mixing.sources.size() + 1, first);
@@ -118,11 +162,18 @@ absl::StatusOr<std::string> Replicas::Encode(TensorView values) const {
   const Update difference = {values, replicas_[0].view()};
   ABSL_RETURN_IF_ERROR(difference.Check(kMaxUpdateMagnitude));
   // All ranks use the same seed, so those that agree send the same.
-  const RoundSettings round = {DensityInRound(compressor_, steps_ + 1), steps_,
-                               LargestFinite(values.dtype),
-                               MethodOf(compressor_).sends_signs() ? MeanMagnitude(difference) : 1};
-  const CompressedTensor sent =
-      MethodOf(compressor_).compress({values.size, &difference}, compressor_, round);
+  RoundSettings round = {DensityInRound(compressor_, steps_ + 1), steps_,
+                         LargestFinite(values.dtype)};
+  Compressor used = compressor_;
+  if (MethodOf(used).sends_signs() || used.method == Method::kStc || used.value_bits == 2) {
+    const size_t most = EntriesToKeep(values.size, round.density);
+    if (const size_t count = EntriesWorthOneMagnitude(difference, most); count < most) {
+      round.density = static_cast<double>(count) / static_cast<double>(values.size);
+      if (MethodOf(used).sends_signs()) used = Stc(round.density);
+    }
+  }
+  if (MethodOf(used).sends_signs()) round.rate = MeanMagnitude(difference);
+  const CompressedTensor sent = MethodOf(used).compress({values.size, &difference}, used, round);
   return EncodePayload({&sent, 1});
 }
 
@@ -140,7 +191,20 @@ absl::StatusOr<double> Replicas::Absorb(std::string_view sent,
     views.push_back(replicas_[i].view());
   }
   ++steps_;
-  return Move(mixing_, views[0], 0, std::span(views).subspan(1), rate_, values);
+  const double rate = rate_.value_or(StableRate(values.size, DensityInRound(compressor_, steps_)));
+  const auto move = [&](MutableTensorView moved) {
+    return Move(mixing_, views[0], 0, std::span(views).subspan(1), rate, moved);
+  };
+  if (HeldAs(values.dtype) == values.dtype) return move(values);
+  unrounded_.resize(values.size);
+  std::vector<float> wide(values.size);
+  Convert(values, MutableView(wide));
+  for (size_t i = 0; i < wide.size(); ++i) unrounded_[i] += wide[i];
+  const double length = move(MutableView(unrounded_));
+  Convert(View(unrounded_), values);
+  Convert(values, MutableView(wide));
+  for (size_t i = 0; i < wide.size(); ++i) unrounded_[i] -= wide[i];
+  return length;
 }
 
 }  // namespace gradwire::topology

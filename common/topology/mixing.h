@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,9 +30,10 @@ double Mix(const Mixing& mixing, std::span<const TensorView> received, MutableTe
 // difference between its values and the replica, which all add to their copy. Not thread-safe.
 class Replicas {
  public:
-  // `start` is the same on all ranks, and is every replica's first value. `rate` is in (0, 1].
+  // `start` is the same on all ranks, and is every replica's first value. `rate` is in (0, 1];
+  // without one, each step takes one that suits its density.
   static absl::StatusOr<Replicas> Create(TensorView start, const Compressor& compressor,
-                                         double rate, Mixing mixing);
+                                         std::optional<double> rate, Mixing mixing);
 
   const Mixing& mixing() const { return mixing_; }
   const TensorSpec& spec() const { return layout_[0]; }
@@ -53,11 +55,13 @@ class Replicas {
 
   Layout layout_;
   Compressor compressor_;
-  double rate_ = 1;
+  std::optional<double> rate_;
   Mixing mixing_;
   uint32_t checksum_ = 0;
   uint64_t steps_ = 0;
   std::vector<Tensor> replicas_;  // This rank's, and then each source's.
+  // What rounding has kept from values of 16 bits, for which a move at a low rate is too small.
+  std::vector<float> unrounded_;
 };
 
 }  // namespace gradwire::topology

@@ -16,24 +16,32 @@ if (($# == 0)) || [[ -z ${SLURM_JOB_ID:-} ]]; then
   exit 2
 fi
 export GRADWIRE_FOLDER=${GRADWIRE_FOLDER:-$PWD/gradwire-$SLURM_JOB_ID}
-mkdir -p "$GRADWIRE_FOLDER"
+# Other users share the cluster's file system.
+(umask 077 && mkdir -p "$GRADWIRE_FOLDER")
+if [[ -f /dev/stdout && -O /dev/stdout ]]; then chmod go= /dev/stdout; fi
+if [[ -f /dev/stderr && -O /dev/stderr ]]; then chmod go= /dev/stderr; fi
 
-# Other users share the cluster's network. Each start may be on another node, and so gets new secrets.
+# They share its network too. Each start may be on another node, and so gets new secrets.
 start_server() {
   local host listening secrets=$GRADWIRE_FOLDER/secrets
   host=${SLURMD_NODENAME:-$(hostname)}
   install --directory --mode 700 "$secrets"
   openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365 -subj /CN=gradwire \
     -addext "subjectAltName=DNS:$host" -keyout "$secrets/key.pem" -out "$secrets/cert.pem"
-  GRADWIRE_TOKEN=$(openssl rand -hex 32)
+  (umask 077 && openssl rand -hex 32 >"$secrets/operator.token")
+  (umask 077 && openssl rand -hex 32 >"$secrets/worker.token")
+  GRADWIRE_TOKEN=$(<"$secrets/worker.token")
   export GRADWIRE_TOKEN GRADWIRE_TLS_CA=$secrets/cert.pem
   coproc server {
     exec gradwire-server --listen 0.0.0.0:0 --http 127.0.0.1:0 --state-dir "$GRADWIRE_FOLDER/state" \
-      --tls-cert "$secrets/cert.pem" --tls-key "$secrets/key.pem"
+      --tls-cert "$secrets/cert.pem" --tls-key "$secrets/key.pem" \
+      --token-file "$secrets/operator.token" --worker-token-file "$secrets/worker.token"
   }
   trap 'jobs -p | xargs --no-run-if-empty kill; wait' EXIT
   read -r listening <&"${server[0]}"
   echo "On $host, gradwire-server is $listening"
+  echo "The operator's token is in $secrets/operator.token, and that of the status page in" \
+    "$GRADWIRE_FOLDER/state/http.token"
   listening=${listening%%,*}
   export GRADWIRE_SERVER=$host:${listening##*:}
 }

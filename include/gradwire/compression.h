@@ -63,8 +63,8 @@ enum class ExchangeKind : uint8_t {
 };
 
 enum class Aggregation : uint8_t {
-  kMean = 0,
-  kWeightedMean = 1,  // By each worker's number of examples.
+  kMean = 0,          // Weighted too, if the workers count their examples.
+  kWeightedMean = 1,  // By each worker's number of examples, or else of steps.
   kVote = 2,          // rate * sign(sum of signs).
 };
 
@@ -87,7 +87,10 @@ struct Recipe {
   Rule rule = Rule::kExplicit;
   // No push counts for more than this many times the usual norm of recent pushes. 0 is off.
   double guard = 0;
+  // In place of that, only gross outliers are stopped; see docs/steering.md.
+  bool lenient_guard = false;
 
+  bool guarded() const { return guard != 0 || lenient_guard; }
   bool automatic() const { return rule != Rule::kExplicit; }
   bool has_outer_step() const { return outer_rate != 1 || outer_momentum != 0; }
 };
@@ -110,6 +113,9 @@ struct ExchangeSpec {
   Layout layout = {};
   Recipe recipe = {};
   std::vector<FrozenTensor> frozen = {};
+  // What has named the tensors. Workers that give the same must use the same names, and others are
+  // matched by place, with a notice.
+  std::string framework = "";
 
   // Whether nothing is carried from one round to the next, so that any finite value is safe.
   bool stateless() const;

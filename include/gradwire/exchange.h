@@ -28,7 +28,8 @@ struct Slot {
 };
 
 struct StepOptions {
-  uint64_t examples = 1;  // This worker's weight in a weighted mean.
+  // This worker's weight in the mean. All workers give it, or none, and a vote refuses it.
+  std::optional<uint64_t> examples = std::nullopt;
   // If the round is skipped, leaves residual and momentum exactly as they were, at the cost of a
   // copy of them. Otherwise the update stays in the residual and is sent later.
   bool undo_if_skipped = false;
@@ -38,6 +39,8 @@ struct StepOptions {
   std::optional<uint32_t> model_checksum = std::nullopt;
   // Of the push. The result is context-coded if any push of the round is.
   Coding coding = Coding::kGolomb;
+  // Without `examples`, its weight under Aggregation::kWeightedMean.
+  uint64_t weight = 1;
 };
 
 struct RoundOutcome {
@@ -74,7 +77,7 @@ class Participant;
 // may leave its round unfinished(); Sync then finishes it. Not thread-safe.
 class Exchange {
  public:
-  // Makes no request; Sync does.
+  // Makes no request; Sync does. It takes part in the exchange's latest run.
   static absl::StatusOr<std::unique_ptr<Exchange>> Create(Group& group, const std::string& name,
                                                           ExchangeSpec spec);
   ~Exchange();

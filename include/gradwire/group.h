@@ -36,6 +36,8 @@ class Group {
   int world_size() const;
   // Whether each round waits for every rank.
   bool awaits_all() const;
+  // Whether its participation is below 1.
+  bool samples_ranks() const;
   Stats stats() const;
   // An error once the group is closed or the server has dismissed it, and in a forked child.
   absl::Status status() const;
@@ -73,8 +75,11 @@ class Group {
                                               MutableTensorView weights);
 
   // Waits until its neighbours have its last values, and leaves the job; calls in progress on this
-  // group and its exchanges fail. Destroying closes too.
+  // group and its exchanges fail. It says so if an optimizer has not finished, and never finishes
+  // or waits for one. Destroying closes too.
   void Close();
+  // The same for a program that has failed, which the server then expects to come back.
+  void CloseAfterFailure();
 
  private:
   friend client::GroupAccess;

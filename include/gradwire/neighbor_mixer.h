@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "gradwire/compression.h"
@@ -18,11 +19,12 @@ class Replicas;
 class NeighborMixer {
  public:
   // `start` must be the same on all ranks: their first values, or zeros. Each Mix moves by `rate`,
-  // in (0, 1], of the way to the neighbours' average; stronger compression needs a lower one.
+  // in (0, 1], of the way to the neighbours' average under the graph's own weights. By default it
+  // is the share of the entries that are sent, up to 0.3, at which the ranks converge.
   // `group` must outlive the result.
-  static absl::StatusOr<std::unique_ptr<NeighborMixer>> Create(Group& group, TensorView start,
-                                                               const Compressor& compressor,
-                                                               double rate);
+  static absl::StatusOr<std::unique_ptr<NeighborMixer>> Create(
+      Group& group, TensorView start, const Compressor& compressor,
+      std::optional<double> rate = std::nullopt);
   ~NeighborMixer();
 
   // As Group::NeighborAllReduce. After any error but a timeout or an interruption, the copies

@@ -22,17 +22,25 @@ struct ModelTensor {
   std::vector<int64_t> shape;
   experience::ElementType type = experience::ElementType::kFloat32;
   Role role = Role::kParameter;
+  // These two are for a publisher. With the first, `type` is the tensor's own, and its values are
+  // not to be rounded. That holds for every buffer.
+  bool keeps_type = false;
+  // Its names in the unwrapped model, if it is tied or they are not simply `name`.
+  std::vector<std::string> state_names = {};
 };
 
 struct PublisherOptions {
   std::string name = "model";  // Each model of a job needs its own.
   int threads = 1;
+  // Publishes these weights even if they do not go on from the job's.
+  bool replace = false;
 };
 
 // It keeps a copy of the last version. Not thread-safe.
 class Publisher {
  public:
-  // `model` has the types that are published.
+  // `model` has the types that are published. Where an earlier publisher has rounded a tensor that
+  // `keeps_type` here, the job's type holds.
   static absl::StatusOr<std::unique_ptr<Publisher>> Open(Group& group,
                                                          std::vector<ModelTensor> model,
                                                          const PublisherOptions& options = {});
@@ -41,7 +49,13 @@ class Publisher {
   // Returns the new version's number once the server has stored it. Floating-point values are
   // rounded to their published type, and all others must have it. If an earlier call failed, its
   // version may still appear.
+  //
+  // Refuses weights that would take followers back to where training began, or to the model of
+  // another publisher than one that is still at work.
   absl::StatusOr<uint64_t> Publish(std::span<const experience::Array> values);
+
+  // As it is published.
+  const std::vector<ModelTensor>& model() const;
 
  private:
   class Impl;
@@ -67,7 +81,12 @@ struct FollowerOptions {
   int threads = 1;
   // If set, Download calls it to copy the model's tensor at `place` into `out`, in the type of
   // `out`. A model that already holds some version then needs only the changes since.
+  // Swap calls it for the tensors that a training job has frozen, and needs it if there are any.
   std::function<absl::Status(size_t place, const experience::Array& out)> read_model = nullptr;
+  // If set, Swap asks this instead for the CRC32C of such a tensor in that type, so that a caller
+  // who knows it to be unchanged need not read it again.
+  std::function<absl::StatusOr<uint32_t>(size_t place, experience::ElementType type)>
+      checksum_model = nullptr;
 };
 
 struct WantedVersion {
@@ -94,10 +113,14 @@ class Follower {
   // Brings the copy to the wanted version, and returns its number. After an error, the copy is some
   // whole version or none.
   absl::StatusOr<uint64_t> Download(const WantedVersion& wanted = {});
+  // The same for the newest version, once its number is another than the copy's. After a rollback
+  // it is lower.
+  absl::StatusOr<uint64_t> DownloadNext();
   // The version of the copy.
   std::optional<uint64_t> downloaded() const;
 
-  // Lends the copy to `write`, and returns its version. Refuses if there is none.
+  // Lends the copy to `write`, and returns its version. Refuses if there is none, or if the model's
+  // frozen tensors are not the job's. `write` should mend any tensor that other code has changed.
   absl::StatusOr<uint64_t> Swap(
       absl::FunctionRef<absl::Status(std::span<const FollowedTensor>)> write);
 

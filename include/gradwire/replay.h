@@ -41,7 +41,8 @@ struct AppendOptions {
   // One an item. Without them, the items get the highest in the table.
   std::span<const double> priorities = {};
   // One label an item. The items of this batch that share one are a group, and are stored side by
-  // side. Without them, each item is a group.
+  // side. Without them, each item is a group. A label and a version that a group in the table has
+  // are refused.
   std::span<const int64_t> groups = {};
   std::optional<uint64_t> version = std::nullopt;  // Of the policy that made the items.
   // How long to wait for room. By default, the group's timeout.
@@ -112,6 +113,9 @@ class ReplayBuffer {
 
   // The ids of this learner's batches in one shuffled pass. When every learner has called it once,
   // they cover, in equally many batches, the items that the table held when the first did.
+  //
+  // Given the group's rank and world size, ranks that have left get no share, and a second pass
+  // waits until the others have begun one.
   absl::StatusOr<std::vector<std::vector<uint64_t>>> BeginPass(int learner, int learners);
   // Collates those of the items that are still there.
   absl::StatusOr<Sampled> Read(std::span<const uint64_t> ids);

@@ -13,6 +13,10 @@ struct BalanceOptions {
   std::vector<double> start = {};
 };
 
+// Under PyTorch's inference mode, routing needs at least this many tokens for each expert to
+// balance. A step of generation has fewer, and its tokens should not depend on each other.
+inline constexpr int kLeastTokensAnExpertInInferenceMode = 8;
+
 struct RouteOptions {
   int k = 1;
   double capacity_factor = 1;
@@ -20,6 +24,9 @@ struct RouteOptions {
   BalanceOptions balance = {};
   // Gives each token its k highest logits, with no balancing, no capacity and no other rank.
   bool inference = false;
+  // A problem with fewer real tokens than this for each expert, over all ranks, is not balanced
+  // either. With fewer than one, a plan would spread each token over experts that it does not want.
+  int least_tokens_an_expert = 1;
 };
 
 struct Convergence {

@@ -20,14 +20,26 @@ enum class DType : uint8_t {
   kFloat16 = 2,
   kBFloat16 = 3,
   kInt64 = 4,
+  kInt32 = 5,
+  kInt16 = 6,
+  kInt8 = 7,
+  kUInt64 = 8,
+  kUInt32 = 9,
+  kUInt16 = 10,
+  kUInt8 = 11,
+  kBool = 12,
+  // Only in the layouts of jobs and checkpoints that releases up to a8798cb have stored. A view of
+  // any integer type fits it.
+  kIntegerAsFloat64 = 13,
 };
-inline constexpr DType kLastDType = DType::kInt64;
+inline constexpr DType kLastDType = DType::kIntegerAsFloat64;
 
+inline bool IsFloat(DType dtype) { return dtype <= DType::kBFloat16; }
 size_t ByteWidth(DType dtype);
 std::string_view DTypeName(DType dtype);
 
-// The type in which sums and published weights of `dtype` are held: float64 for float64 and int64,
-// otherwise float32.
+// The type in which sums and published weights of `dtype` are held: float32 for the narrower
+// floats, and otherwise `dtype` itself.
 DType HeldAs(DType dtype);
 
 // The largest magnitude that is finite both as `dtype` and as float32.
@@ -75,6 +87,9 @@ inline MutableTensorView MutableView(std::span<double> x) {
 // Copies between views of equal size, rounding to the nearest value of the target type.
 void Convert(TensorView from, MutableTensorView to);
 
+// Whether Convert would leave `to` as it is.
+bool EqualsRounded(TensorView from, TensorView to);
+
 // The largest magnitude in `view`; infinite or NaN if any entry is.
 double Peak(TensorView view);
 
@@ -87,7 +102,8 @@ inline constexpr size_t kMaxTensorNameBytes = 256;
 
 enum class Role : uint8_t {
   kParameter,
-  kBuffer,  // Averaged without loss, whatever the compressor.
+  kBuffer,  // Travels whole, whatever the compressor. Floats are averaged, and integers are the
+            // lowest rank's.
 };
 
 struct TensorSpec {
@@ -95,6 +111,10 @@ struct TensorSpec {
   std::vector<int64_t> shape;  // Empty for a scalar.
   DType dtype = DType::kFloat32;
   Role role = Role::kParameter;
+  // The rest may differ between workers. An export has it under these names, if any are given.
+  std::vector<std::string> export_names = {};
+  bool complex = false;  // Its last dimension is of pairs of a real and an imaginary part.
+  bool trained = true;   // By this exchange's optimizer.
 
   // Requires a shape that passes ValidateShape.
   size_t size() const;
@@ -105,9 +125,14 @@ using Layout = std::vector<TensorSpec>;
 absl::Status ValidateShape(std::span<const int64_t> shape);
 // Checks shapes, that names are distinct, and that integers are buffers.
 absl::Status ValidateLayout(const Layout& layout);
-// Names the first field in which `actual` differs from `expected`. Tensors are matched by place, so
-// programs may name them differently, but a name that both use must be in the same place.
+// Names the first field in which `actual` differs from `expected`. Tensors are matched by place,
+// and a name that both use must be in the same place.
 absl::Status CheckSameLayout(const Layout& expected, const Layout& actual);
+// For layouts that have passed that. It passes over the parts of a name that DDP, torch.compile and
+// activation checkpointing add.
+absl::Status CheckSameNames(const Layout& expected, const Layout& actual);
+
+bool HasIntegersAsFloats(const Layout& layout);
 
 // Refuses a view of another size or type than `spec` gives.
 absl::Status CheckFits(const TensorSpec& spec, TensorView view);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "absl/status/statusor.h"
@@ -20,8 +21,10 @@ struct TimestepOptions {
   int64_t start = 0;
   Stratification stratification = Stratification::kOff;
   int sequence_parallel = 1;  // Consecutive ranks that work on the same examples.
-  int rank = 0;
-  int world_size = 1;
+  // By default, those of the Group that this process has open, or else those that Group::Connect
+  // would find in the environment, or else those of a process that is alone.
+  std::optional<int> rank = std::nullopt;
+  std::optional<int> world_size = std::nullopt;
   uint64_t seed = 0;  // The same on all ranks.
 };
 
@@ -37,18 +40,33 @@ class TimestepSampler {
 
   static absl::StatusOr<TimestepSampler> Create(const TimestepOptions& options);
 
-  // The draws of training step `step` under the options' seed. Partners get the same ones.
+  // The draws of training step `step` under the options' seed. Only partners get the same ones.
   void Draw(uint64_t step, std::span<int64_t> out) const;
-  // Draws that depend on nothing but the band and `seed`, which comes from the caller's generator.
+  // The same for a `seed` that comes from the caller's generator.
   void DrawFrom(uint64_t seed, std::span<int64_t> out) const;
+
+  // A sampler that was made without a rank, and before any group, looks for one at each draw. This
+  // is the sampler that would draw now.
+  absl::StatusOr<TimestepSampler> Placed() const;
+  // For one of several processes that share a rank, numbered from 0. It has draws of its own.
+  TimestepSampler WithinSite(int process) const;
 
   const Band& band() const { return band_; }
 
  private:
-  TimestepSampler(const TimestepOptions& options, Band band) : options_(options), band_(band) {}
+  explicit TimestepSampler(const TimestepOptions& options) : options_(options) {}
+
+  absl::Status FindPlace();
+  TimestepSampler PlacedIfPossible() const;
+  // Differs between any two processes that are not partners.
+  uint64_t Stream() const;
+  void Fill(uint64_t seed, std::span<int64_t> out) const;
 
   TimestepOptions options_;
-  Band band_;
+  int rank_ = 0;
+  int process_ = 0;
+  bool settled_ = false;  // The place was given, or is a group's.
+  Band band_ = {};
 };
 
 }  // namespace gradwire

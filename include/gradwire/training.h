@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -13,6 +14,7 @@
 
 #include "absl/status/statusor.h"
 #include "gradwire/exchange.h"
+#include "gradwire/experience.h"
 
 namespace gradwire {
 
@@ -44,15 +46,20 @@ enum class Frozen : uint8_t {
   kLocal,   // They are never sent, stored or written. Ranks compare their checksums when they join.
 };
 
+// An option that is not given takes the value of a run that the worker goes on with.
 struct TrainingOptions {
-  Compressor compressor = Stc(0.0025);
+  // Without this and `recipe`, it is Auto, unless a setting is given that Auto refuses, or
+  // `local_steps` or `overlap`. It is then Stc(0.0025) for SGD without momentum, and otherwise
+  // Dense.
+  std::optional<Compressor> compressor = std::nullopt;
   // Without these, the usual ones for the compressor; see RecipeFor.
   std::optional<Compressor> downlink = std::nullopt;
+  // A kMean that is given here ignores the steps' examples.
   std::optional<Aggregation> aggregation = std::nullopt;
   int local_steps = 1;  // Optimizer steps in a round.
-  // Nesterov momentum on the server; see Recipe.
-  double outer_rate = 1;
-  double outer_momentum = 0;
+  // Nesterov momentum on the server, by default none; see Recipe.
+  std::optional<double> outer_rate = std::nullopt;
+  std::optional<double> outer_momentum = std::nullopt;
   std::string name = "model";  // Of the exchange. Each model of a job needs its own.
   // Lets each round run during the next round's steps; see Exchange::StepAhead.
   bool overlap = false;
@@ -63,10 +70,24 @@ struct TrainingOptions {
   // overlaps. With a `local_steps` of 1, it chooses the steps of a round.
   std::optional<Auto> recipe = std::nullopt;
   Frozen frozen = Frozen::kShared;
-  // These two go with explicit settings and with a recipe.
-  double guard = 0;  // See Recipe.
+  // The rest go with explicit settings and with a recipe.
+  // See Recipe. By default the guard is lenient, and 0 turns it off.
+  std::optional<double> guard = std::nullopt;
   // By default Golomb coding, and under Auto whichever pays on the link.
   std::optional<Coding> coding = std::nullopt;
+  // Whether a worker without a checkpoint goes on with the latest run, or begins the next if no
+  // other rank is training. By default it begins one after a run has ended, and refuses where it is
+  // unclear.
+  std::optional<bool> resume = std::nullopt;
+  // A hash of this site's data and settings, other than 0. With the one that a run has had, a
+  // worker goes on with that run even after it has ended.
+  std::optional<uint64_t> fingerprint = std::nullopt;
+  // For a rank that stands for several processes, their number. Their examples add up.
+  std::optional<int> processes = std::nullopt;
+  // Lets this worker give its steps' examples beside ranks that give none. All then weigh the same.
+  bool examples_optional = false;
+  // See ExchangeSpec.
+  std::string framework = "";
 };
 
 // The momentum of the user's optimizer.
@@ -77,18 +98,60 @@ struct OptimizerMomentum {
   bool of_sgd = false;  // Whether the optimizer is SGD, with momentum or without.
 };
 
-// The recipe for `options`. dgc takes over plain momentum, because it must mask it; the optimizer's
-// own is then to be turned off. Momentum in both the compressor and the optimizer is refused.
-absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMomentum momentum);
+// For explicit settings that name none.
+Compressor UsualCompressor(OptimizerMomentum momentum);
+
+// The recipe for `options`, in a run that has the recipe `stored` or in a new one. dgc takes over
+// plain momentum, because it must mask it; the optimizer's own is then to be turned off. Momentum
+// in both the compressor and the optimizer is refused.
+absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMomentum momentum,
+                                    const std::optional<Recipe>& stored = std::nullopt);
+
+// A parameter of the model that another optimizer trains, in another exchange of the job.
+struct TrainedElsewhere {
+  std::string exchange;
+  std::string tensor;  // Its name in that exchange's layout.
+  std::vector<std::string> export_names;
+};
+
+// What an export needs besides the tensors that rounds carry.
+struct Extras {
+  std::map<std::string, std::string> metadata = {};
+  // By name. One takes the place of a shared tensor of the same name.
+  std::map<std::string, experience::Array> tensors = {};
+  std::vector<TrainedElsewhere> trained_elsewhere = {};
+};
+
+// A tensor's sample is its first entry in memory, and from there every entry at this distance.
+size_t SampleStride(size_t size);
+struct SampleChange {
+  uint64_t entries = 0;  // Of the sample. A tensor that is not watched has none.
+  uint64_t changed = 0;
+  double squared = 0;
+};
+
+// What has happened to the samples of a model's parameters since the last such note. The changes
+// are by tensor, or empty.
+struct SampledChanges {
+  uint64_t steps = 0;
+  std::vector<SampleChange> last_step = {};
+  // What the user has done after those steps, and which parameters the framework has seen a write
+  // to.
+  std::vector<SampleChange> edits = {};
+  std::vector<size_t> touched = {};
+};
 
 namespace client {
 class AutoRounds;
-}
+class EditWatch;
+class Enrolment;
+struct Place;
+}  // namespace client
 
 // Not thread-safe.
 class Replica {
  public:
-  // Makes no request; Sync does.
+  // It asks the server only about an exchange that has a past. Sync does the rest.
   static absl::StatusOr<std::unique_ptr<Replica>> Create(Group& group, Layout layout,
                                                          const TrainingOptions& options,
                                                          OptimizerMomentum momentum,
@@ -100,7 +163,8 @@ class Replica {
 
   // See Exchange::Sync. Local steps since the last round stay in the model, unless they come from
   // a state that a later process of this rank has gone on from. Under Auto they move to the
-  // residual, as in a round, and a step whose wait failed is completed as if it had not.
+  // residual, as in a round, and a step whose wait failed is completed as if it had not. While it
+  // is open whether this worker goes on with a run that has ended, the model stays as it is.
   absl::Status Sync(std::span<Slot> model);
 
   // Call after each step of the optimizer. Every `local_steps` calls it runs a round and gives its
@@ -108,26 +172,50 @@ class Replica {
   // skip the round, and this one gets an error. Under Auto a round runs whenever one is due, and
   // goes ahead without such an update. A parameter that has changed without a gradient is shared
   // too.
-  absl::StatusOr<std::optional<RoundOutcome>> AfterStep(std::span<Slot> model, uint64_t examples,
+  absl::StatusOr<std::optional<RoundOutcome>> AfterStep(std::span<Slot> model,
+                                                        std::optional<uint64_t> examples,
                                                         int threads = 1);
-  // Call before the optimizer's first step. If the model has changed since the first Sync, as by
-  // loading pretrained weights, and the job has finished no round, it starts from this model.
-  absl::Status BeforeFirstStep(std::span<Slot> model);
+  // Refuses `examples` under a vote. Call it before the optimizer steps.
+  absl::Status CheckExamples(std::optional<uint64_t> examples) const;
+  // Call before the optimizer's first step. It decides which run this worker is in. If the model
+  // has changed since the first Sync, as by loading pretrained weights, and the run has finished no
+  // round, it starts from this model. It says whether it has moved to a run with other weights, to
+  // which the gradients then do not belong. The slots that are `present` have a gradient.
+  absl::StatusOr<bool> BeforeFirstStep(std::span<Slot> model);
+
+  // Call it before the round that follows an edit. Values that the user has loaded then stay in the
+  // model until every rank has loaded some, and become the job's weights.
+  void NoteChanges(const SampledChanges& changes);
+  // Does the same for every edit since the last step, and for the `touched` tensors. Finish calls
+  // it too.
+  absl::Status HoldEdits(std::span<const Slot> model, std::span<const size_t> touched = {});
+  // The tensors that are being kept so.
+  std::vector<uint32_t> loaded() const;
+
   // Whether a plain SGD step can be left to AfterStep, which is then given these slots with their
   // gradients.
-  bool CanFuse(std::span<const Slot> model) const { return fused_ && exchange_->CanFuse(model); }
-  bool fused() const { return fused_; }
+  bool CanFuse(std::span<const Slot> model) const { return fused() && exchange_->CanFuse(model); }
+  bool fused() const { return options_.fused && options_.local_steps == 1; }
   uint64_t steps_since_round() const { return steps_; }
   // Whether the next AfterStep runs a round.
   bool round_is_due() const;
   // Whether it may touch the model. If not, the slots' values can be left empty for AfterLocalStep,
-  // which saves copying them from a device.
+  // which saves copying them from a device. Under Auto, either may wait for a slower rank.
   bool needs_model() const;
-  absl::Status AfterLocalStep(std::span<const Slot> model, uint64_t examples);
+  absl::Status AfterLocalStep(std::span<const Slot> model, std::optional<uint64_t> examples);
 
   // Shares the steps since the last round, waits until every rank has called it, and leaves the
   // published weights in the model. Training may go on afterwards.
   absl::Status Finish(std::span<Slot> model, int threads = 1);
+  // In place of that, where the ranks have all stopped at one round and hold its weights: tells the
+  // server that this rank has finished.
+  absl::Status Conclude();
+  // Whether the job's extras are this rank's to give.
+  bool gives_extras() const;
+  // Gives them, unless they are those that it gave last.
+  absl::Status ShareExtras(const Extras& extras);
+  // How many rollbacks it has followed. After each, the optimizer's moments are to be cleared.
+  uint64_t rollbacks() const;
   // The latest choice of Auto, if it has made one.
   std::optional<RoundPlan> plan() const;
 
@@ -136,13 +224,23 @@ class Replica {
   // See Exchange. The weights that local steps have changed are the caller's to save.
   std::string SaveState() const;
   absl::Status LoadState(std::string_view state, OtherJob other_job);
+  // Whether LoadState would leave all as it is, because this worker has been training: its user is
+  // then going back to an earlier model, and loads that too.
+  bool rewinds() const;
 
  private:
   friend client::ExchangeAccess;
 
-  Replica(std::unique_ptr<Exchange> exchange, const TrainingOptions& options,
-          bool replaces_momentum, std::function<void(std::string_view)> on_choice = nullptr);
-  absl::Status CountStep(std::span<const Slot> model, uint64_t examples);
+  // Without an `enrolment`, it stays in its exchange.
+  Replica(std::unique_ptr<Exchange> exchange, TrainingOptions options, OptimizerMomentum momentum,
+          std::unique_ptr<client::Enrolment> enrolment);
+  void FollowRecipe();
+  absl::Status MoveTo(const client::Place& place);
+  // Says whether it has moved to another place.
+  absl::StatusOr<bool> Decide();
+  void Hold(size_t tensor);
+  absl::Status FinishExplicitly(std::span<Slot> model, int threads);
+  absl::Status CountStep(std::span<const Slot> model, std::optional<uint64_t> examples);
   // Gives the slots the gradients and rates of all the steps since the last round.
   void DescribeSteps(std::span<Slot> model) const;
   // Adds the parameters that have changed without a gradient to those, and says if there are any.
@@ -151,17 +249,21 @@ class Replica {
   absl::StatusOr<std::optional<RoundOutcome>> RunRound(std::span<Slot> model, int threads,
                                                        bool last);
 
-  std::unique_ptr<Exchange> exchange_;
+  const TrainingOptions options_;
+  const OptimizerMomentum momentum_;
+  const std::unique_ptr<Exchange> exchange_;
+  const std::unique_ptr<client::Enrolment> enrolment_;
+  std::unique_ptr<client::EditWatch> watch_;
   std::unique_ptr<client::AutoRounds> auto_rounds_;  // Null without Auto.
-  uint64_t local_steps_;
-  bool overlap_;
-  bool fused_;
-  Coding coding_;
-  bool replaces_momentum_;
+  bool replaces_momentum_ = false;
+  bool has_stepped_ = false;
+  bool unfinished_ = false;  // Whether it has stepped since it last finished.
+  bool rewound_ = false;     // Whether the user has gone back to a checkpoint since the last step.
+  std::optional<uint64_t> step_examples_;  // The latest count that the user has given.
 
   // Since the last round.
   uint64_t steps_ = 0;
-  uint64_t examples_ = 0;
+  uint64_t examples_ = 0;                     // Or steps, if they are not counted.
   std::vector<std::optional<double>> rates_;  // Summed over the steps that had a gradient.
 };
 

@@ -10,6 +10,7 @@
 #include "common/base/errors.h"
 #include "common/rpc/token.h"
 #include "gradwire/v1/exchange.pb.h"
+#include "gradwire/v1/shards.pb.h"
 #include "proto/policy.h"
 
 namespace gradwire::server {
@@ -34,7 +35,9 @@ absl::StatusOr<std::shared_ptr<Access>> Access::Authenticate(const grpc::ServerC
                                                              AuditLog& audit) {
   ABSL_ASSIGN_OR_RETURN(auto principal,
                         identities.Find(BearerToken(context), CertifiedName(context)));
-  return std::make_shared<Access>(std::move(principal), context.peer(), jobs, audit);
+  auto access = std::make_shared<Access>(std::move(principal), context.peer(), jobs, audit);
+  access->showed_needless_token_ = BearerToken(context) && !identities.needs_token();
+  return access;
 }
 
 absl::Status Access::CheckNotRevoked() const {
@@ -49,11 +52,11 @@ absl::Status Access::Check(const Claim& claim) const {
   if (!principal_->site) return absl::OkStatus();
   const v1::Identity& site = *principal_->site;
   const std::string& job = claim.job ? *claim.job : site.job();
-  if (job != site.job() || !HasRight(site, claim.right)) {
-    return absl::PermissionDeniedError(
-        absl::StrCat(Quote(site.name()), " has the role ", RoleName(site.role()), " in job ",
-                     Quote(site.job()), ", and lacks the right \"", RightName(claim.right), "\"",
-                     claim.job ? " for job " + Quote(job) : ""));
+  if (!principal_->Reaches(job) || !HasRight(site, claim.right)) {
+    return absl::PermissionDeniedError(absl::StrCat(
+        Quote(site.name()), " has the role ", RoleName(site.role()),
+        site.job().empty() ? "" : " in job " + Quote(site.job()), ", and lacks the right \"",
+        RightName(claim.right), "\"", claim.job ? " for job " + Quote(job) : ""));
   }
   if (!claim.rank) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Job> found, jobs_.Find(job, claim.generation));
@@ -74,6 +77,10 @@ absl::Status Access::Authorize(const google::protobuf::Message& request) {
   const std::optional<Claim> claim = ClaimOf(request, opening_);
   if (!claim)
     return absl::PermissionDeniedError(absl::StrCat("no right allows a ", request.GetTypeName()));
+  // The leader guards the job's weights, and this server would show its slice to anyone.
+  if (showed_needless_token_ && claim->right == Right::kLead &&
+      request.GetDescriptor() == v1::UseShardRequest::descriptor())
+    return absl::PermissionDeniedError("this shard has no --token-file");
   ABSL_RETURN_IF_ERROR(Authorize(*claim));
   if (!opening_) opening_ = claim;
   if (claim->right == Right::kExport) {

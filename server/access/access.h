@@ -40,9 +40,7 @@ class Access : public Caller {
   const Addresses* allowed_shards() const {
     return principal_->site ? &principal_->site->shards() : nullptr;
   }
-  bool Sees(const std::string& job) const {
-    return !principal_->site || principal_->site->job() == job;
-  }
+  bool Sees(const std::string& job) const { return principal_->Reaches(job); }
 
   void Audit(std::string_view event, std::string_view job, std::string_view detail) const;
 
@@ -54,6 +52,7 @@ class Access : public Caller {
   const JobTable& jobs_;
   AuditLog& audit_;
   std::optional<Claim> opening_;
+  bool showed_needless_token_ = false;
 };
 
 }  // namespace gradwire::server

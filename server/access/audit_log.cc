@@ -1,14 +1,19 @@
 #include "server/access/audit_log.h"
 
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "absl/log/log.h"
 #include "absl/time/clock.h"
 #include "common/base/errors.h"
+#include "common/base/file.h"
 
 namespace gradwire::server {
+
+AuditLog::AuditLog(std::string path) : path_(std::move(path)) {
+  if (const absl::Status closed = MakePrivate(path_); !closed.ok())
+    LOG(WARNING) << "error: " << closed.message();
+}
 
 void AuditLog::Write(const AuditEvent& event) {
   constexpr int kMostRefusalsInSecond = 100;
@@ -33,7 +38,7 @@ void AuditLog::Write(const AuditEvent& event) {
   if (left_out_ > 0) record["refusals_left_out"] = std::exchange(left_out_, 0);
   const std::string line = record.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
   if (!path_.empty()) {
-    if (std::ofstream(path_, std::ios::app) << line + "\n" << std::flush) return;
+    if (AppendToPrivateFile(path_, line + "\n").ok()) return;
     LOG_EVERY_N_SEC(WARNING, 60) << "error: cannot write the audit log " << Quote(path_);
   }
   LOG(INFO) << "audit: " << line;

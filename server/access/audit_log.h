@@ -25,9 +25,9 @@ inline constexpr std::string_view kRefusal = "refused";
 // Thread-safe.
 class AuditLog {
  public:
-  // The file is opened for each line, so it can be rotated by renaming. Without a path, and when
-  // writing fails, lines go to the server's log.
-  explicit AuditLog(std::string path) : path_(std::move(path)) {}
+  // The file is its owner's alone, and is opened for each line, so it can be rotated by renaming.
+  // Without a path, and when writing fails, lines go to the server's log.
+  explicit AuditLog(std::string path);
 
   // Refusals are limited to 100 a second, so that a stranger cannot fill the disk quickly. The next
   // line counts those that were left out.

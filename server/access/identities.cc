@@ -1,30 +1,18 @@
 #include "server/access/identities.h"
 
-#include <openssl/rand.h>
-
-#include <array>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/escaping.h"
 #include "common/base/errors.h"
 #include "common/rpc/token.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "proto/policy.h"
+#include "server/access/own_token.h"
 
 namespace gradwire::server {
 namespace {
 
 // Lets a server that needs no token tell a revoked one from one that is meant for another server.
 constexpr std::string_view kSiteTokenPrefix = "gwsite_";
-
-absl::StatusOr<std::string> NewToken() {
-  std::array<unsigned char, 32> secret;
-  if (RAND_bytes(secret.data(), secret.size()) != 1)
-    return absl::InternalError("the system gives no random numbers");
-  return absl::StrCat(kSiteTokenPrefix,
-                      absl::BytesToHexString(std::string(secret.begin(), secret.end())));
-}
 
 std::shared_ptr<Principal> SitePrincipal(const v1::Identity& identity, const Sha256Digest& token) {
   auto site = std::make_shared<Principal>();
@@ -72,6 +60,23 @@ bool Identities::needs_token() const {
   return needs_token_;
 }
 
+bool Identities::SetWorkerToken(std::string_view token, const Addresses& shards) {
+  const absl::MutexLock lock(mutex_);
+  if (token.empty() || (workers_ && SameDigest(HashToken(token), workers_->token))) return false;
+  v1::Identity identity;
+  identity.set_name(kAllWorkers);
+  identity.set_role(v1::SITE_ROLE_WORKER);
+  *identity.mutable_shards() = shards;
+  const auto last = std::exchange(workers_, SitePrincipal(identity, HashToken(token)));
+  if (last) last->revoked = true;
+  return last != nullptr;
+}
+
+bool Identities::has_worker_token() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return workers_ != nullptr;
+}
+
 absl::StatusOr<std::shared_ptr<const Principal>> Identities::Find(
     std::optional<std::string_view> token, const std::optional<std::string>& certified) const {
   const Sha256Digest digest = HashToken(token.value_or(""));
@@ -83,6 +88,7 @@ absl::StatusOr<std::shared_ptr<const Principal>> Identities::Find(
                      ", which the server does not know or has revoked"));
   }
   if (const auto site = by_token_.find(digest); site != by_token_.end()) return site->second;
+  if (workers_ && SameDigest(digest, workers_->token)) return workers_;
   const bool admitted = needs_token_ ? SameDigest(digest, admin_->token)
                                      : !token.value_or("").starts_with(kSiteTokenPrefix);
   if (admitted) return admin_;
@@ -116,12 +122,20 @@ absl::StatusOr<std::string> Identities::Add(const v1::Identity& identity) {
   ABSL_RETURN_IF_ERROR(ValidateShards(identity.shards()));
   if (identity.role() == v1::SITE_ROLE_UNSPECIFIED || !v1::SiteRole_IsValid(identity.role()))
     return Invalid("the role must be worker, follower or admin");
+  if (identity.name() == kAllWorkers)
+    return Invalid("the name ", kAllWorkers, " stands for the holders of --worker-token-file");
+  if (!needs_token()) {
+    return Refused(
+        "a token would protect nothing, as this server gives every right to a caller without one; "
+        "start the server with --token-file");
+  }
   ByName sites = Copy();
   if (sites.contains(identity.name()))
     return Refused("there is a token named ", Quote(identity.name()), " already; revoke it first");
   if (sites.size() >= kMaxIdentities)
     return OverLimit("the server is at its limit of ", kMaxIdentities, " tokens");
-  ABSL_ASSIGN_OR_RETURN(std::string token, NewToken());
+  ABSL_ASSIGN_OR_RETURN(const std::string secret, RandomToken());
+  std::string token = absl::StrCat(kSiteTokenPrefix, secret);
   v1::Identity known = identity;
   known.DiscardUnknownFields();
   sites[identity.name()] = SitePrincipal(known, HashToken(token));

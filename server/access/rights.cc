@@ -51,6 +51,7 @@ std::optional<Claim> ClaimOfAdministration(const google::protobuf::Message& requ
   if (As<v1::ListTokensRequest>(request) != nullptr) return Claim{Right::kManage};
   if (const auto* r = As<v1::RestartJobRequest>(request)) return Claim{Right::kManage, r->job()};
   if (const auto* r = As<v1::DeleteJobRequest>(request)) return Claim{Right::kManage, r->job()};
+  if (const auto* r = As<v1::PruneJobRequest>(request)) return Claim{Right::kManage, r->job()};
   if (const auto* r = As<v1::SetJobRequest>(request)) return Claim{Right::kManage, r->job()};
   if (const auto* r = As<v1::RollBackRequest>(request)) return Claim{Right::kManage, r->job()};
   if (const auto* r = As<v1::ReadmitRequest>(request)) return Claim{Right::kManage, r->job()};
@@ -86,6 +87,9 @@ bool HasRight(const v1::Identity& identity, Right right) {
 std::optional<Claim> ClaimOf(const google::protobuf::Message& request,
                              const std::optional<Claim>& opening) {
   if (const auto* r = As<v1::SupplyRequest>(request)) return AsRank(*r, r->rank());
+  if (const auto* r = As<v1::EnterRequest>(request)) return AsRank(*r, r->rank());
+  if (const auto* r = As<v1::TransferExtrasRequest>(request))
+    return r->incarnation() != 0 ? AsRank(*r, r->rank()) : Claim{Right::kExport, r->job()};
   if (const auto* r = As<v1::FollowRequest>(request)) return Claim{Right::kFollow, r->job()};
   if (const auto* r = As<v1::UseShardRequest>(request)) {
     if (r->has_stage()) return AsRank(r->slice(), r->stage().rank());

@@ -1,5 +1,6 @@
 #include "server/cli/commands.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <iostream>
 
@@ -9,10 +10,10 @@
 #include "absl/strings/str_join.h"
 #include "common/base/errors.h"
 #include "common/base/file.h"
-#include "common/base/safetensors.h"
 #include "google/protobuf/json/json.h"
 #include "proto/policy.h"
-#include "server/cli/export.h"
+#include "server/cli/export_publication.h"
+#include "server/cli/export_trained.h"
 
 namespace gradwire::jobs {
 namespace {
@@ -23,17 +24,12 @@ using Stub = JobsClient::Stub;
 // server.
 JobsClient Patient(const Request& request) { return {request.endpoint, absl::Hours(24)}; }
 
-absl::StatusOr<std::string> ChosenExchange(const Request& request) {
-  if (!request.exchange.empty()) return request.exchange;
-  ABSL_ASSIGN_OR_RETURN(const v1::JobInfo job, request.client().Get(request.job));
-  std::vector<std::string> found;
-  for (const v1::ExchangeInfo& exchange : job.exchanges()) {
-    if (exchange.spec().kind() == v1::EXCHANGE_KIND_WEIGHTS) found.push_back(exchange.name());
-  }
-  if (found.empty()) return Refused("job ", Quote(request.job), " holds no weights");
-  if (found.size() > 1)
-    return Invalid("job ", Quote(request.job), " has several models; give --exchange");
-  return found[0];
+// In UTC.
+std::string Moment(int64_t unix_seconds) {
+  return unix_seconds == 0
+             ? "-"
+             : absl::FormatTime("%Y-%m-%dT%H:%MZ", absl::FromUnixSeconds(unix_seconds),
+                                absl::UTCTimeZone());
 }
 
 }  // namespace
@@ -41,18 +37,25 @@ absl::StatusOr<std::string> ChosenExchange(const Request& request) {
 absl::Status List(const Request& request) {
   ABSL_ASSIGN_OR_RETURN(const v1::ListJobsResponse list, request.client().List());
   const auto row = [](const auto&... cells) {
-    std::cout << absl::StrFormat("%-24s %-8s %-16s %10s %12s\n", absl::StrCat(cells)...);
+    std::cout << absl::StrFormat("%-24s %-8s %-16s %10s %12s %4s %-9s %s\n",
+                                 absl::StrCat(cells)...);
   };
-  row("JOB", "WORKERS", "EXCHANGE", "ROUNDS", "ELEMENTS");
+  row("JOB", "WORKERS", "EXCHANGE", "ROUNDS", "ELEMENTS", "RUN", "STATE", "ENDED");
   for (const v1::JobInfo& job : list.jobs()) {
     if (job.shard() > 0) {
-      row(job.name(), "-", absl::StrCat("(shard of ", job.shards(0), ")"), "-", "-");
+      row(job.name(), "-", absl::StrCat("(shard of ", job.shards(0), ")"), "-", "-", "-", "-", "-");
       continue;
     }
     const std::string workers = absl::StrCat(job.live_ranks_size(), "/", job.policy().world_size());
-    if (job.exchanges().empty()) row(job.name(), workers, "-", 0, 0);
-    for (const v1::ExchangeInfo& exchange : job.exchanges()) {
-      row(job.name(), workers, exchange.name(), exchange.version(), exchange.elements());
+    if (job.runs().empty()) row(job.name(), workers, "-", 0, 0, "-", job.state(), "-");
+    for (const v1::RunInfo& run : job.runs()) {
+      const auto exchange =
+          std::ranges::find(job.exchanges(), run.exchange(), &v1::ExchangeInfo::name);
+      const bool described = !run.earlier() && exchange != job.exchanges().end();
+      row(job.name(), run.earlier() ? "-" : workers, run.exchange(),
+          described ? exchange->version() : run.rounds(),
+          described ? absl::StrCat(exchange->elements()) : "-", run.number(), run.state(),
+          Moment(run.ended_unix_seconds()));
     }
   }
   return absl::OkStatus();
@@ -73,18 +76,29 @@ absl::Status Show(const Request& request) {
 
 absl::Status Export(const Request& request) {
   ABSL_RETURN_IF_ERROR(CheckWritable(request.path));
-  ABSL_ASSIGN_OR_RETURN(const std::string exchange, ChosenExchange(request));
-  ABSL_ASSIGN_OR_RETURN(const auto exported, ExportWeights(request.endpoint, request.timeout,
-                                                           request.job, exchange, request.round));
-  std::vector<TensorView> tensors;
-  for (size_t i = 0; i < exported.layout.size(); ++i) tensors.push_back(exported.weights.tensor(i));
-  return WriteSafetensors(request.path, exported.layout, tensors,
-                          {{"job", request.job}, {"rounds", absl::StrCat(exported.version)}});
+  return OrExportPublication(ExportTrained(request), request);
 }
 
 absl::Status Restart(const Request& request) { return request.client().Restart(request.job); }
 
 absl::Status Delete(const Request& request) { return request.client().Delete(request.job); }
+
+absl::Status Prune(const Request& request) {
+  v1::PruneJobRequest prune;
+  prune.set_before_unix_seconds(absl::ToUnixSeconds(absl::Now() - absl::Hours(24) * request.days));
+  ABSL_ASSIGN_OR_RETURN(const v1::ListJobsResponse list, request.client().List());
+  if (!request.job.empty()) ABSL_RETURN_IF_ERROR(request.client().Get(request.job).status());
+  for (const v1::JobInfo& job : list.jobs()) {
+    if (job.shard() > 0 || (!request.job.empty() && job.name() != request.job)) continue;
+    prune.set_job(job.name());
+    ABSL_ASSIGN_OR_RETURN(const auto pruned, Patient(request).Call(&Stub::PruneJob, prune));
+    if (pruned.deleted_job()) std::cout << "deleted job " << job.name() << "\n";
+    for (const v1::RunInfo& run : pruned.deleted_runs())
+      std::cout << "deleted run " << run.number() << " of " << run.exchange() << " in job "
+                << job.name() << "\n";
+  }
+  return absl::OkStatus();
+}
 
 absl::Status Set(const Request& request) {
   if (!request.world_size && !request.min_workers && request.ranks.empty())
@@ -109,7 +123,13 @@ absl::Status RollBack(const Request& request) {
   v1::RollBackRequest back;
   back.set_job(request.job);
   back.set_round(request.round.value());
-  ABSL_ASSIGN_OR_RETURN(*back.mutable_exchange(), ChosenExchange(request));
+  ABSL_ASSIGN_OR_RETURN(const v1::JobInfo job, request.client().Get(request.job));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> exchanges, TrainedModels(request, job));
+  if (exchanges.size() > 1)
+    return Invalid("job ", Quote(request.job),
+                   " has several models or optimizers; give --exchange ",
+                   absl::StrJoin(exchanges, " or "));
+  back.set_exchange(exchanges[0]);
   return Patient(request).Call(&Stub::RollBack, back).status();
 }
 
@@ -150,9 +170,6 @@ absl::Status AddToken(const Request& request) {
   add.mutable_identity()->set_role(role);
   *add.mutable_identity()->mutable_shards() = request.endpoint.shards();
   ABSL_ASSIGN_OR_RETURN(const auto added, request.client().Call(&Stub::AddToken, add));
-  if (added.server_is_open())
-    std::cerr
-        << "warning: the server has no --token-file, so a caller without a token has every right\n";
   if (std::cout << added.token() << "\n" << std::flush) return absl::OkStatus();
   return Refused("cannot print the token; revoke it, and add it again");
 }

@@ -20,6 +20,8 @@ struct Request {
   std::string name = "";  // Of a token,
   std::string role = "";  // and its role.
   std::optional<uint64_t> round = std::nullopt;
+  std::optional<uint32_t> run = std::nullopt;  // From 1.
+  double days = 0;
   std::optional<uint32_t> world_size = std::nullopt;
   std::optional<uint32_t> min_workers = std::nullopt;
   std::vector<uint32_t> ranks = {};
@@ -32,6 +34,7 @@ absl::Status Show(const Request& request);
 absl::Status Export(const Request& request);
 absl::Status Restart(const Request& request);
 absl::Status Delete(const Request& request);
+absl::Status Prune(const Request& request);
 absl::Status Set(const Request& request);
 absl::Status RollBack(const Request& request);
 absl::Status Readmit(const Request& request);

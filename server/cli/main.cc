@@ -28,11 +28,13 @@ void AddCommands(CLI::App& app, Request& request, Command& chosen) {
         ->check(CLI::Range(int64_t{0}, INT64_MAX, "ROUND"));
   };
 
-  add(app, "list", "List the jobs", List);
+  add(app, "list", "List the jobs and their runs", List);
   add_of_job("show", "Print a job's policy, sites and exchanges as JSON", Show);
   CLI::App* const save = add_of_job("export", "Write a job's weights as safetensors", Export);
   save->add_option("file", request.path, "Where to write them")->required();
   add_round(save, "An earlier round; show lists those that are kept");
+  save->add_option("--run", request.run, "By default the latest that has finished a round")
+      ->check(CLI::Range(1, INT32_MAX, "RUN"));
   add_round(add_of_job("rollback", "Return a job to an earlier round, and discard the later ones",
                        RollBack),
             "One of those that show lists as kept")
@@ -54,6 +56,12 @@ void AddCommands(CLI::App& app, Request& request, Command& chosen) {
       ->required();
   add_of_job("restart", "Discard a job's rounds and weights, and keep its policy", Restart);
   add_of_job("delete", "Remove a job and all that it has stored", Delete);
+  CLI::App* const prune =
+      add(app, "prune", "Delete finished jobs and earlier runs, with their models", Prune);
+  prune->add_option("job", request.job, "Only this one");
+  prune->add_option("--older-than-days", request.days, "Only what ended at least this long ago")
+      ->check(CLI::Range(0.0, 1e5, "DAYS"))
+      ->required();
   add(app, "backup", "Copy the state folder while the server runs", BackUp)
       ->add_option("folder", request.path, "A new folder on the server's machine")
       ->required();

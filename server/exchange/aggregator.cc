@@ -1,6 +1,8 @@
 #include "server/exchange/aggregator.h"
 
 #include <algorithm>
+#include <array>
+#include <cfloat>
 #include <tuple>
 #include <utility>
 
@@ -8,6 +10,7 @@
 #include "common/base/clock.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
+#include "server/exchange/load_vote.h"
 
 namespace gradwire::server {
 namespace {
@@ -55,9 +58,15 @@ absl::Status CheckPushedTensors(std::span<const CompressedTensor> tensors,
   for (size_t i = 0; i < tensors.size(); ++i) {
     const TensorSpec& spec = whole.layout[i];
     absl::Status status;
-    if (const double peak = Peak(tensors[i]); peak > kMaxPushMagnitude) {
-      status = Damaged("a value of magnitude ", peak, " is over the limit of ", kMaxPushMagnitude);
-    } else if (spec.role == Role::kParameter) {
+    if (!IsFloat(spec.dtype)) continue;
+    const double limit = !tensors[i].replaces            ? kMaxPushMagnitude
+                         : spec.dtype == DType::kFloat64 ? DBL_MAX
+                                                         : LargestFinite(spec.dtype);
+    if (const double peak = Peak(tensors[i]); peak > limit) {
+      status = Damaged("a value of magnitude ", peak, " is over the limit of ", limit);
+    } else if (tensors[i].kept != 0) {
+      status = Damaged("only a result can keep a share of the old values");
+    } else if (spec.role == Role::kParameter && !tensors[i].replaces) {
       // The density only falls during warm-up, and the push was made no earlier than its base.
       status = CheckDensity(tensors[i], spec.size(), whole.recipe.uplink, base_version + 1);
     }
@@ -71,6 +80,10 @@ absl::Status Aggregator::CheckHead(const v1::Push& head) const {
     return Invalid("a push has a pace exactly when its exchange has an automatic rule");
   if (spec_.layout.empty() == head.layout().empty())
     return Invalid("a push has a layout exactly when its exchange has none");
+  const auto in_layout = [&](uint32_t tensor) { return tensor < spec_.layout.size(); };
+  if (!std::ranges::all_of(head.loaded(), in_layout) ||
+      (!head.loaded().empty() && spec_.kind != ExchangeKind::kWeights))
+    return Invalid("a push has loaded weights that the exchange does not have");
   return absl::OkStatus();
 }
 
@@ -85,6 +98,11 @@ std::map<uint32_t, v1::Manifest> Aggregator::Manifests() const {
     if (push.manifest) manifests[rank] = *push.manifest;
   }
   return manifests;
+}
+
+void Aggregator::SetMeasures(uint32_t rank, PushNorms norms, const Sketch& sketch) {
+  pushes_.at(rank).norms = norms;
+  pushes_.at(rank).sketch = sketch;
 }
 
 absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) const {
@@ -104,7 +122,8 @@ absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) co
   ABSL_ASSIGN_OR_RETURN(push.tensors, DecodePayload(request.payload, layout));
   if (!spec_.stateless())
     ABSL_RETURN_IF_ERROR(CheckPushedTensors(push.tensors, spec_, push.head.base_version()));
-  if (spec_.recipe.guard != 0) push.norms = NormsFrom(SquaredNormsOf(push.tensors, layout));
+  if (spec_.recipe.guarded()) push.norms = NormsFrom(SquaredNormsOf(push.tensors, layout));
+  if (push.head.pace().follows_link()) push.sketch = SketchOf(push.tensors, layout);
   uint64_t decoded_bytes = 0;
   for (const CompressedTensor& tensor : push.tensors) decoded_bytes += HeapBytes(tensor);
   ABSL_ASSIGN_OR_RETURN(push.memory, memory_.Reserve(decoded_bytes));
@@ -179,6 +198,21 @@ std::optional<std::string> Aggregator::SkipReason() const {
   return std::nullopt;
 }
 
+absl::Status Aggregator::CheckCounting() const {
+  std::array<std::optional<uint32_t>, 2> ranks;  // By whether they count.
+  for (const auto& [rank, push] : pushes_) {
+    const v1::Push& head = push.head;
+    if (!head.neutral() && !head.idle() && !head.has_skip_reason())
+      ranks[head.counts_examples() ? 1 : 0] = rank;
+  }
+  const auto& [silent, counting] = ranks;
+  if (!silent || !counting) return absl::OkStatus();
+  return Refused("rank ", *counting, " gives the number of examples of each step and rank ",
+                 *silent,
+                 " does not, so they cannot be weighed against each other; give examples at every "
+                 "site, or at none");
+}
+
 bool Aggregator::all_last() const {
   return std::ranges::all_of(pushes_, [](const auto& push) { return push.second.head.last(); });
 }
@@ -209,21 +243,61 @@ AutoRound Aggregator::PlanResult(std::span<const stored::v1::Mark> marks,
   return {factors, result_bytes, tempo.steps, all_last()};
 }
 
-RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks) const {
-  const absl::Time start = SteadyNow();
-  RoundInput input = {.layout = pushes_.begin()->second.layout};
-  std::map<uint32_t, Verdict> verdicts;
-  if (spec_.recipe.guard != 0) {
-    std::map<uint32_t, PushNorms> norms;
-    for (const auto& [rank, push] : pushes_) norms[rank] = push.norms;
-    verdicts = Judge(spec_.recipe.guard, pushes_.begin()->second.head.round(), norms, marks);
+std::map<uint32_t, Verdict> Aggregator::Guard(
+    const std::map<uint32_t, stored::v1::Mark>& marks) const {
+  if (!spec_.recipe.guarded()) return {};
+  std::map<uint32_t, JudgedPush> judged;
+  for (const auto& [rank, push] : pushes_)
+    judged[rank] = {push.norms, push.head.pace().steps(), push.head.examples(), push.weights_norm};
+  return Judge(spec_.recipe, pushes_.begin()->second.head.round(), judged, marks);
+}
+
+v1::Result Aggregator::Conclude(std::span<const stored::v1::Mark> marks,
+                                const v1::Result& last) const {
+  std::vector<LoadVoter> voters;
+  bool loading = false;
+  bool with_buffers = false;
+  bool without_buffers = last.rounds_without_buffers() > 0;
+  for (const stored::v1::Mark& mark : marks) {
+    const v1::Push& head = pushes_.at(mark.rank()).head;
+    loading |= !head.loaded().empty();
+    if (mark.guard().set_aside()) continue;
+    voters.push_back({&head, mark.steps()});
+    if (!head.idle()) (head.without_buffers() ? without_buffers : with_buffers) = true;
   }
+  v1::Result result;
+  CountLoadVotes(voters, result);
+  // Otherwise a rank that is set aside would wait for ever to be heard.
+  if (loading && std::ranges::all_of(
+                     voters, [](const LoadVoter& voter) { return voter.push->loaded().empty(); }))
+    result.set_load_declined(true);
+  result.set_contributors(static_cast<uint32_t>(voters.size()));
+  result.set_last(all_last() && !loading);
+  if (without_buffers && !with_buffers)
+    result.set_rounds_without_buffers(last.rounds_without_buffers() + 1);
+  return result;
+}
+
+RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks,
+                               const v1::Result& last, bool disagree) const {
+  const absl::Time start = SteadyNow();
+  RoundInput input = {.layout = pushes_.begin()->second.layout,
+                      .loaded = {last.loaded().begin(), last.loaded().end()}};
+  const std::map<uint32_t, Verdict> verdicts = Guard(marks);
   // Ranks finish in different rounds. What each then still had to share counts as one rank's part.
-  const bool idle_count = any_whole();
+  const bool idle_count = disagree || any_whole() || (spec_.recipe.automatic() && all_last());
+  const auto any_push = [&](auto holds) {
+    return std::ranges::any_of(pushes_, [&](const auto& push) { return holds(push.second.head); });
+  };
+  const bool weighs_equally =
+      any_push([](const v1::Push& head) { return head.counts_examples(); }) &&
+      any_push([](const v1::Push& head) {
+        return !head.counts_examples() && !head.neutral() && !head.idle();
+      });
   std::vector<PushedTensors> pushed;
   for (const auto& [rank, push] : pushes_) {
     stored::v1::Mark& mark = input.marks.emplace_back();
-    PushedTensors part = {push.tensors, push.head.examples()};
+    PushedTensors part = {push.tensors, weighs_equally ? 1 : push.head.examples()};
     if (const auto verdict = verdicts.find(rank); verdict != verdicts.end()) {
       *mark.mutable_guard() = verdict->second.record;
       part.parameter_scale = verdict->second.parameter_scale;
@@ -238,14 +312,16 @@ RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks
     mark.set_round(push.head.round());
     mark.set_digest(push.head.digest());
     mark.set_sequence(push.head.sequence());
+    const auto before = marks.find(rank);
+    mark.set_steps((before != marks.end() ? before->second.steps() : 0) + push.head.pace().steps());
     if (push.head.has_model_checksum()) input.model_checksum = push.head.model_checksum();
   }
-  input.last = all_last();
+  input.result = Conclude(input.marks, last);
   if (spec_.recipe.automatic())
     input.automatic = PlanResult(input.marks, std::max<size_t>(pushed.size(), 1));
   if (pushes_.begin()->second.manifest) return input;
   input.aggregate = Aggregate(pushed, spec_.layout.empty() ? input.layout : spec_.layout,
-                              spec_.recipe.aggregation);
+                              spec_.recipe.aggregation, input.loaded);
   metrics_.ObserveCodec(CodecStage::kAggregate, SecondsSince(start));
   return input;
 }

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/rpc/chunks.h"
+#include "server/exchange/disagreement.h"
 #include "server/exchange/guard.h"
 #include "server/exchange/ledger.h"
 #include "server/runtime/limits.h"
@@ -24,7 +25,9 @@ struct DecodedPush {
   MemoryBudget::Reservation memory = {};
   uint64_t incarnation = 0;  // Of the process that sent it.
   absl::Time arrived = absl::InfinitePast();
-  PushNorms norms = {};  // Only under a guard.
+  PushNorms norms = {};    // Only under a guard.
+  Sketch sketch = {};      // Only if its worker follows the link.
+  float weights_norm = 0;  // As in Open.
   // In place of the tensors, if they lie on shards.
   std::optional<v1::Manifest> manifest = std::nullopt;
 };
@@ -57,22 +60,28 @@ class Aggregator {
   // Whether every push is its worker's last.
   bool all_last() const;
 
-  // By rank. The shards say what the norms of these pushes are.
+  // By rank. The shards say what the norms and sketches of these pushes are.
   std::map<uint32_t, v1::Manifest> Manifests() const;
-  void SetNorms(uint32_t rank, PushNorms norms) { pushes_.at(rank).norms = norms; }
+  void SetMeasures(uint32_t rank, PushNorms norms, const Sketch& sketch);
 
   // The ranks whose model checksum is not that of most, each with a rank that has that.
   std::map<uint32_t, uint32_t> Dissenters() const;
   // Why the round is to change nothing, if it is.
   std::optional<std::string> SkipReason() const;
-  // Requires a push, no dissenters and no skip reason. `marks` are the ledger's.
-  RoundInput Combine(const std::map<uint32_t, stored::v1::Mark>& marks) const;
+  // Refuses a round in which only some ranks count their examples.
+  absl::Status CheckCounting() const;
+  // Requires a push, no dissenters and no skip reason. The first two are the ledger's.
+  // Where the ranks `disagree`, those that have finished stay in the mean.
+  RoundInput Combine(const std::map<uint32_t, stored::v1::Mark>& marks, const v1::Result& last,
+                     bool disagree) const;
 
  private:
   absl::Status CheckHead(const v1::Push& head) const;
   // Whether a push has all that its worker's model holds.
   bool any_whole() const;
-  // `marks` are those of this round's pushes.
+  std::map<uint32_t, Verdict> Guard(const std::map<uint32_t, stored::v1::Mark>& marks) const;
+  // The head of the result, without its round. `marks` are those of this round's pushes.
+  v1::Result Conclude(std::span<const stored::v1::Mark> marks, const v1::Result& last) const;
   AutoRound PlanResult(std::span<const stored::v1::Mark> marks, size_t contributors) const;
 
   const ExchangeSpec& spec_;

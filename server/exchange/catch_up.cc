@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/base/archive.h"
-
 namespace gradwire::server {
 namespace {
 
@@ -77,18 +75,6 @@ std::vector<Reply> CatchUp::Answer(Reader reader, const v1::Fetch& fetch,
   }
   replies.push_back(CurrentReply(version, ledger_.Checksum()));
   return replies;
-}
-
-void CatchUp::ToGolomb(Reply& reply) {
-  const uint64_t round = reply.message.head.result().round();
-  if (std::exchange(golomb_round_, round) != round) {
-    const auto tensors = DecodePayload(reply.message.payload, ledger_.spec().layout);
-    // Otherwise the worker names the format that it cannot read.
-    golomb_payload_ = tensors.ok() ? Share(EncodePayload(*tensors)) : reply.message.payload;
-  }
-  reply.message.payload = golomb_payload_;
-  reply.digest = Crc32c(*golomb_payload_);
-  reply.counts.payload_bits = 8 * golomb_payload_->size();
 }
 
 // While a snapshot travels on a link that can carry the rounds, their results come to less than the

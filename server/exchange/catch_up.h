@@ -42,9 +42,6 @@ class CatchUp {
   // Null if the round's result is no longer held.
   const PublishedRound* Find(uint64_t round) const;
 
-  // Gives the reply of a context-coded result the form that older workers read.
-  void ToGolomb(Reply& reply);
-
   // Call after each round.
   void KeepLatest();
   // The reader needs nothing more.
@@ -73,9 +70,6 @@ class CatchUp {
   std::map<Reader, Pin> pins_;
   std::deque<KeptRound> backlog_;  // Consecutive, up to the latest round.
   uint64_t backlog_bytes_ = 0;
-  // The last result that ToGolomb has made, for the other workers of its round.
-  uint64_t golomb_round_ = 0;
-  SharedBytes golomb_payload_;
 };
 
 }  // namespace gradwire::server

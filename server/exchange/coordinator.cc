@@ -1,6 +1,6 @@
 #include "server/exchange/coordinator.h"
 
-#include <array>
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -11,11 +11,19 @@
 namespace gradwire::server {
 namespace {
 
-constexpr std::array kFeatures = {v1::FEATURE_RESUMABLE_TRANSFERS, v1::FEATURE_NAMED_BASE,
-                                  v1::FEATURE_CONTEXT_CODING, v1::FEATURE_SHARDS};
-
 absl::Status AheadOfServer(uint64_t held, uint64_t version) {
   return Refused("the worker has seen round ", held, " but the server has finished only ", version);
+}
+
+// Within one framework such a worker has been refused already.
+std::string NoticeOfOtherNames(const Layout& layout, const v1::ExchangeSpec& of_worker) {
+  const absl::StatusOr<Layout> named = FromProto(of_worker.layout());
+  if (!named.ok() || named->size() != layout.size()) return "";
+  const absl::Status same = CheckSameNames(layout, *named);
+  return same.ok()
+             ? ""
+             : absl::StrCat("this worker's tensors are matched with the job's by their places: ",
+                            same.message());
 }
 
 }  // namespace
@@ -54,7 +62,9 @@ void Coordinator::Refresh(absl::Time now) {
 }
 
 void Coordinator::ShowGuardRecord(uint32_t rank) const {
-  if (ledger_->spec().recipe.guard == 0) return;
+  if (!ledger_->spec().recipe.guarded() ||
+      (context_.runs != nullptr && context_.runs->latest() != context_.run))
+    return;
   context_.metrics.sites().SetGuardRecord(rank, context_.name, ledger_->MarkOf(rank).guard());
 }
 
@@ -65,15 +75,17 @@ absl::Status Coordinator::Readmit(uint32_t rank) {
 }
 
 void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open, absl::Time now) {
-  if (ledger_->sharded() && !Lists(open, v1::FEATURE_SHARDS))
-    return peer->Fail(
-        Refused("the job is spread over shards, which needs a later release of this program"));
   Stream stream = {.peer = peer,
                    .incarnation = open.incarnation(),
-                   .resumable = Lists(open, v1::FEATURE_RESUMABLE_TRANSFERS),
-                   .reads_contexts = Lists(open, v1::FEATURE_CONTEXT_CODING)};
+                   .fingerprint = open.fingerprint(),
+                   .weights_norm = open.weights_norm(),
+                   .partial = open.partial()};
+  if (open.waiting_interval_seconds() > 0)
+    stream.waiting_interval = absl::Seconds(open.waiting_interval_seconds());
   Reply reply;
   v1::Opened& opened = *reply.message.head.mutable_opened();
+  opened.set_protocol(kProtocol);
+  opened.set_run(context_.run);
   opened.set_version(ledger_->version());
   opened.set_rollbacks(ledger_->rollbacks());
   opened.set_abandoned_version(ledger_->abandoned_version());
@@ -82,19 +94,13 @@ void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open
     opened.set_placement(ledger_->placement().number());
     opened.set_generation(context_.generation);
   }
-  for (v1::Feature feature : kFeatures) {
-    if (Lists(open, feature)) opened.add_features(feature);
-  }
-  if (stream.resumable) {
-    stream.partial = open.partial();
-    if (open.waiting_interval_seconds() > 0)
-      stream.waiting_interval = absl::Seconds(open.waiting_interval_seconds());
-  }
   if (open.observer()) {
     *opened.mutable_spec() = ToProto(ledger_->spec());
   } else {
     const uint32_t rank = open.rank();
-    const absl::Status holds = context_.membership.CheckHolder(rank, open.incarnation());
+    absl::Status holds = context_.membership.CheckHolder(rank, open.incarnation());
+    if (holds.ok() && context_.runs != nullptr)
+      holds = context_.runs->NoteOpened(context_.run, rank, open.incarnation());
     if (!holds.ok()) return peer->Fail(holds);
     if (rank >= policy_.ranks().size() || policy_.ranks()[rank].presence == Presence::kRemoved ||
         policy_.ranks()[rank].presence == Presence::kInvited)
@@ -120,11 +126,11 @@ void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open
       opened.set_initial_checksum(ledger_->initial_checksum());
     }
     opened.set_lacks_weights(ledger_->needs_weights() || ledger_->promised());
-    if (const auto& results = ledger_->ring().rounds(); !results.empty()) {
+    if (const auto& results = ledger_->ring().rounds(); !results.empty())
       opened.set_oldest_result(results.front().result.round());
-      opened.set_finished(results.back().result.last());
-    }
-    if (stream.resumable && uploads_.of(rank).received_bytes() > 0)
+    opened.set_finished(ledger_->finished());
+    opened.set_notice(NoticeOfOtherNames(ledger_->spec().layout, open.spec()));
+    if (uploads_.of(rank).received_bytes() > 0)
       *opened.mutable_partial() = uploads_.of(rank).partial();
   }
   Stream& added = streams_[peer.get()] = std::move(stream);
@@ -144,13 +150,8 @@ void Coordinator::Detach(const Peer* peer, absl::Time now) {
     streams_by_rank_[*stream.rank] = nullptr;
     WithdrawPush(*stream.rank);
     uploads_.Interrupt(*stream.rank);
-    if (stream.resumable) {
-      detached_[*stream.rank] = now;
-    } else {
-      uploads_.Forget(*stream.rank);
-    }
+    detached_[*stream.rank] = now;
   }
-  if (!stream.rank && !stream.resumable) catch_up_.Release(stream.reader());
   ready_streams_ -= stream.ready ? 1 : 0;
   if (weights_source_ == &stream) weights_source_ = nullptr;
   streams_.erase(found);
@@ -170,10 +171,7 @@ bool Coordinator::has_observers() const {
 }
 
 void Coordinator::Send(Stream& stream, Reply reply) {
-  if (!stream.reads_contexts && reply.message.head.has_result() &&
-      HasContextCoding(reply.message.bytes()))
-    catch_up_.ToGolomb(reply);
-  if (stream.resumable && !reply.message.bytes().empty()) {
+  if (!reply.message.bytes().empty()) {
     reply.message.head.set_digest(reply.digest);
     ResumeFrom(stream.partial, reply.message);
   }
@@ -212,6 +210,7 @@ absl::Status Coordinator::Receive(Stream& stream, v1::RunRequest chunk, absl::Ti
   if (!stream.rank) {
     if (stream.fetch || !chunk.has_fetch())
       return Invalid("an observer can only fetch, once at a time");
+    stream.fetched_time = now;
     return OnFetch(stream, chunk.fetch());
   }
   const uint32_t rank = *stream.rank;
@@ -227,7 +226,7 @@ absl::Status Coordinator::Receive(Stream& stream, v1::RunRequest chunk, absl::Ti
   ABSL_ASSIGN_OR_RETURN(std::optional<Whole<v1::RunRequest>> whole,
                         uploads_.Add(rank, std::move(chunk)));
   if (!whole) return absl::OkStatus();
-  if (whole->head.has_first_weights()) return OnFirstWeights(stream, whole->bytes(), now);
+  if (whole->head.has_first_weights()) return OnFirstWeights(stream, whole->bytes());
   if (whole->head.has_push()) return OnPush(stream, *std::move(whole), now);
   if (whole->head.has_fetch()) return OnFetch(stream, whole->head.fetch());
   if (whole->head.has_ready()) return OnReady(stream, whole->head.ready());
@@ -267,14 +266,23 @@ absl::Status Coordinator::OnPush(Stream& stream, Whole<v1::RunRequest> request, 
   if (ledger_->needs_weights()) return Refused("the exchange has no weights yet");
   if (head.round() - 1 > version) return AheadOfServer(head.round() - 1, version);
   if (head.inquiry() && head.round() > version) return AheadOfServer(head.round(), version);
-  if (StartsFromReplacedWeights(rank, head)) return Rebase(stream, head);
+  if (ledger_->spec().kind == ExchangeKind::kWeights && !head.has_base_checksum())
+    return Invalid("a push must name its base");
+  if (StartsFromReplacedWeights(head)) {
+    Rebase(stream);
+    return absl::OkStatus();
+  }
   ABSL_RETURN_IF_ERROR(CheckBase(rank, head));
   if (!head.inquiry()) {
     ABSL_ASSIGN_OR_RETURN(DecodedPush push, manifest
                                                 ? aggregator_.Decode(head, *std::move(manifest))
                                                 : aggregator_.Decode(std::move(request)));
     if (head.round() > version) {
+      if (context_.runs != nullptr)
+        ABSL_RETURN_IF_ERROR(context_.runs->NotePush(context_.run, rank, stream.incarnation,
+                                                     stream.fingerprint, head.idle()));
       push.incarnation = stream.incarnation;
+      push.weights_norm = stream.weights_norm;
       push.arrived = now;
       ABSL_RETURN_IF_ERROR(aggregator_.Add(rank, std::move(push)));
       policy_.AddPush(rank, now);

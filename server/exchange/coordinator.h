@@ -3,12 +3,10 @@
 // combine and how a worker catches up are each another class's business.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -16,7 +14,9 @@
 #include "absl/time/time.h"
 #include "server/exchange/aggregator.h"
 #include "server/exchange/catch_up.h"
+#include "server/exchange/pace_keeper.h"
 #include "server/exchange/round_policy.h"
+#include "server/exchange/runs.h"
 #include "server/exchange/uploads.h"
 
 namespace gradwire::server {
@@ -30,11 +30,9 @@ struct CoordinatorContext {
   JobMetrics& metrics;
   std::string name = "";    // Of the exchange.
   uint64_t generation = 0;  // Of its job.
+  Runs* runs = nullptr;     // Hears who pushes and finishes.
+  uint32_t run = 0;
 };
-
-inline bool Lists(const v1::Open& open, v1::Feature feature) {
-  return std::ranges::find(open.features(), feature) != open.features().end();
-}
 
 // A bad request fails its own peer and changes nothing. A returned error is the log's: the caller
 // must then FailAll and drop the coordinator. Not thread-safe.
@@ -67,12 +65,13 @@ class Coordinator {
     std::optional<uint32_t> rank;  // Empty for an observer.
     uint64_t incarnation = 0;
     uint64_t attempt = 0;
-    bool resumable = false;
-    bool reads_contexts = false;
+    uint64_t fingerprint = 0;
+    float weights_norm = 0;
     v1::Partial partial = {};
     // The request that waits for its answer, unless that is a push.
     std::optional<v1::Fetch> fetch = std::nullopt;
     bool ready = false;
+    absl::Time fetched_time = absl::InfinitePast();
     // Of its Waiting messages: how often, and the time and the version as of the last.
     absl::Duration waiting_interval = absl::InfiniteDuration();
     absl::Time told_time = absl::InfinitePast();
@@ -86,6 +85,7 @@ class Coordinator {
     std::vector<uint32_t> ranks;
     std::string text;
     Membership::Activity activity;
+    bool waits_elsewhere = false;
   };
 
   // Takes in any change of the job's ranks.
@@ -115,15 +115,17 @@ class Coordinator {
   void AnswerPush(Stream& stream, const v1::Push& push, absl::Duration held = absl::ZeroDuration());
   void AnswerFetch(Stream& stream, absl::Time now);
   void AnswerReady(bool skip);
+  // Whether it is an export's, which waits for a round that brings the buffers up to date.
+  bool AwaitsBuffers(const Stream& stream, absl::Time now) const;
 
   // In coordinator_first_weights.cc.
   Stream* ChooseWeightsSource(absl::Time now) const;
   absl::Status FindWeightsSource(absl::Time now);
   void AskForWeights(Stream& stream);
-  absl::Status OnFirstWeights(Stream& stream, std::string_view payload, absl::Time now);
-  void RebaseAll(absl::Time now);
-  bool StartsFromReplacedWeights(uint32_t rank, const v1::Push& push) const;
-  absl::Status Rebase(Stream& stream, const v1::Push& push);
+  absl::Status OnFirstWeights(Stream& stream, std::string_view payload);
+  void RebaseAll();
+  bool StartsFromReplacedWeights(const v1::Push& push) const;
+  void Rebase(Stream& stream);
   bool RoundAwaitsSupply() const;
 
   // In coordinator_waiting.cc.
@@ -135,6 +137,7 @@ class Coordinator {
   std::unique_ptr<Ledger> ledger_;
   RoundPolicy policy_;
   Aggregator aggregator_;
+  PaceKeeper pace_;
   CatchUp catch_up_;
   Uploads uploads_;
 
@@ -145,9 +148,7 @@ class Coordinator {
   Stream* weights_source_ = nullptr;  // Has been asked for the first weights.
   uint32_t promiser_ = 0;             // The rank that has promised them instead.
   absl::Time last_piece_time_ = absl::InfinitePast();
-  // Ranks that have not fetched since the first weights were replaced. This guards the workers of
-  // release 8e4869e, whose pushes name no base.
-  std::set<uint32_t> outdated_;
+  absl::Time last_round_time_ = absl::InfinitePast();
 };
 
 }  // namespace gradwire::server

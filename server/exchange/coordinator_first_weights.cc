@@ -48,7 +48,7 @@ absl::Status Coordinator::FindWeightsSource(absl::Time now) {
   ABSL_RETURN_IF_ERROR(ledger_->Promise(fetch.initial_checksum(), fetch.promised_base_checksum()));
   source->fetch->clear_promised_base_checksum();
   promiser_ = *source->rank;
-  if (replaces) RebaseAll(now);
+  if (replaces) RebaseAll();
   return absl::OkStatus();
 }
 
@@ -59,46 +59,35 @@ void Coordinator::AskForWeights(Stream& stream) {
   weights_source_ = &stream;
 }
 
-absl::Status Coordinator::OnFirstWeights(Stream& stream, std::string_view payload, absl::Time now) {
+absl::Status Coordinator::OnFirstWeights(Stream& stream, std::string_view payload) {
   // On shards, a replacement that has failed leaves no weights, but may leave pushes.
   const bool replaces = !ledger_->needs_weights() || ledger_->sharded();
   ABSL_RETURN_IF_ERROR(ledger_->SetFirstWeights(payload, *stream.rank));
   uploads_.Forget(*stream.rank);
   stream.fetch->set_replace_weights(false);
   weights_source_ = nullptr;
-  if (replaces) RebaseAll(now);
+  if (replaces) RebaseAll();
   return absl::OkStatus();
 }
 
-void Coordinator::RebaseAll(absl::Time now) {
-  for (uint32_t rank = 0; rank < streams_by_rank_.size(); ++rank) {
-    outdated_.insert(rank);
-    const auto held = aggregator_.pushes().find(rank);
-    if (held == aggregator_.pushes().end()) continue;
-    const v1::Push push = held->second.head;
+void Coordinator::RebaseAll() {
+  while (!aggregator_.pushes().empty()) {
+    const uint32_t rank = aggregator_.pushes().begin()->first;
     WithdrawPush(rank);
-    Stream& other = *streams_by_rank_[rank];
-    if (const absl::Status told = Rebase(other, push); !told.ok()) Dismiss(other, told, now);
+    Rebase(*streams_by_rank_[rank]);
   }
 }
 
-bool Coordinator::StartsFromReplacedWeights(uint32_t rank, const v1::Push& push) const {
-  if (ledger_->spec().kind != ExchangeKind::kWeights || push.round() != 1) return false;
-  if (!push.has_base_checksum()) return outdated_.contains(rank);
-  return ledger_->BaseChecksum(0).value_or(push.base_checksum()) != push.base_checksum();
+bool Coordinator::StartsFromReplacedWeights(const v1::Push& push) const {
+  return ledger_->spec().kind == ExchangeKind::kWeights && push.round() == 1 &&
+         ledger_->BaseChecksum(0).value_or(push.base_checksum()) != push.base_checksum();
 }
 
-absl::Status Coordinator::Rebase(Stream& stream, const v1::Push& push) {
-  if (!push.has_base_checksum()) {
-    return Refused("rank ", *stream.rank,
-                   " began round 1 from first weights that another rank has ",
-                   "since replaced with its checkpoint's; start this worker again");
-  }
+void Coordinator::Rebase(Stream& stream) {
   uploads_.Forget(*stream.rank);
   Reply reply;
   reply.message.head.mutable_rebase();
   Send(stream, std::move(reply));
-  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::SupplyResponse> Coordinator::Supply(const v1::SupplyRequest& request,

@@ -1,4 +1,5 @@
 // How a coordinator closes a round, and answers the requests that have waited for it.
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -29,7 +30,7 @@ absl::Status Coordinator::Poll(absl::Time now) {
   return absl::OkStatus();
 }
 
-// They come back by themselves, and what they have staged need not travel again.
+// After kUnavailable they come back by themselves, and what they have staged need not travel again.
 void Coordinator::DismissPushes(const absl::Status& status, absl::Time now) {
   while (!aggregator_.pushes().empty())
     Dismiss(*streams_by_rank_[aggregator_.pushes().begin()->first], status, now);
@@ -38,10 +39,10 @@ void Coordinator::DismissPushes(const absl::Status& status, absl::Time now) {
 // Leaves only the pushes of which every shard has its slice.
 absl::Status Coordinator::ScreenPushes(absl::Time now) {
   const std::map<uint32_t, v1::Manifest> manifests = aggregator_.Manifests();
-  ABSL_ASSIGN_OR_RETURN(const auto squared_norms, ledger_->shards()->Screen(manifests));
+  ABSL_ASSIGN_OR_RETURN(const auto screened, ledger_->shards()->Screen(manifests));
   for (const auto& [rank, manifest] : manifests) {
-    if (const auto squared = squared_norms.find(rank); squared != squared_norms.end()) {
-      aggregator_.SetNorms(rank, NormsFrom(squared->second));
+    if (const auto push = screened.find(rank); push != screened.end()) {
+      aggregator_.SetMeasures(rank, NormsFrom(push->second.squared_norms), push->second.sketch);
     } else {
       Dismiss(*streams_by_rank_[rank],
               absl::UnavailableError("a shard has lost its slice of the push"), now);
@@ -56,14 +57,25 @@ absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
   for (const auto& [rank, other] : aggregator_.Dissenters()) {
     Dismiss(*streams_by_rank_[rank], ModelDiffers(rank, absl::StrCat("rank ", other), round), now);
   }
+  if (const absl::Status agreed = aggregator_.CheckCounting(); !agreed.ok()) {
+    DismissPushes(agreed, now);
+    return absl::OkStatus();
+  }
   const absl::Time start = SteadyNow();
   absl::Status status = ledger_->sharded() ? ScreenPushes(now) : absl::OkStatus();
   const RoundDecision decision = policy_.Decide(now);
   if (!decision.closes()) return absl::OkStatus();
   const std::optional<std::string> skip_reason = aggregator_.SkipReason();
-  if (status.ok())
-    status = skip_reason ? ledger_->Skip(*skip_reason)
-                         : ledger_->Publish(aggregator_.Combine(ledger_->marks()));
+  if (status.ok() && skip_reason) {
+    status = ledger_->Skip(*skip_reason);
+  } else if (status.ok()) {
+    pace_.NoteRound(aggregator_.pushes());
+    RoundInput input =
+        aggregator_.Combine(ledger_->marks(), ledger_->last_result(), pace_.disagree());
+    input.result.set_wants_buffers(std::ranges::any_of(
+        streams_, [&](const auto& stream) { return AwaitsBuffers(stream.second, now); }));
+    status = ledger_->Publish(std::move(input));
+  }
   if (!status.ok() && ledger_->sharded() && !absl::IsInternal(status)) {
     DismissPushes(status, now);
     return absl::OkStatus();
@@ -71,9 +83,17 @@ absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
   ABSL_RETURN_IF_ERROR(status);
   policy_.CountRound(decision, now, SecondsSince(start));
   catch_up_.KeepLatest();
+  last_round_time_ = now;
+  if (context_.runs != nullptr) {
+    std::vector<uint32_t> finished;
+    for (const auto& [rank, push] : aggregator_.pushes()) {
+      if (ledger_->finished()) finished.push_back(rank);
+    }
+    context_.runs->NoteRound(context_.run, round, finished);
+  }
   for (const auto& [rank, push] : aggregator_.pushes()) {
     context_.metrics.sites().NotePush(rank);
-    if (ledger_->spec().recipe.guard != 0 && !skip_reason) {
+    if (ledger_->spec().recipe.guarded() && !skip_reason) {
       context_.metrics.CountGuardedPush(rank, ledger_->MarkOf(rank).guard().clipped());
       ShowGuardRecord(rank);
     }
@@ -105,6 +125,7 @@ void Coordinator::AnswerPush(Stream& stream, const v1::Push& push, absl::Duratio
   result.set_expired(round == nullptr);
   result.set_clipped(result.counted() && mark.guard().clipped());
   result.set_set_aside(result.counted() && mark.guard().set_aside());
+  pace_.Advise(*stream.rank, result);
   if (push.timed()) result.set_held_seconds(static_cast<float>(absl::ToDoubleSeconds(held)));
   const bool repeated = push.inquiry() && mark.round() >= push.round();
   if (!result.counted() && !result.has_skip_reason() && !repeated)
@@ -112,9 +133,20 @@ void Coordinator::AnswerPush(Stream& stream, const v1::Push& push, absl::Duratio
   Send(stream, std::move(reply));
 }
 
+// It gives up when the workers have made no round for a lease.
+bool Coordinator::AwaitsBuffers(const Stream& stream, absl::Time now) const {
+  const bool exports = !stream.rank && stream.fetch && !stream.fetch->follows() &&
+                       !stream.fetch->release() && stream.partial.bytes() == 0;
+  return exports && ledger_->last_result().rounds_without_buffers() > 0 &&
+         std::ranges::any_of(
+             policy_.ranks(),
+             [](const RankState& rank) { return rank.presence == Presence::kLive; }) &&
+         now - std::max(stream.fetched_time, last_round_time_) < context_.membership.lease();
+}
+
 void Coordinator::AnswerFetch(Stream& stream, absl::Time now) {
   const v1::Fetch& fetch = *stream.fetch;
-  if (&stream == weights_source_) return;
+  if (&stream == weights_source_ || AwaitsBuffers(stream, now)) return;
   if (stream.rank) {
     if (!policy_.ranks()[*stream.rank].sampled && ledger_->version() < fetch.await_turn_until())
       return;
@@ -122,13 +154,17 @@ void Coordinator::AnswerFetch(Stream& stream, absl::Time now) {
       if (weights_source_ == nullptr) AskForWeights(stream);
       return;
     }
-    outdated_.erase(*stream.rank);
     uploads_.Forget(*stream.rank);
   }
   std::vector<Reply> replies = catch_up_.Answer(stream.reader(), fetch, stream.partial, now);
   if (replies.empty() && ledger_->trouble_with_shards().ok()) return;  // A later Poll tries again.
   if (replies.empty()) stream.peer->Fail(ledger_->trouble_with_shards());
-  for (Reply& reply : replies) Send(stream, std::move(reply));
+  for (Reply& reply : replies) {
+    if (!stream.rank && reply.message.head.has_snapshot())
+      reply.message.head.mutable_snapshot()->set_rounds_without_buffers(
+          ledger_->last_result().rounds_without_buffers());
+    Send(stream, std::move(reply));
+  }
   stream.fetch.reset();
 }
 

@@ -18,6 +18,7 @@ Coordinator::Awaited Coordinator::WhoIsAwaited(bool by_ready, absl::Time now) co
     });
   }
   awaited.activity = context_.membership.ActivityOf(awaited.ranks, now);
+  awaited.waits_elsewhere = context_.membership.WaitsOutside(context_.name, awaited.ranks, now);
   awaited.text += DescribeRanks(awaited.ranks, policy_.ranks());
   const auto uploading = std::ranges::find_if(
       awaited.ranks, [&](uint32_t rank) { return uploads_.of(rank).in_progress(); });
@@ -62,7 +63,11 @@ void Coordinator::TellWaiting(absl::Time now) {
       waiting.set_progress(awaited->activity.busy ||
                            awaited->activity.last_transfer >= stream.told_time ||
                            (awaits_turn && ledger_->version() != stream.told_version));
-      if (ledger_->promised() && (awaits_memory || RoundAwaitsSupply())) {
+      waiting.set_stalemate(awaited->waits_elsewhere);
+      if (AwaitsBuffers(stream, now)) {
+        waiting.set_awaited("a round that brings the model's buffers up to date");
+        waiting.set_progress(true);
+      } else if (ledger_->promised() && (awaits_memory || RoundAwaitsSupply())) {
         waiting.set_awaited(DescribeSupply(now));
         waiting.set_progress(last_piece_time_ >= stream.told_time);
       }

@@ -1,5 +1,6 @@
 #include "server/exchange/exchange_host.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -11,10 +12,8 @@
 namespace gradwire::server {
 namespace {
 
-absl::Status NoSuchExchange(const Job& job, const std::string& name) {
-  return absl::NotFoundError(
-      absl::StrCat("job ", Quote(job.name()), " has no exchange ", Quote(name)));
-}
+// No exchange can have such a name.
+constexpr std::string_view kHistoryPrefix = "#history/";
 
 }  // namespace
 
@@ -28,51 +27,74 @@ LedgerContext LedgerContextFor(Runtime& runtime, Job& job, Log& log, Log& histor
           runtime.limits};
 }
 
+absl::StatusOr<std::shared_ptr<ExchangeHost>> ExchangeHost::Of(
+    Runtime& runtime, const std::shared_ptr<Job>& job, const std::shared_ptr<RunKeeper>& keeper,
+    uint32_t run) {
+  return job->FindOrAdd<ExchangeHost>("exchange", RunName(keeper->name(), run), [&](size_t) {
+    return std::make_shared<ExchangeHost>(runtime, job, keeper, run);
+  });
+}
+
 absl::StatusOr<std::shared_ptr<ExchangeHost>> ExchangeHost::Find(Runtime& runtime,
                                                                  const std::shared_ptr<Job>& job,
                                                                  const std::string& name,
+                                                                 std::optional<uint32_t> run,
                                                                  IfMissing if_missing) {
-  ABSL_RETURN_IF_ERROR(ValidateName("exchange", name));
-  const auto make = [&](size_t exchanges) -> absl::StatusOr<std::shared_ptr<ExchangeHost>> {
-    if (if_missing == IfMissing::kRefuse) return NoSuchExchange(*job, name);
-    if (exchanges >= runtime.limits.max_exchanges) {
-      return OverLimit("job ", Quote(job->name()), " is at the server's --max-exchanges of ",
-                       runtime.limits.max_exchanges);
-    }
-    return std::make_shared<ExchangeHost>(runtime, job, name);
-  };
-  return job->FindOrAdd<ExchangeHost>("exchange", name, make);
+  ABSL_ASSIGN_OR_RETURN(const auto keeper, RunKeeper::Find(runtime, job, name, if_missing));
+  if (run && !keeper->runs().Has(*run)) {
+    return absl::NotFoundError(absl::StrCat(
+        "job ", Quote(job->name()), " does not have run ", *run + uint64_t{1}, " of ", Quote(name),
+        *run < keeper->runs().latest()
+            ? " any more; a later one has begun, and two optimizers need different names"
+            : ""));
+  }
+  return Of(runtime, job, keeper, run.value_or(keeper->runs().latest()));
 }
 
 absl::Status ExchangeHost::Recover(Runtime& runtime) {
   for (const std::shared_ptr<Job>& job : runtime.jobs.All()) {
-    ABSL_ASSIGN_OR_RETURN(const auto names,
+    ABSL_ASSIGN_OR_RETURN(const auto logs,
                           runtime.store->LogNames(job->generation(), LogKind::kExchange));
-    for (const std::string& name : names) {
-      if (name.starts_with('#')) continue;  // Another service's entry.
-      ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name, IfMissing::kAdd));
+    ABSL_RETURN_IF_ERROR(RunKeeper::Recover(runtime, job, logs));
+    for (const std::string& log : logs) {
+      if (log.starts_with('#')) continue;  // Another part's entry.
+      const auto [name, run] = ParseRunName(log);
+      ABSL_ASSIGN_OR_RETURN(const auto keeper,
+                            RunKeeper::Find(runtime, job, name, IfMissing::kAdd));
+      ABSL_ASSIGN_OR_RETURN(const auto host, Of(runtime, job, keeper, run));
       ABSL_RETURN_IF_ERROR(host->AfterRecovery(host->Load(std::nullopt)));
+      if (host->coordinator_) {
+        const Ledger& ledger = host->coordinator_->ledger();
+        keeper->runs().NoteRecovered(run, ledger.version(), ledger.marks(), ledger.finished(),
+                                     absl::Now());
+        keeper->runs().NoteLoaded(run, host->info_.spec(), ledger.version());
+      }
       host->Unload(absl::OkStatus());
     }
   }
   return absl::OkStatus();
 }
 
-ExchangeHost::ExchangeHost(Runtime& runtime, std::shared_ptr<Job> job, std::string name)
-    : HostedPart(runtime, std::move(job), runtime.executor), name_(std::move(name)) {}
+ExchangeHost::ExchangeHost(Runtime& runtime, std::shared_ptr<Job> job,
+                           std::shared_ptr<RunKeeper> keeper, uint32_t run)
+    : HostedPart(runtime, std::move(job), runtime.executor),
+      keeper_(std::move(keeper)),
+      run_(run),
+      name_(keeper_->name()) {}
+
+absl::StatusOr<std::unique_ptr<Log>> ExchangeHost::OpenLog(std::string_view prefix) {
+  return runtime().store->OpenLog(job().generation(), LogKind::kExchange,
+                                  absl::StrCat(prefix, RunName(name_, run_)));
+}
 
 // Brings the exchange into memory, and creates it from `spec` if its log is empty.
 absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
-  ABSL_ASSIGN_OR_RETURN(auto log,
-                        runtime().store->OpenLog(job().generation(), LogKind::kExchange, name_));
-  // No exchange can have such a name.
-  ABSL_ASSIGN_OR_RETURN(
-      auto history,
-      runtime().store->OpenLog(job().generation(), LogKind::kExchange, "#history/" + name_));
+  ABSL_ASSIGN_OR_RETURN(auto log, OpenLog(""));
+  ABSL_ASSIGN_OR_RETURN(auto history, OpenLog(kHistoryPrefix));
   LedgerContext context = LedgerContextFor(runtime(), job(), *log, *history);
   context.connect = [this](const stored::v1::Placement& placement) {
     return LinkToShards(runtime(), job(), {placement.servers().begin(), placement.servers().end()},
-                        name_, placement.number());
+                        RunName(name_, run_), placement.number());
   };
   const std::string where = absl::StrCat("job ", Quote(job().name()), ", exchange ", Quote(name_));
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Ledger> ledger, InContext(where, Ledger::Load(context)));
@@ -84,14 +106,15 @@ absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
     ABSL_ASSIGN_OR_RETURN(ledger, InContext(where, Ledger::Create(context, *spec, placement)));
   }
   info_.set_name(name_);
-  *info_.mutable_spec() = ToProto({ledger->spec().kind, {}, ledger->spec().recipe});
+  *info_.mutable_spec() = WithoutTensors(ledger->spec());
+  keeper_->runs().NoteLoaded(run_, info_.spec(), ledger->version());
   info_.set_tensors(ledger->spec().layout.size());
   info_.set_elements(ElementCount(ledger->spec().layout));
   log_ = std::move(log);
   history_ = std::move(history);
   coordinator_ = std::make_unique<Coordinator>(
       CoordinatorContext{job().policy(), job().membership(), runtime().limits, runtime().memory,
-                         job().metrics(), name_, job().generation()},
+                         job().metrics(), name_, job().generation(), &keeper_->runs(), run_},
       std::move(ledger));
   NoteLoaded(runtime().memory);
   UpdateDescription();
@@ -111,7 +134,10 @@ void ExchangeHost::Open(std::shared_ptr<Peer> peer, v1::Open open, std::optional
                         Task done) {
   Post([this, peer = std::move(peer), open = std::move(open), spec = std::move(spec),
         done = std::move(done)]() mutable {
-    if (const absl::Status admitted = Admit(spec); admitted.ok()) {
+    absl::Status admitted = spec && !is_latest()
+                                ? keeper_->runs().NoteOpened(run_, open.rank(), open.incarnation())
+                                : Admit(spec);
+    if (admitted.ok()) {
       coordinator_->Attach(peer, open, SteadyNow());
     } else {
       peer->Fail(absl::IsInternal(admitted) ? job().Explain(admitted) : admitted);
@@ -150,7 +176,10 @@ void ExchangeHost::RollBack(uint64_t round, Done done) {
   Post([this, round, done = std::move(done)]() mutable {
     if (const absl::Status admitted = Admit(std::nullopt); !admitted.ok()) return done(admitted);
     const absl::Status status = coordinator_->ledger().RollBack(round);
-    if (status.ok()) job().metrics().CountRollback();
+    if (status.ok()) {
+      job().metrics().CountRollback();
+      keeper_->runs().NoteRollback(run_, round);
+    }
     if (status.ok() || absl::IsInternal(status))
       Unload(absl::UnavailableError("the exchange is being rolled back"));
     done(status);
@@ -168,7 +197,7 @@ void ExchangeHost::Readmit(uint32_t rank, Done done) {
 
 void ExchangeHost::ForgetGuardRecord(uint32_t rank) {
   Post([this, rank] {
-    if (info_.spec().guard() != 0 && Admit(std::nullopt).ok())
+    if (is_latest() && RecipeOf(info_.spec()).guarded() && Admit(std::nullopt).ok())
       CheckStored(coordinator_->ledger().ForgetGuardRecord(rank));
   });
 }
@@ -185,6 +214,58 @@ void ExchangeHost::Move(std::vector<std::string> servers, Done done) {
       Unload(absl::UnavailableError("the exchange is being moved"));
     done(status);
   });
+}
+
+// Its followers come back by themselves, and find the next run.
+void ExchangeHost::Retire() {
+  Post([this] {
+    if (!coordinator_) return;
+    coordinator_->FailAll(absl::UnavailableError("the next run has begun"));
+    for (const auto& [rank, mark] : coordinator_->ledger().marks())
+      job().metrics().sites().SetGuardRecord(rank, name_, {});
+  });
+}
+
+void ExchangeHost::Shrink() {
+  Post([this] {
+    // A worker may have pushed since the keeper asked.
+    if (!keeper_->runs().TakeShrink(run_) || !Admit(std::nullopt).ok()) return;
+    const absl::Status status = coordinator_->ledger().Shrink();
+    runtime().Report(InContext("cannot shrink a finished run", status));
+    if (absl::IsInternal(status)) CheckStored(status);
+    if (coordinator_ && log_->durable() && !coordinator_->has_peers()) Unload(absl::OkStatus());
+  });
+}
+
+absl::Status ExchangeHost::EraseNow(bool only_if_worthless) {
+  const absl::Status admitted = Admit(std::nullopt);
+  if (!absl::IsNotFound(admitted)) ABSL_RETURN_IF_ERROR(admitted);
+  // Only the ledger knows for certain what the run holds.
+  if (only_if_worthless && std::ranges::count(keeper_->runs().Worthless(), run_) == 0)
+    return absl::OkStatus();
+  if (coordinator_ && coordinator_->ledger().sharded())
+    ABSL_RETURN_IF_ERROR(coordinator_->ledger().shards()->Drop());
+  Unload(absl::UnavailableError("the run is being deleted"));
+  ABSL_ASSIGN_OR_RETURN(const auto history, OpenLog(kHistoryPrefix));
+  ABSL_ASSIGN_OR_RETURN(const auto log, OpenLog(""));
+  ABSL_RETURN_IF_ERROR(history->Erase());
+  ABSL_RETURN_IF_ERROR(log->Erase());
+  ABSL_RETURN_IF_ERROR(keeper_->Forget(run_));
+  job().RemovePart("exchange", RunName(name_, run_));
+  return log->ReleaseSpace();
+}
+
+void ExchangeHost::Erase(Done done) {
+  Post([this, done = std::move(done)]() mutable { done(EraseNow(/*only_if_worthless=*/false)); });
+}
+
+// The keeper asks again after a failure.
+void ExchangeHost::EraseIfWorthless() {
+  Post([this] { EraseNow(/*only_if_worthless=*/true).IgnoreError(); });
+}
+
+void ExchangeHost::Describe(v1::JobInfo& info) const {
+  if (is_latest()) HostedPart::Describe(info);
 }
 
 void ExchangeHost::OnTick() {

@@ -1,4 +1,4 @@
-// Runs one exchange of a job: gives its coordinator the time, and moves its state between memory
+// Hosts one run of an exchange: gives its coordinator the time, and moves its state between memory
 // and its log.
 #pragma once
 
@@ -7,7 +7,7 @@
 #include <string>
 
 #include "server/exchange/coordinator.h"
-#include "server/runtime/hosted_part.h"
+#include "server/exchange/run_keeper.h"
 
 namespace gradwire::server {
 
@@ -17,16 +17,19 @@ LedgerContext LedgerContextFor(Runtime& runtime, Job& job, Log& log, Log& histor
 // Thread-safe; no call but Recover blocks.
 class ExchangeHost : public HostedPart {
  public:
-  enum class IfMissing : uint8_t { kAdd, kRefuse };
-
-  static absl::StatusOr<std::shared_ptr<ExchangeHost>> Find(Runtime& runtime,
-                                                            const std::shared_ptr<Job>& job,
-                                                            const std::string& name,
-                                                            IfMissing if_missing);
+  // That of the latest run, unless another is named.
+  static absl::StatusOr<std::shared_ptr<ExchangeHost>> Find(
+      Runtime& runtime, const std::shared_ptr<Job>& job, const std::string& name,
+      std::optional<uint32_t> run = std::nullopt, IfMissing if_missing = IfMissing::kRefuse);
+  static absl::StatusOr<std::shared_ptr<ExchangeHost>> Of(Runtime& runtime,
+                                                          const std::shared_ptr<Job>& job,
+                                                          const std::shared_ptr<RunKeeper>& keeper,
+                                                          uint32_t run);
   // Reads every stored exchange once, so that damage stops the server before it serves.
   static absl::Status Recover(Runtime& runtime);
 
-  ExchangeHost(Runtime& runtime, std::shared_ptr<Job> job, std::string name);
+  ExchangeHost(Runtime& runtime, std::shared_ptr<Job> job, std::shared_ptr<RunKeeper> keeper,
+               uint32_t run);
 
   // `spec` is the Open's, and empty for an observer. `done` runs when the request has been handled.
   void Open(std::shared_ptr<Peer> peer, v1::Open open, std::optional<ExchangeSpec> spec, Task done);
@@ -41,6 +44,14 @@ class ExchangeHost : public HostedPart {
   // For a rank that a new site is to hold.
   void ForgetGuardRecord(uint32_t rank);
   void Move(std::vector<std::string> servers, Done done);
+  // For the keeper. The first follows the beginning of the next run, and the last two are only for
+  // an earlier one.
+  void Retire();
+  void Shrink();
+  void Erase(Done done);
+  void EraseIfWorthless();
+
+  void Describe(v1::JobInfo& info) const override;
 
  private:
   bool WantsTicks() const override { return coordinator_ != nullptr; }
@@ -55,8 +66,13 @@ class ExchangeHost : public HostedPart {
   // Ends any streams with `status`.
   void Unload(const absl::Status& status);
   void UpdateDescription();
+  absl::Status EraseNow(bool only_if_worthless);
+  absl::StatusOr<std::unique_ptr<Log>> OpenLog(std::string_view prefix);
+  bool is_latest() const { return run_ == keeper_->runs().latest(); }
 
-  const std::string name_;
+  const std::shared_ptr<RunKeeper> keeper_;
+  const uint32_t run_;
+  const std::string name_;  // Of the exchange.
 
   // Used on the strand alone. The first three are set while the exchange is in memory.
   std::unique_ptr<Log> log_;

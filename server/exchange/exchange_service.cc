@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "proto/convert.h"
+#include "proto/policy.h"
 #include "server/exchange/exchange_host.h"
 #include "server/runtime/server_stream.h"
 
@@ -26,7 +27,7 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
           if (chunks.done()) return std::nullopt;
           if (chunks.started() && rank_) job_->membership().NoteTransfer(*rank_, SteadyNow());
           const absl::MutexLock lock(sizer_mutex_);
-          v1::RunResponse chunk = resumable_ ? chunks.Next(sizer_, SteadyNow()) : chunks.Next();
+          v1::RunResponse chunk = chunks.Next(sizer_, SteadyNow());
           Count(Direction::kDown, kind, chunk);
           if (catch_up) job_->metrics().CountCatchUp(chunk.ByteSizeLong());
           return chunk;
@@ -52,7 +53,7 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
 
   template <typename Message>
   void Count(Direction direction, TrafficKind kind, const Message& chunk) {
-    const size_t framing = resumable_ ? FramingBytes(chunk) : 0;
+    const size_t framing = FramingBytes(chunk);
     job_->metrics().CountWire(direction, kind, chunk.ByteSizeLong() - framing);
     if (framing > 0) job_->metrics().CountWire(direction, TrafficKind::kControl, framing);
   }
@@ -68,6 +69,7 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
   absl::Status Open(v1::RunRequest request) {
     if (!request.has_open()) return Invalid("a stream must start with Open");
     const v1::Open& open = request.open();
+    ABSL_RETURN_IF_ERROR(CheckProtocol(open.protocol(), kProtocol));
     ABSL_ASSIGN_OR_RETURN(job_, runtime().jobs.FindOwn(open.job(), open.generation()));
     job_->metrics().CountWire(Direction::kUp, TrafficKind::kControl, request.ByteSizeLong());
     std::optional<ExchangeSpec> spec;
@@ -78,9 +80,10 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
           runtime().limits.Check(spec->layout, std::max<size_t>(1, job_->shards().size())));
       rank_ = open.rank();
     }
-    resumable_ = Lists(open, v1::FEATURE_RESUMABLE_TRANSFERS);
-    const auto if_missing = spec ? ExchangeHost::IfMissing::kAdd : ExchangeHost::IfMissing::kRefuse;
-    ABSL_ASSIGN_OR_RETURN(host_, ExchangeHost::Find(runtime(), job_, open.exchange(), if_missing));
+    ABSL_ASSIGN_OR_RETURN(
+        host_, ExchangeHost::Find(runtime(), job_, open.exchange(),
+                                  open.has_run() ? std::optional(open.run()) : std::nullopt,
+                                  spec ? IfMissing::kAdd : IfMissing::kRefuse));
     host_->Open(Shared<RunStream>(), std::move(*request.mutable_open()), std::move(spec),
                 ThenReadNext());
     return absl::OkStatus();
@@ -89,7 +92,6 @@ class RunStream : public ServerStream<v1::RunRequest, v1::RunResponse>, public P
   std::shared_ptr<Job> job_;
   std::shared_ptr<ExchangeHost> host_;
   std::optional<uint32_t> rank_;
-  bool resumable_ = false;
   TrafficKind upload_kind_ = TrafficKind::kControl;
   absl::Mutex sizer_mutex_;
   ChunkSizer sizer_ ABSL_GUARDED_BY(sizer_mutex_);
@@ -108,8 +110,8 @@ class SupplyStream : public ServerStream<v1::SupplyRequest, v1::SupplyResponse> 
   absl::Status Forward(v1::SupplyRequest request) {
     ABSL_ASSIGN_OR_RETURN(const auto job, runtime().jobs.Find(request.job(), request.generation()));
     job->metrics().CountWire(Direction::kUp, KindOf(request), request.ByteSizeLong());
-    ABSL_ASSIGN_OR_RETURN(const auto host, ExchangeHost::Find(runtime(), job, request.exchange(),
-                                                              ExchangeHost::IfMissing::kRefuse));
+    ABSL_ASSIGN_OR_RETURN(const auto host,
+                          ExchangeHost::Find(runtime(), job, request.exchange(), request.run()));
     host->Supply(std::move(request), [job, self = Shared<SupplyStream>()](
                                          const absl::StatusOr<v1::SupplyResponse>& response) {
       if (!response.ok()) return self->Refuse(response.status());

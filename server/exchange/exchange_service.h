@@ -15,6 +15,12 @@ class ExchangeService : public v1::ExchangeService::CallbackService {
   grpc::ServerBidiReactor<v1::SupplyRequest, v1::SupplyResponse>* Supply(
       grpc::CallbackServerContext* context) override;
 
+  // In run_streams.cc.
+  grpc::ServerBidiReactor<v1::EnterRequest, v1::EnterResponse>* Enter(
+      grpc::CallbackServerContext* context) override;
+  grpc::ServerBidiReactor<v1::TransferExtrasRequest, v1::TransferExtrasResponse>* TransferExtras(
+      grpc::CallbackServerContext* context) override;
+
  private:
   Runtime& runtime_;
 };

@@ -27,7 +27,7 @@ class KeptCheckpoints {
 
   // Whether the weights after that round, which has just finished, should be kept.
   bool Due(uint64_t round) const;
-  // Makes room by thinning out the older ones. Requires the newest round.
+  // Makes room by thinning out the older ones. Requires a round no earlier than any that it has.
   absl::Status Keep(uint64_t round, const Weights& weights);
   absl::Status DropAfter(uint64_t round);
   absl::Status Clear();

@@ -151,12 +151,13 @@ std::optional<WeightsSnapshot> Ledger::Snapshot() {
   return WeightsSnapshot{std::move(snapshot), version_, snapshot_digest_, Checksum().value()};
 }
 
-absl::Status Ledger::StoreFirstWeights() {
+absl::Status Ledger::StoreFirstWeights(const std::optional<Weights>& first) {
   NoteBaseChecksum(weights_.value().BaseChecksum());
   // First, so that no crash leaves the weights that these replace as round 0.
   if (kept_) ABSL_RETURN_IF_ERROR(kept_->Clear());
   if (context_.log.durable()) ABSL_RETURN_IF_ERROR(Checkpoint());
-  KeepCheckpoint();
+  if (first) KeepCheckpoint(0, *first);
+  KeepCheckpoint(version_, weights_.value());
   return absl::OkStatus();
 }
 
@@ -185,7 +186,7 @@ absl::StatusOr<v1::SupplyResponse> Ledger::Supply(const v1::SupplyRequest& reque
     // Its rank has yet to learn that the first weights were replaced.
     if (piece.version() == 0 && piece.base_checksum() != first_base_checksum_)
       return v1::SupplyResponse();
-    ABSL_RETURN_IF_ERROR(promised_->Add(piece, ring_));
+    ABSL_RETURN_IF_ERROR(promised_->Add(piece));
   }
   if (!promised_->whole()) return promised_->AskForPiece(request.next_blocks());
   ABSL_RETURN_IF_ERROR(KeepPromise());
@@ -194,18 +195,21 @@ absl::StatusOr<v1::SupplyResponse> Ledger::Supply(const v1::SupplyRequest& reque
 
 // Later versions have no checksum to compare with, but from now on each push names its base.
 absl::Status Ledger::KeepPromise() {
-  absl::StatusOr<Weights> weights = std::move(promised_.value()).Take();
+  auto taken = std::move(promised_.value()).Take(ring_);
   promised_.reset();
-  if (!weights.ok() || (version_ == 0 && weights->Checksum() != initial_checksum_)) {
+  const Weights* const first = !taken.ok()     ? nullptr
+                               : version_ == 0 ? &taken->present
+                               : taken->first  ? &*taken->first
+                                               : nullptr;
+  if (!taken.ok() || (first != nullptr && first->Checksum() != initial_checksum_)) {
     promised_.emplace(spec_.layout);
     return Damaged("the weights that were supplied are not those that were promised");
   }
-  weights_ = *std::move(weights);
-  return StoreFirstWeights();
+  weights_ = std::move(taken->present);
+  return StoreFirstWeights(taken->first);
 }
 
 void Ledger::ApplyToWeights(std::span<const CompressedTensor> published) {
-  if (promised_) promised_->Apply(published);
   if (!weights_) return;
   weights_->Apply(published);
   checksum_.reset();
@@ -214,6 +218,9 @@ void Ledger::ApplyToWeights(std::span<const CompressedTensor> published) {
 
 void Ledger::Record(const stored::v1::Round& round, SharedBytes payload) {
   version_ = round.result().round();
+  finished_ = round.result().last();
+  // Every shard has followed the last rollback by now, so none may come from before it.
+  abandoned_lineage_ = lineage_ = round.lineage();
   for (const stored::v1::Mark& mark : round.marks()) marks_[mark.rank()] = mark;
   ring_.Add(ToPublished(round, std::move(payload)), promised_.has_value());
   if (weights_on_shards_) base_checksums_.clear();
@@ -246,11 +253,8 @@ absl::StatusOr<Ledger::FinalResult> Ledger::Finalize(SharedBytes payload, const 
 absl::Status Ledger::Publish(RoundInput input) {
   const absl::Time start = SteadyNow();
   const Layout& layout = spec_.layout.empty() ? input.layout : spec_.layout;
-  v1::Result result;
+  v1::Result& result = input.result;
   result.set_round(version_ + 1);
-  result.set_contributors(static_cast<uint32_t>(std::ranges::count_if(
-      input.marks, [](const stored::v1::Mark& mark) { return !mark.guard().set_aside(); })));
-  result.set_last(input.last);
   const auto record = [&](const BitCounts& counts) {
     stored::v1::Round round = RoundRecord(result, counts, input.model_checksum);
     round.mutable_marks()->Add(input.marks.begin(), input.marks.end());
@@ -300,7 +304,7 @@ absl::Status Ledger::Commit(const stored::v1::Round& round, const SharedBytes& p
                    bytes_since_checkpoint_ > kMaxLogToStateRatio * state_bytes;
   const std::array<std::string_view, 3> parts = {record, *payload, aggregate};
   absl::Status status = due ? Checkpoint() : context_.log.Append(version_, parts);
-  if (status.ok() && kept_ && kept_->Due(version_)) KeepCheckpoint();
+  if (status.ok() && kept_ && weights_ && kept_->Due(version_)) KeepCheckpoint(version_, *weights_);
   context_.metrics.ObserveStore(SecondsSince(start));
   return status;
 }
@@ -349,6 +353,9 @@ stored::v1::Exchange Ledger::Describe() const {
   if (weights_ || promised_ || weights_on_shards_) exchange.set_initial_checksum(initial_checksum_);
   exchange.set_rollbacks(rollbacks_);
   exchange.set_abandoned_version(abandoned_version_);
+  exchange.set_lineage(lineage_);
+  exchange.set_abandoned_lineage(abandoned_lineage_);
+  exchange.set_finished(finished_);
   exchange.set_promised(promised_.has_value());
   exchange.mutable_base_checksums()->Assign(base_checksums_.begin(), base_checksums_.end());
   if (first_base_checksum_) exchange.set_first_base_checksum(*first_base_checksum_);
@@ -386,6 +393,8 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
   for (const stored::v1::Mark& mark : exchange.marks()) ledger->marks_[mark.rank()] = mark;
   ledger->rollbacks_ = exchange.rollbacks();
   ledger->abandoned_version_ = exchange.abandoned_version();
+  ledger->lineage_ = exchange.lineage();
+  ledger->abandoned_lineage_ = exchange.abandoned_lineage();
   ledger->initial_checksum_ = exchange.initial_checksum();
   if (exchange.promised()) {
     ledger->promised_.emplace(ledger->spec_.layout);
@@ -407,6 +416,7 @@ absl::StatusOr<std::unique_ptr<Ledger>> Ledger::Restore(const LedgerContext& con
   for (const stored::v1::Round& round : exchange.ring()) {
     ledger->ring_.Add(ToPublished(round, Share(std::string(parts[next++]))), exchange.promised());
   }
+  ledger->finished_ = exchange.finished() || ledger->last_result().last();
   ABSL_RETURN_IF_ERROR(ledger->downlink_.state().Restore(parts.subspan(next)));
   return ledger;
 }

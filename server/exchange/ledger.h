@@ -42,7 +42,8 @@ struct RoundInput {
   Layout layout = {};  // Only if the exchange has none.
   std::vector<stored::v1::Mark> marks = {};
   std::optional<uint32_t> model_checksum = std::nullopt;
-  bool last = false;  // Whether every push was its worker's last.
+  v1::Result result = {};             // Without its round.
+  std::vector<uint32_t> loaded = {};  // The parameters that this round takes whole.
   std::optional<AutoRound> automatic = std::nullopt;
   Coding coding = Coding::kGolomb;  // Of the result.
   // In place of the aggregate, if the pushes lie on shards.
@@ -78,6 +79,12 @@ class Ledger {
   // The number of finished rounds.
   uint64_t version() const { return version_; }
   const ResultRing& ring() const { return ring_; }
+  // Empty if the ring has none.
+  const v1::Result& last_result() const {
+    return ring_.rounds().empty() ? v1::Result::default_instance() : ring_.rounds().back().result;
+  }
+  // Whether the last round was the last of all its ranks.
+  bool finished() const { return finished_; }
   const Downlink& downlink() const { return downlink_; }
   // The last counted push of `rank`; of round 0 if there is none.
   stored::v1::Mark MarkOf(uint32_t rank) const;
@@ -121,10 +128,15 @@ class Ledger {
   std::vector<v1::RoundRange> KeptRounds() const;
   absl::StatusOr<WeightsSnapshot> SnapshotAt(uint64_t round);
   // Makes that round the newest, and forgets the residual, the momentum and all later rounds.
-  absl::Status RollBack(uint64_t round);
+  // `lineage` is for a shard.
+  absl::Status RollBack(uint64_t round, uint64_t lineage = 0);
+  // Forgets all but the weights, and gives the space back.
+  absl::Status Shrink();
   // As in Opened.
   uint64_t rollbacks() const { return rollbacks_; }
   uint64_t abandoned_version() const { return abandoned_version_; }
+  // As in the stored Exchange.
+  uint64_t lineage() const { return lineage_; }
 
   // In ledger_leader.cc. For a leader, whose other calls may also fail with the error of a shard,
   // which changes nothing:
@@ -187,9 +199,10 @@ class Ledger {
   // Without the ring.
   stored::v1::Exchange Describe() const;
   absl::Status KeepPromise();
-  absl::Status StoreFirstWeights();
+  // `first` are those of round 0, if the present ones are of a later round.
+  absl::Status StoreFirstWeights(const std::optional<Weights>& first = std::nullopt);
   absl::Status OpenHistory();
-  void KeepCheckpoint();
+  void KeepCheckpoint(uint64_t round, const Weights& weights);
   absl::StatusOr<Weights> WeightsAt(uint64_t round);
   void ApplyToWeights(std::span<const CompressedTensor> published);
   void NoteBaseChecksum(uint32_t checksum);
@@ -200,10 +213,10 @@ class Ledger {
   absl::Status ChecksumOnShards();
   absl::StatusOr<WeightsSnapshot> SnapshotOnShards(uint64_t round);
   absl::Status SetFirstWeightsOnShards(uint32_t rank, std::string_view manifest);
-  absl::Status PublishOnShards(const RoundInput& input, const stored::v1::Round& round);
-  absl::Status CommitOnShards(const stored::v1::Round& round, const SharedBytes& manifest);
+  absl::Status PublishOnShards(const RoundInput& input, stored::v1::Round round);
+  absl::Status CommitOnShards(stored::v1::Round round, const SharedBytes& manifest);
   absl::Status RollBackOnShards(uint64_t round);
-  void Rewind(uint64_t round);
+  void Rewind(uint64_t round, uint64_t lineage);
 
   LedgerContext context_;
   ExchangeSpec spec_;
@@ -218,6 +231,9 @@ class Ledger {
   std::optional<KeptCheckpoints> kept_;
   uint64_t rollbacks_ = 0;
   uint64_t abandoned_version_ = 0;
+  uint64_t lineage_ = 0;
+  uint64_t abandoned_lineage_ = 0;
+  bool finished_ = false;
   std::deque<uint32_t> base_checksums_;  // The last is that of version_.
   std::optional<uint32_t> first_base_checksum_;
 

@@ -5,6 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "common/base/archive.h"
+#include "common/base/random.h"
 #include "proto/policy.h"
 #include "server/exchange/ledger.h"
 
@@ -17,7 +18,7 @@ const stored::v1::Placement& Ledger::placement() const {
 ShardSet* Ledger::shards() {
   if (shards_) {
     shards_->SetPosition(
-        version_, rollbacks_,
+        {version_, rollbacks_, lineage_, abandoned_lineage_},
         ring_.rounds().empty() ? std::string_view() : *ring_.rounds().back().payload);
   }
   return shards_.get();
@@ -58,15 +59,17 @@ absl::Status Ledger::SetFirstWeightsOnShards(uint32_t rank, std::string_view man
   return context_.log.durable() ? Checkpoint() : absl::OkStatus();
 }
 
-absl::Status Ledger::PublishOnShards(const RoundInput& input, const stored::v1::Round& round) {
-  ABSL_ASSIGN_OR_RETURN(const v1::Manifest manifest,
-                        shards()->Prepare(input.portions, input.automatic, input.coding));
-  return CommitOnShards(round, Share(manifest.SerializeAsString()));
+absl::Status Ledger::PublishOnShards(const RoundInput& input, stored::v1::Round round) {
+  ABSL_ASSIGN_OR_RETURN(
+      const v1::Manifest manifest,
+      shards()->Prepare(input.portions, input.automatic, input.coding, input.loaded));
+  return CommitOnShards(std::move(round), Share(manifest.SerializeAsString()));
 }
 
 // The round has happened once the leader has stored it. A shard that does not hear so now will with
 // the next command.
-absl::Status Ledger::CommitOnShards(const stored::v1::Round& round, const SharedBytes& manifest) {
+absl::Status Ledger::CommitOnShards(stored::v1::Round round, const SharedBytes& manifest) {
+  round.set_lineage(shards_->attempt());
   checksum_.reset();
   ABSL_RETURN_IF_ERROR(Commit(round, manifest, ""));
   const bool checks = weights_on_shards_ && version_ % kRoundsBetweenChecksums == 0;
@@ -82,11 +85,11 @@ absl::Status Ledger::RollBackOnShards(uint64_t round) {
   const std::vector<v1::RoundRange> kept = shards_->kept_rounds();
   if (!Contains(kept, round)) {
     return Refused("not all shards have kept round ", round, "; ",
-                   kept.empty() ? "each needs --state-dir" : "they have " + DescribeRounds(kept));
+                   kept.empty() ? "none may have --no-state" : "they have " + DescribeRounds(kept));
   }
   // A shard that could not read the round would fail every command after the rollback.
   ABSL_RETURN_IF_ERROR(shards()->TakeSnapshot(round).status());
-  Rewind(round);
+  Rewind(round, RandomId());
   ABSL_RETURN_IF_ERROR(Checkpoint());
   ReachShards().IgnoreError();
   return absl::OkStatus();

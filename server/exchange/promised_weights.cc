@@ -10,17 +10,16 @@
 namespace gradwire::server {
 
 PromisedWeights::PromisedWeights(const Layout& layout)
-    : layout_(layout), blocks_(layout), arrived_(blocks_.size()), missing_(blocks_.size()) {
+    : layout_(layout),
+      blocks_(layout),
+      arrived_(blocks_.size()),
+      versions_(blocks_.size()),
+      missing_(blocks_.size()) {
   for (const TensorSpec& tensor : layout)
     tensors_.emplace_back(tensor.size(), HeldAs(tensor.dtype));
 }
 
-// The blocks that are missing get it too, and are overwritten later.
-void PromisedWeights::Apply(std::span<const CompressedTensor> result) {
-  for (size_t i = 0; i < result.size(); ++i) AddTo(result[i], 1, tensors_[i].mutable_view());
-}
-
-absl::Status PromisedWeights::Add(const v1::Piece& piece, const ResultRing& ring) {
+absl::Status PromisedWeights::Add(const v1::Piece& piece) {
   if (!blocks_.IsPiece(piece.first_block(), piece.blocks()))
     return Invalid("a piece has too many blocks, or lies beyond the weights");
   const auto stretches = blocks_.Stretches(piece.first_block(), piece.blocks());
@@ -34,23 +33,37 @@ absl::Status PromisedWeights::Add(const v1::Piece& piece, const ResultRing& ring
     if (!std::isfinite(Peak(values.back()))) return Damaged("a weight is not finite");
   }
 
-  const auto target = [&](const WeightBlocks::Stretch& stretch) {
-    return tensors_[stretch.tensor].mutable_view().Slice(stretch.begin, stretch.count);
-  };
-  for (size_t i = 0; i < stretches.size(); ++i) Convert(values[i], target(stretches[i]));
-  for (uint64_t round = piece.version() + 1; ring.Find(round) != nullptr; ++round) {
-    const PublishedRound& later = *ring.Find(round);
-    if (later.result.has_skip_reason()) continue;
-    ABSL_ASSIGN_OR_RETURN(const auto result, DecodePayload(later.payload, layout_));
-    for (const auto& stretch : stretches)
-      AddTo(result[stretch.tensor], 1, target(stretch), stretch.begin);
-  }
+  for (size_t i = 0; const auto& [tensor, begin, count] : stretches)
+    Convert(values[i++], tensors_[tensor].mutable_view().Slice(begin, count));
   for (uint64_t block = piece.first_block(); block < piece.first_block() + piece.blocks();
        ++block) {
     missing_ -= arrived_[block] ? 0 : 1;
     arrived_[block] = true;
+    versions_[block] = piece.version();
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<PromisedWeights::Taken> PromisedWeights::Take(const ResultRing& ring) && {
+  std::optional<Weights> first;
+  if (!ring.rounds().empty() &&
+      std::ranges::all_of(versions_, [](uint64_t version) { return version == 0; })) {
+    ABSL_ASSIGN_OR_RETURN(first, Weights::FromTensors(tensors_));
+  }
+  for (const PublishedRound& round : ring.rounds()) {
+    if (round.result.has_skip_reason()) continue;
+    ABSL_ASSIGN_OR_RETURN(const auto result, DecodePayload(round.payload, layout_));
+    const auto lacks_it = [&](uint64_t version) { return version < round.result.round(); };
+    for (auto from = std::ranges::find_if(versions_, lacks_it); from != versions_.end();) {
+      const auto to = std::find_if_not(from, versions_.end(), lacks_it);
+      for (const auto& [tensor, begin, count] :
+           blocks_.Stretches(from - versions_.begin(), to - from))
+        ApplyTo(result[tensor], tensors_[tensor].mutable_view().Slice(begin, count), begin);
+      from = std::find_if(to, versions_.end(), lacks_it);
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(Weights present, Weights::FromTensors(std::move(tensors_)));
+  return Taken{std::move(present), std::move(first)};
 }
 
 v1::SupplyResponse PromisedWeights::AskForPiece(uint32_t most_blocks) {

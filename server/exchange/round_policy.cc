@@ -26,7 +26,9 @@ void RoundPolicy::StartRound() {
 }
 
 void RoundPolicy::Refresh(uint64_t round, absl::Time now) {
-  const std::vector<Presence> presences = membership_.Presences(now);
+  std::vector<Presence> presences = membership_.Presences(now);
+  presences.resize(std::max(presences.size(), ranks_.size()), Presence::kRemoved);
+  policy_ = membership_.policy().value_or(policy_);
   ranks_.resize(presences.size(), {.sampled = false});
   uint32_t needed = 0;
   for (size_t rank = 0; rank < ranks_.size(); ++rank) {
@@ -37,7 +39,6 @@ void RoundPolicy::Refresh(uint64_t round, absl::Time now) {
     needed += removed || state.presence == Presence::kInvited ? 0 : 1;
   }
   policy_.set_world_size(std::max(needed, 1U));
-  policy_.set_min_workers(membership_.min_workers().value_or(policy_.min_workers()));
   quorum_ = Quorum(policy_);
   if (pushes_ >= quorum_)
     straggler_deadline_ =

@@ -5,6 +5,8 @@
 
 #include "absl/status/status_macros.h"
 #include "common/base/clock.h"
+#include "proto/policy.h"
+#include "server/exchange/run_keeper.h"
 #include "server/jobs/job_service.h"
 #include "server/runtime/server_stream.h"
 #include "server/shards/job_mirror.h"
@@ -40,6 +42,7 @@ class AttendStream : public ServerStream<v1::AttendRequest, v1::AttendResponse> 
   absl::StatusOr<v1::AttendResponse> Join(const v1::Join& join) {
     // A revocation may have come first on the strand.
     ABSL_RETURN_IF_ERROR(access().CheckNotRevoked());
+    ABSL_RETURN_IF_ERROR(CheckProtocol(join.protocol(), kProtocol));
     ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Job> job,
                           runtime().jobs.Admit(join, access().allowed_shards()));
     const auto ticket = InContext("job " + Quote(job->name()),
@@ -58,6 +61,11 @@ class AttendStream : public ServerStream<v1::AttendRequest, v1::AttendResponse> 
     response.mutable_welcome()->set_own_identity(!access().site_name().empty());
     response.mutable_welcome()->set_needs_client_certificate(runtime().needs_client_certificate);
     response.mutable_welcome()->set_insecure(runtime().insecure);
+    response.mutable_welcome()->set_protocol(kProtocol);
+    for (const auto& keeper : RunKeeper::All(*job_)) {
+      if (keeper->runs().HasPast(ticket_.rank))
+        response.mutable_welcome()->add_exchanges(keeper->name());
+    }
     return response;
   }
 
@@ -71,7 +79,13 @@ class AttendStream : public ServerStream<v1::AttendRequest, v1::AttendResponse> 
     membership.SetBusyUntil(ticket_.rank, report.busy_seconds() > 0
                                               ? now + absl::Seconds(report.busy_seconds())
                                               : absl::InfinitePast());
-    if (report.leaving()) membership.Leave(ticket_, Membership::Departure::kAnnounced);
+    membership.SetWaitsIn(ticket_.rank,
+                          report.has_waits_in()
+                              ? std::optional(report.waits_in().substr(0, kMaxNameBytes))
+                              : std::nullopt);
+    if (report.leaving())
+      membership.Leave(ticket_, report.failed() ? Membership::Departure::kFailed
+                                                : Membership::Departure::kOnPurpose);
     v1::AttendResponse response;
     response.set_others_busy(membership.OthersBusy(ticket_.rank, now));
     return response;

@@ -45,7 +45,7 @@ stored::v1::Job Job::record() const {
 }
 
 void Job::Change(const stored::v1::Job& record) {
-  membership_.SetRoster(record.roster(), record.policy().min_workers());
+  membership_.SetRoster(record.roster(), record.policy());
   for (uint32_t rank : record.roster().removed()) {
     metrics_.sites().Forget(rank);
     reports_.Forget(rank);
@@ -64,6 +64,11 @@ std::vector<std::shared_ptr<JobPart>> Job::Parts(std::string_view only_kind) con
     for (const auto& [name, part] : of_kind) parts.push_back(part);
   }
   return parts;
+}
+
+void Job::RemovePart(const std::string& kind, const std::string& name) {
+  const absl::MutexLock lock(mutex_);
+  parts_[kind].erase(name);
 }
 
 std::vector<uint32_t> Job::LiveRanks(absl::Time now) const {
@@ -134,6 +139,13 @@ v1::JobInfo Job::Describe(absl::Time now) const {
   for (std::string& server : shards()) info.add_shards(std::move(server));
   info.set_shard(shard_);
   for (const auto& part : Parts()) part->Describe(info);
+  std::set<std::string_view> states;
+  for (const v1::RunInfo& run : info.runs()) {
+    if (!run.earlier() && run.kind() == v1::EXCHANGE_KIND_WEIGHTS) states.insert(run.state());
+  }
+  info.set_state(!info.live_ranks().empty()      ? kTraining
+                 : states == std::set{kFinished} ? kFinished
+                                                 : kStopped);
   return info;
 }
 

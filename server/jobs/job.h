@@ -20,6 +20,11 @@
 
 namespace gradwire::server {
 
+// The states of jobs and runs.
+inline constexpr std::string_view kTraining = "training";
+inline constexpr std::string_view kStopped = "stopped";
+inline constexpr std::string_view kFinished = "finished";
+
 // Something that a service keeps for a job, such as one exchange. No call may block.
 class JobPart {
  public:
@@ -49,6 +54,8 @@ class Job {
   void set_moving(bool moving) { moving_ = moving; }
   // Whether nothing would be lost with it.
   bool IsUnused(absl::Time now) const;
+  // Whether the latest run of each of its models has ended, and it has no live worker.
+  bool IsFinished(absl::Time now) const { return Describe(now).state() == kFinished; }
   // As it is stored.
   stored::v1::Job record() const;
   // Takes the policy, the roster and the shards of a record that has been stored.
@@ -76,6 +83,8 @@ class Job {
     if (part.ok()) of_kind[name] = *part;
     return part;
   }
+
+  void RemovePart(const std::string& kind, const std::string& name);
 
   void Tick(absl::Time now, absl::Duration idle_after);
   // Dismisses the workers with `status`. Parts refer to their job, so this is also what frees both.

@@ -114,20 +114,47 @@ JobService::Reactor* JobService::RestartJob(Context* context, const v1::RestartJ
   });
 }
 
+absl::Status JobService::Delete(const std::string& name, const std::shared_ptr<Call>& call) {
+  call->NoteChange(name, "deleted the job");
+  ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(name));
+  if (job->is_copy()) return DeleteCopy(runtime_, name);
+  ABSL_RETURN_IF_ERROR(runtime_.jobs.Delete(name));
+  if (job->shards().empty()) return absl::OkStatus();
+  runtime_.shard_executor.Post([this, job, call] {
+    const absl::Status removed = RemoveCopies(runtime_, *job, job->shards());
+    if (!removed.ok())
+      call->Update(Refused("the job is deleted here; delete it on each other shard too: ",
+                           removed.message()));
+  });
+  return absl::OkStatus();
+}
+
 JobService::Reactor* JobService::DeleteJob(Context* context, const v1::DeleteJobRequest* request,
                                            v1::DeleteJobResponse* /*response*/) {
-  return Answer(*context, *request, [this, request](const auto& call) -> absl::Status {
-    call->NoteChange(request->job(), "deleted the job");
-    ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(request->job()));
-    if (job->is_copy()) return DeleteCopy(runtime_, request->job());
-    ABSL_RETURN_IF_ERROR(runtime_.jobs.Delete(request->job()));
-    if (job->shards().empty()) return absl::OkStatus();
-    runtime_.shard_executor.Post([this, job, call] {
-      const absl::Status removed = RemoveCopies(runtime_, *job, job->shards());
-      if (!removed.ok())
-        call->Update(Refused("the job is deleted here; delete it on each other shard too: ",
-                             removed.message()));
-    });
+  return Answer(*context, *request,
+                [this, request](const auto& call) { return Delete(request->job(), call); });
+}
+
+JobService::Reactor* JobService::PruneJob(Context* context, const v1::PruneJobRequest* request,
+                                          v1::PruneJobResponse* response) {
+  return Answer(*context, *request, [this, request, response](const auto& call) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.FindOwn(request->job()));
+    const v1::JobInfo info = job->Describe(SteadyNow());
+    const auto old = [&](const v1::RunInfo& run) {
+      return run.ended_unix_seconds() <= request->before_unix_seconds();
+    };
+    response->set_deleted_job(info.state() == kFinished && std::ranges::all_of(info.runs(), old));
+    if (response->deleted_job()) return Delete(request->job(), call);
+    for (const v1::RunInfo& run : info.runs()) {
+      if (!run.earlier() || !old(run)) continue;
+      ABSL_ASSIGN_OR_RETURN(const auto keeper,
+                            RunKeeper::Find(runtime_, job, run.exchange(), IfMissing::kRefuse));
+      ABSL_ASSIGN_OR_RETURN(const auto host,
+                            ExchangeHost::Of(runtime_, job, keeper, run.number() - 1));
+      host->Erase([call](const absl::Status& status) { call->Update(status); });
+      *response->add_deleted_runs() = run;
+      call->NoteChange(request->job(), "deleted ", response->deleted_runs_size(), " earlier runs");
+    }
     return absl::OkStatus();
   });
 }
@@ -154,8 +181,7 @@ JobService::Reactor* JobService::RollBack(Context* context, const v1::RollBackRe
                                           v1::RollBackResponse* /*response*/) {
   return Answer(*context, *request, [this, request](const auto& call) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(request->job()));
-    ABSL_ASSIGN_OR_RETURN(const auto host, ExchangeHost::Find(runtime_, job, request->exchange(),
-                                                              ExchangeHost::IfMissing::kRefuse));
+    ABSL_ASSIGN_OR_RETURN(const auto host, ExchangeHost::Find(runtime_, job, request->exchange()));
     call->NoteChange(request->job(), "rolled ", request->exchange(), " back to round ",
                      request->round());
     host->RollBack(request->round(), [call](const absl::Status& status) { call->Update(status); });
@@ -171,8 +197,7 @@ JobService::Reactor* JobService::Readmit(Context* context, const v1::ReadmitRequ
     if (exchanges.empty()) return Refused("rank ", request->rank(), " is not set aside");
     call->NoteChange(request->job(), "readmitted rank ", request->rank());
     for (const std::string& name : exchanges) {
-      ABSL_ASSIGN_OR_RETURN(const auto host, ExchangeHost::Find(runtime_, job, name,
-                                                                ExchangeHost::IfMissing::kRefuse));
+      ABSL_ASSIGN_OR_RETURN(const auto host, ExchangeHost::Find(runtime_, job, name));
       host->Readmit(request->rank(), [call](const absl::Status& status) { call->Update(status); });
     }
     return absl::OkStatus();
@@ -201,7 +226,6 @@ JobService::Reactor* JobService::AddToken(Context* context, const v1::AddTokenRe
     if (const Addresses* allowed = call->access().allowed_shards())
       *site.mutable_shards() = *allowed;
     ABSL_ASSIGN_OR_RETURN(*response->mutable_token(), runtime_.identities.Add(site));
-    response->set_server_is_open(!runtime_.identities.needs_token());
     call->NoteChange(site.job(), "added the token of ", Quote(site.name()), " as ",
                      RoleName(site.role()));
     // The token is shown once, and so this call must not fail for a shard.
@@ -233,7 +257,7 @@ JobService::Reactor* JobService::RevokeToken(Context* context,
     }
     ABSL_RETURN_IF_ERROR(runtime_.identities.Revoke(request->name()));
     runtime_.streams.EndRevoked();
-    runtime_.jobs.FreeRanksOfOthersThan(runtime_.identities.Sites());
+    runtime_.FreeRanksOfRevoked();
     TellShards(site->job(), call);
     return absl::OkStatus();
   });

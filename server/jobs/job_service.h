@@ -27,6 +27,8 @@ class JobService : public v1::JobService::CallbackService {
                       v1::RestartJobResponse* response) override;
   Reactor* DeleteJob(Context* context, const v1::DeleteJobRequest* request,
                      v1::DeleteJobResponse* response) override;
+  Reactor* PruneJob(Context* context, const v1::PruneJobRequest* request,
+                    v1::PruneJobResponse* response) override;
   Reactor* SetJob(Context* context, const v1::SetJobRequest* request,
                   v1::SetJobResponse* response) override;
   Reactor* RollBack(Context* context, const v1::RollBackRequest* request,
@@ -52,6 +54,7 @@ class JobService : public v1::JobService::CallbackService {
   Reactor* Answer(Context& context, const google::protobuf::Message& request,
                   std::function<absl::Status(const std::shared_ptr<Call>&)> work);
 
+  absl::Status Delete(const std::string& name, const std::shared_ptr<Call>& call);
   // Keeps `call` open until the shards of that job, if it has any, know of the change.
   void TellShards(const std::string& job, const std::shared_ptr<Call>& call);
 

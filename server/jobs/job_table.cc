@@ -12,6 +12,14 @@
 
 namespace gradwire::server {
 
+namespace {
+
+bool NeedsFixedRanks(const Job& job) {
+  return !job.Parts("meeting").empty() || !job.Parts("topology").empty();
+}
+
+}  // namespace
+
 JobTable::JobTable(Store& store, const Limits& limits, absl::Duration lease)
     : store_(store), limits_(limits), lease_(lease) {}
 
@@ -69,9 +77,33 @@ absl::Status JobTable::CheckWorldSize(uint32_t world_size) const {
 }
 
 absl::Status JobTable::CheckRoomForJob() const {
-  if (All().size() < limits_.max_jobs) return absl::OkStatus();
+  const std::vector<std::shared_ptr<Job>> jobs = All();
+  const auto counts = [now = SteadyNow()](const auto& job) {
+    return !job->is_copy() && !job->IsFinished(now);
+  };
+  if (jobs.size() < limits_.max_jobs ||
+      std::cmp_less(std::ranges::count_if(jobs, counts), limits_.max_jobs))
+    return absl::OkStatus();
   return OverLimit("the server is at its --max-jobs of ", limits_.max_jobs,
                    "; delete a job with gradwire-jobs");
+}
+
+// The next run of a finished job may have other ranks.
+absl::Status JobTable::AgreeOnPolicy(Job& job, const v1::JobPolicy& wanted) {
+  v1::JobPolicy expected = job.policy();
+  // What an admin has set holds, and workers keep the settings that they were started with.
+  if (job.membership().set_by_admin()) {
+    expected.set_world_size(wanted.world_size());
+    expected.set_min_workers(wanted.min_workers());
+  }
+  const absl::Status same = CheckSamePolicy(expected, wanted);
+  if (same.ok()) return absl::OkStatus();
+  if (job.membership().set_by_admin() || NeedsFixedRanks(job) || !job.IsFinished(SteadyNow()))
+    return Refused("this worker does not match job ", Quote(job.name()), ": ", same.message());
+  ABSL_RETURN_IF_ERROR(CheckWorldSize(wanted.world_size()));
+  stored::v1::Job record = job.record();
+  *record.mutable_policy() = wanted;
+  return Update(job, record);
 }
 
 absl::StatusOr<std::shared_ptr<Job>> JobTable::Admit(const v1::Join& join,
@@ -82,16 +114,7 @@ absl::StatusOr<std::shared_ptr<Job>> JobTable::Admit(const v1::Join& join,
   if (absl::IsFailedPrecondition(job.status())) return job;
   if (job.ok()) {
     if ((*job)->moving()) return absl::UnavailableError("the job is being moved to other shards");
-    v1::JobPolicy expected = (*job)->policy();
-    // What an admin has set holds, and workers keep the settings that they were started with.
-    if ((*job)->membership().min_workers()) {
-      expected.set_world_size(join.policy().world_size());
-      expected.set_min_workers(join.policy().min_workers());
-    }
-    const absl::Status same = CheckSamePolicy(expected, join.policy());
-    if (!same.ok()) {
-      return Refused("this worker does not match job ", Quote(join.job()), ": ", same.message());
-    }
+    ABSL_RETURN_IF_ERROR(AgreeOnPolicy(**job, join.policy()));
     if (std::ranges::equal((*job)->shards(), join.shards())) return job;
     // A job that holds nothing yet may take another list, so that a mistyped one can be mended.
     if (!may_choose || !(*job)->IsUnused(SteadyNow())) {
@@ -143,7 +166,6 @@ absl::Status JobTable::AdoptCopy(const stored::v1::Job& record) {
     return InContext("the server cannot store the job", store_.WriteJob(record));
   };
   if (!old) {
-    ABSL_RETURN_IF_ERROR(CheckRoomForJob());
     ABSL_RETURN_IF_ERROR(write());
   } else if (old->generation() == record.generation()) {
     const bool twice = !old->is_copy() || (std::ranges::equal(old->shards(), record.shards()) &&
@@ -176,7 +198,7 @@ absl::StatusOr<Membership::Ticket> JobTable::Seat(Job& job, const v1::Join& join
   }
   const absl::Status stored = store_.UpdateJob(job.record());
   if (stored.ok()) return ticket;
-  membership.Leave(ticket, Membership::Departure::kAnnounced);
+  membership.Leave(ticket, Membership::Departure::kFailed);
   job.Change(before);
   return InContext("the server cannot store the job", stored);
 }
@@ -196,8 +218,7 @@ absl::StatusOr<v1::SetJobResponse> JobTable::Set(const v1::SetJobRequest& reques
   stored::v1::Job record = job->record();
   ABSL_ASSIGN_OR_RETURN(v1::SetJobResponse change,
                         ChangeRoster(request, job->membership().Presences(SteadyNow()), record));
-  if (!(change.added_ranks().empty() && change.removed_ranks().empty()) &&
-      !(job->Parts("meeting").empty() && job->Parts("topology").empty())) {
+  if (!(change.added_ranks().empty() && change.removed_ranks().empty()) && NeedsFixedRanks(*job)) {
     return Refused("job ", Quote(job->name()),
                    " averages with neighbours or routes over its group, which needs fixed ranks");
   }

@@ -48,6 +48,7 @@ class JobTable {
   absl::StatusOr<std::shared_ptr<Job>> Create(stored::v1::Job record);
   absl::Status Update(Job& job, const stored::v1::Job& record);
   absl::Status CheckRoomForJob() const;
+  absl::Status AgreeOnPolicy(Job& job, const v1::JobPolicy& wanted);
   absl::Status CheckWorldSize(uint32_t world_size) const;
   std::shared_ptr<Job> Add(const stored::v1::Job& record, Membership::Origin origin);
 

@@ -24,7 +24,7 @@ absl::Status RankRemoved(uint32_t rank) {
 }
 
 Membership::Membership(size_t world_size, absl::Duration lease, Origin origin)
-    : lease_(lease), origin_(origin), seats_(world_size) {}
+    : lease_(lease), origin_(origin), seats_(world_size), ranks_(world_size) {}
 
 Presence Membership::PresenceOf(const Seat& seat, absl::Time now) const {
   if (seat.removed) return Presence::kRemoved;
@@ -36,7 +36,7 @@ Presence Membership::PresenceOf(const Seat& seat, absl::Time now) const {
 
 absl::StatusOr<uint32_t> Membership::FreeRank(uint64_t incarnation, const std::string& site,
                                               uint32_t rank_limit, absl::Time now) const {
-  const std::span seats(seats_.data(), std::min<size_t>(seats_.size(), rank_limit));
+  const std::span seats(seats_.data(), std::min<size_t>(ranks_, rank_limit));
   // The answer to an earlier try may have been lost. A site then goes back to its own rank.
   auto seat = std::ranges::find(seats, incarnation, &Seat::incarnation);
   if (seat == seats.end() && !site.empty()) {
@@ -66,7 +66,7 @@ absl::StatusOr<Membership::Ticket> Membership::Join(std::optional<uint32_t> rank
   if (!rank) {
     ABSL_ASSIGN_OR_RETURN(rank, FreeRank(incarnation, site, rank_limit, now));
   }
-  if (*rank >= seats_.size()) return NoSuchRank(*rank, seats_.size());
+  if (*rank >= ranks_) return NoSuchRank(*rank, ranks_);
   Seat& seat = seats_[*rank];
   if (seat.removed) return RankRemoved(*rank);
   const bool held = !seat.site.empty() || PresenceOf(seat, now) == Presence::kLive;
@@ -81,7 +81,7 @@ absl::StatusOr<Membership::Ticket> Membership::Join(std::optional<uint32_t> rank
         absl::StrCat("another live worker holds rank ", *rank));
   }
   if (seat.incarnation != incarnation) {
-    seat = {incarnation};
+    seat = {.incarnation = incarnation, .stopped = seat.stopped};
     busy_until_.erase(*rank);
   }
   seat.site = site;
@@ -109,6 +109,7 @@ void Membership::Leave(Ticket ticket, Departure departure) {
   if (departure == Departure::kUnannounced) return;
   seat.streams.clear();
   seat.announced_departure = true;
+  if (departure == Departure::kOnPurpose) seat.stopped = ticket.incarnation;
 }
 
 void Membership::Hear(uint32_t rank, uint64_t incarnation, absl::Time now) {
@@ -147,6 +148,22 @@ Membership::Activity Membership::ActivityOf(std::span<const uint32_t> ranks, abs
   return activity;
 }
 
+void Membership::SetWaitsIn(uint32_t rank, std::optional<std::string> exchange) {
+  const absl::MutexLock lock(mutex_);
+  seats_[rank].waits_in = std::move(exchange);
+}
+
+bool Membership::WaitsOutside(std::string_view exchange, std::span<const uint32_t> ranks,
+                              absl::Time now) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  for (const uint32_t rank : ranks) {
+    const Seat& seat = seats_[rank];
+    if (seat.waits_in && seat.waits_in != exchange && PresenceOf(seat, now) == Presence::kLive)
+      return true;
+  }
+  return false;
+}
+
 bool Membership::OthersBusy(uint32_t rank, absl::Time now) const {
   const absl::ReaderMutexLock lock(mutex_);
   for (const auto& [other, until] : busy_until_) {
@@ -183,6 +200,18 @@ absl::Status Membership::CheckHolder(uint32_t rank, uint64_t incarnation) const 
   return holder == 0 || holder == incarnation ? absl::OkStatus() : TakenOver(rank);
 }
 
+Membership::Whereabouts Membership::WhereIs(uint32_t rank, uint64_t incarnation,
+                                            absl::Time now) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  if (rank >= ranks_ || incarnation == 0) return Whereabouts::kLost;
+  const Seat& seat = seats_[rank];
+  if (seat.stopped == incarnation) return Whereabouts::kStopped;
+  const Presence presence = PresenceOf(seat, now);
+  if (presence == Presence::kExpected) return Whereabouts::kExpected;
+  return presence == Presence::kLive && seat.incarnation == incarnation ? Whereabouts::kThere
+                                                                        : Whereabouts::kLost;
+}
+
 std::string Membership::HolderOf(uint32_t rank) const {
   const absl::ReaderMutexLock lock(mutex_);
   return rank < seats_.size() ? seats_[rank].site : "";
@@ -200,8 +229,8 @@ void Membership::FreeRanksOf(absl::FunctionRef<bool(const std::string& site)> is
 stored::v1::Roster Membership::roster() const {
   const absl::ReaderMutexLock lock(mutex_);
   stored::v1::Roster roster;
-  if (min_workers_) roster.set_ranks(static_cast<uint32_t>(seats_.size()));
-  for (uint32_t rank = 0; rank < seats_.size(); ++rank) {
+  if (set_by_admin_) roster.set_ranks(static_cast<uint32_t>(ranks_));
+  for (uint32_t rank = 0; rank < ranks_; ++rank) {
     if (seats_[rank].removed) roster.add_removed(rank);
     if (seats_[rank].invited) roster.add_invited(rank);
     if (!seats_[rank].site.empty()) (*roster.mutable_holders())[rank] = seats_[rank].site;
@@ -209,13 +238,15 @@ stored::v1::Roster Membership::roster() const {
   return roster;
 }
 
-void Membership::SetRoster(const stored::v1::Roster& roster, uint32_t min_workers) {
+void Membership::SetRoster(const stored::v1::Roster& roster, const v1::JobPolicy& policy) {
   const absl::MutexLock lock(mutex_);
-  if (roster.ranks() > 0) min_workers_ = min_workers;
-  seats_.resize(std::max<size_t>(seats_.size(), roster.ranks()));
+  set_by_admin_ = roster.ranks() > 0;
+  policy_ = policy;
+  ranks_ = set_by_admin_ ? roster.ranks() : policy.world_size();
+  seats_.resize(std::max(seats_.size(), ranks_));
   for (uint32_t rank = 0; rank < seats_.size(); ++rank) {
     Seat& seat = seats_[rank];
-    seat.removed = std::ranges::binary_search(roster.removed(), rank);
+    seat.removed = rank >= ranks_ || std::ranges::binary_search(roster.removed(), rank);
     seat.invited = std::ranges::binary_search(roster.invited(), rank);
     if (seat.removed) seat = {.removed = true};
     const auto holder = roster.holders().find(rank);
@@ -223,16 +254,22 @@ void Membership::SetRoster(const stored::v1::Roster& roster, uint32_t min_worker
   }
 }
 
-std::optional<uint32_t> Membership::min_workers() const {
+bool Membership::set_by_admin() const {
   const absl::ReaderMutexLock lock(mutex_);
-  return min_workers_;
+  return set_by_admin_;
+}
+
+std::optional<v1::JobPolicy> Membership::policy() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  return policy_;
 }
 
 std::vector<Presence> Membership::Presences(absl::Time now) const {
   const absl::ReaderMutexLock lock(mutex_);
   std::vector<Presence> presences;
-  presences.reserve(seats_.size());
-  for (const Seat& seat : seats_) presences.push_back(PresenceOf(seat, now));
+  presences.reserve(ranks_);
+  for (const Seat& seat : std::span(seats_).first(ranks_))
+    presences.push_back(PresenceOf(seat, now));
   return presences;
 }
 

@@ -52,7 +52,15 @@ class Membership {
 
   enum class Origin : uint8_t { kNew, kRecovered };
 
-  enum class Departure : uint8_t { kUnannounced, kAnnounced };
+  // A worker announces the last two.
+  enum class Departure : uint8_t { kUnannounced, kFailed, kOnPurpose };
+
+  enum class Whereabouts : uint8_t {
+    kThere,
+    kExpected,  // The server has only just recovered the job.
+    kStopped,   // It has left on purpose.
+    kLost,
+  };
 
   Membership(size_t world_size, absl::Duration lease, Origin origin);
 
@@ -73,19 +81,29 @@ class Membership {
   void SetBusyUntil(uint32_t rank, absl::Time until);
   Activity ActivityOf(std::span<const uint32_t> ranks, absl::Time now) const;
   bool OthersBusy(uint32_t rank, absl::Time now) const;
+  // As in Report.
+  void SetWaitsIn(uint32_t rank, std::optional<std::string> exchange);
+  // Whether one of those ranks is live, and waits for anything but a round of that exchange.
+  bool WaitsOutside(std::string_view exchange, std::span<const uint32_t> ranks,
+                    absl::Time now) const;
 
   // Refuses a worker whose rank has since gone to another.
   absl::Status CheckHolder(uint32_t rank, uint64_t incarnation) const;
+
+  // Of a process that holds or has held the rank.
+  Whereabouts WhereIs(uint32_t rank, uint64_t incarnation, absl::Time now) const;
 
   // The site that holds the rank, or nothing.
   std::string HolderOf(uint32_t rank) const;
   void FreeRanksOf(absl::FunctionRef<bool(const std::string& site)> is_gone);
 
   stored::v1::Roster roster() const;
-  // Requires a roster with no fewer ranks. Once an admin has changed it, `min_workers` takes the
-  // place of that of the policy which rounds were started with.
-  void SetRoster(const stored::v1::Roster& roster, uint32_t min_workers);
-  std::optional<uint32_t> min_workers() const;
+  // Requires a roster with no fewer ranks. Until an admin has changed that, the policy gives their
+  // number.
+  void SetRoster(const stored::v1::Roster& roster, const v1::JobPolicy& policy);
+  bool set_by_admin() const;
+  // That of SetRoster, which takes the place of the one that rounds were started with.
+  std::optional<v1::JobPolicy> policy() const;
 
   absl::Duration lease() const { return lease_; }
   // By rank.
@@ -106,8 +124,10 @@ class Membership {
     bool announced_departure = false;
     absl::Time last_transfer = absl::InfinitePast();
     std::string site = "";
+    std::optional<std::string> waits_in = std::nullopt;
     bool invited = false;
     bool removed = false;
+    uint64_t stopped = 0;  // The last holder that left on purpose.
   };
 
   Presence PresenceOf(const Seat& seat, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -119,8 +139,11 @@ class Membership {
   const absl::Duration lease_;
   const Origin origin_;
   mutable absl::Mutex mutex_;
+  // It never shrinks, as streams that linger may name any rank that the job has had.
   std::vector<Seat> seats_ ABSL_GUARDED_BY(mutex_);
-  std::optional<uint32_t> min_workers_ ABSL_GUARDED_BY(mutex_);
+  size_t ranks_ ABSL_GUARDED_BY(mutex_);
+  bool set_by_admin_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<v1::JobPolicy> policy_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<uint32_t, absl::Time> busy_until_ ABSL_GUARDED_BY(mutex_);
   // One lease after the first Join.

@@ -13,6 +13,13 @@
 namespace gradwire::server {
 namespace {
 
+Rendezvous::Conclude ConclusionOf(v1::Topic topic, Runtime& runtime,
+                                  const std::shared_ptr<Job>& job) {
+  if (topic == v1::TOPIC_ROUTING) return ConcludeRoutingSteps(job->metrics());
+  if (topic == v1::TOPIC_TOPOLOGY) return ConcludeTopologies(runtime, job);
+  return [](std::span<const v1::MeetRequest> /*requests*/) { return v1::MeetResponse(); };
+}
+
 // Runs one rendezvous on a strand. Thread-safe.
 class MeetingRoom : public HostedPart {
  public:
@@ -20,9 +27,7 @@ class MeetingRoom : public HostedPart {
       : HostedPart(runtime, job, runtime.executor),
         topic_(topic),
         ranks_(job->policy().world_size()),
-        rendezvous_(job->membership(), ranks_,
-                    topic == v1::TOPIC_ROUTING ? ConcludeRoutingSteps(job->metrics())
-                                               : ConcludeTopologies(runtime, job)) {}
+        rendezvous_(job->membership(), ranks_, ConclusionOf(topic, runtime, job)) {}
 
   size_t ranks() const { return ranks_; }
 
@@ -59,7 +64,9 @@ class MeetingRoom : public HostedPart {
     if (described_) {
       const std::vector<uint32_t> missing = rendezvous_.Missing();
       v1::MeetingInfo& meeting = *info.add_meetings();
-      meeting.set_topic(topic_ == v1::TOPIC_ROUTING ? "routing" : "topology");
+      meeting.set_topic(topic_ == v1::TOPIC_ROUTING    ? "routing"
+                        : topic_ == v1::TOPIC_TOPOLOGY ? "topology"
+                                                       : "roll call");
       meeting.mutable_awaited_ranks()->Assign(missing.begin(), missing.end());
     }
     SetDescription(std::move(info));
@@ -99,7 +106,7 @@ class MeetStream : public ServerStream<v1::MeetRequest, v1::MeetResponse> {
 
   absl::Status Enter(v1::MeetRequest& request, size_t bytes) {
     seat_ = std::move(*request.mutable_seat());
-    if (seat_.topic() != v1::TOPIC_ROUTING && seat_.topic() != v1::TOPIC_TOPOLOGY) {
+    if (seat_.topic() == v1::TOPIC_UNSPECIFIED || !v1::Topic_IsValid(seat_.topic())) {
       return Invalid("a stream must start with a Seat of a known topic");
     }
     ABSL_ASSIGN_OR_RETURN(job_, runtime().jobs.Find(seat_.job(), seat_.generation()));
@@ -126,7 +133,7 @@ class MeetStream : public ServerStream<v1::MeetRequest, v1::MeetResponse> {
   absl::Status Arrive(v1::MeetRequest request, size_t bytes) {
     Count(Direction::kUp, bytes);
     ABSL_RETURN_IF_ERROR(job_->membership().CheckHolder(seat_.rank(), seat_.incarnation()));
-    if (!request.has_failure() &&
+    if (!request.has_failure() && seat_.topic() != v1::TOPIC_ROLL_CALL &&
         !(seat_.topic() == v1::TOPIC_ROUTING ? request.has_share() : request.has_topology())) {
       return Invalid("the request does not belong to this stream's topic");
     }

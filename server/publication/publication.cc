@@ -59,6 +59,7 @@ absl::StatusOr<std::unique_ptr<Publication>> Publication::Load(const Context& co
       return Damaged("its checkpoint has the wrong size");
     ABSL_ASSIGN_OR_RETURN(loaded, Allocate(context, std::move(layout)));
     loaded->newest_ = record.newest();
+    loaded->lineage_.Restore(record.lineage());
     loaded->checkpoint_number_ = record.newest().number();
     loaded->whole_->assign(parts[1]);
     return absl::OkStatus();
@@ -76,6 +77,7 @@ absl::Status Publication::Recover(uint64_t number, Log::Parts parts) {
   const uint64_t before =
       changes_.empty() ? std::min(number - 1, newest_.number()) : changes_.back().head.number();
   if (number != before + 1 || before == 0) return Damaged("version ", before + 1, " is missing");
+  if (number == 2) lineage_.NoteFirstChecksum(changes.head.base_checksum());
   ABSL_ASSIGN_OR_RETURN(changes, Reserved(changes));
   if (number > checkpoint_number_) ABSL_RETURN_IF_ERROR(Apply(changes));
   Keep(std::move(changes));
@@ -97,6 +99,7 @@ absl::Status Publication::Apply(const EncodedVersion& changes) {
                            .status());
   newest_.set_number(changes.head.number());
   newest_.set_checksum(changes.head.checksum());
+  lineage_.Extend(newest_.checksum());
   return absl::OkStatus();
 }
 
@@ -119,6 +122,7 @@ absl::Status Publication::Checkpoint() {
   stored::v1::Publication record;
   *record.mutable_model() = model_;
   *record.mutable_newest() = newest_;
+  *record.mutable_lineage() = lineage_.record();
   const std::string bytes = record.SerializeAsString();
   const std::array<std::string_view, 2> parts = {bytes, *whole_};
   ABSL_RETURN_IF_ERROR(changes_.empty() ? context_.log.Replace(parts)
@@ -134,7 +138,20 @@ absl::Status Publication::Rewrite() {
   return Checkpoint();
 }
 
-absl::StatusOr<bool> Publication::Add(const EncodedVersion& version) {
+absl::Status Publication::CheckWhole(const EncodedVersion& version) const {
+  if (version.payload->size() == layout_.bytes() &&
+      layout_.Checksum(*version.payload, context_.threads) == version.head.checksum())
+    return absl::OkStatus();
+  return Damaged("bad version: it does not match its size or its checksum");
+}
+
+absl::StatusOr<bool> Publication::IsContinuedBy(const EncodedVersion& version) const {
+  ABSL_RETURN_IF_ERROR(CheckWhole(version));
+  return lineage_.Continues({*version.payload, version.head.checksum()},
+                            {*whole_, newest_.checksum()});
+}
+
+absl::StatusOr<bool> Publication::Add(const EncodedVersion& version, Descent descent) {
   const v1::Version& head = version.head;
   if (head.number() != newest_.number() + 1) return false;
   if (head.has_base_checksum()) {
@@ -144,9 +161,10 @@ absl::StatusOr<bool> Publication::Add(const EncodedVersion& version) {
     if (context_.log.durable()) ABSL_RETURN_IF_ERROR(Append(changes));
     Keep(std::move(changes));
   } else {
-    if (version.payload->size() != layout_.bytes() ||
-        layout_.Checksum(*version.payload, context_.threads) != head.checksum())
-      return Damaged("bad version: it does not match its size or its checksum");
+    ABSL_RETURN_IF_ERROR(CheckWhole(version));
+    if (newest_.number() == 0 || descent == Descent::kBeginsAnew)
+      lineage_.Begin({*version.payload, head.checksum()});
+    lineage_.Extend(head.checksum());
     whole_ = std::const_pointer_cast<std::string>(version.payload);
     newest_ = head;
     changes_.clear();

@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "common/codec/payload.h"
 #include "proto/publication.h"
+#include "server/publication/lineage.h"
 #include "server/runtime/memory_budget.h"
 #include "server/storage/log.h"
 
@@ -51,9 +52,14 @@ class Publication {
   const v1::Version& newest() const { return newest_; }
   uint64_t bytes() const { return layout_.bytes() + changes_bytes_; }
 
+  const Lineage& lineage() const { return lineage_; }
+  // Whether a whole version goes on from what has been learnt. Requires a newest version.
+  absl::StatusOr<bool> IsContinuedBy(const EncodedVersion& version) const;
+
+  enum class Descent : uint8_t { kContinues, kBeginsAnew };
   // Passes over a version that does not follow the newest, and says whether it took it. Nothing
-  // else may write to its payload, or read that of a whole version.
-  absl::StatusOr<bool> Add(const EncodedVersion& version);
+  // else may write to its payload, or read that of a whole version. Only such a one can begin anew.
+  absl::StatusOr<bool> Add(const EncodedVersion& version, Descent descent);
   absl::StatusOr<Path> PathFor(const v1::FollowRequest& request, absl::Time now);
   // Frees the copies of whole versions that no follower has come back for.
   void Expire(absl::Time now);
@@ -71,6 +77,7 @@ class Publication {
   static absl::StatusOr<std::unique_ptr<Publication>> Allocate(const Context& context,
                                                                publication::VersionLayout layout);
   absl::Status Recover(uint64_t number, Log::Parts parts);
+  absl::Status CheckWhole(const EncodedVersion& version) const;
   absl::Status Apply(const EncodedVersion& changes);
   absl::StatusOr<EncodedVersion> Reserved(const EncodedVersion& version);
   void Keep(EncodedVersion changes);
@@ -91,6 +98,7 @@ class Publication {
   const uint32_t model_digest_;
   MemoryBudget::Reservation memory_;
   v1::Version newest_;
+  Lineage lineage_{layout_};
   std::shared_ptr<std::string> whole_ = std::make_shared<std::string>();
   std::deque<EncodedVersion> changes_;  // Consecutive, up to the newest.
   uint64_t changes_bytes_ = 0;

@@ -1,6 +1,7 @@
 #include "server/publication/publication_host.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "common/base/clock.h"
@@ -89,20 +90,25 @@ absl::Status PublicationHost::MoveToDisk() {
   return absl::OkStatus();
 }
 
-void PublicationHost::Open(const void* stream, uint64_t publisher,
+void PublicationHost::Open(const void* stream, const PublisherIdentity& publisher,
                            publication::VersionLayout layout, PublishAnswer answer) {
   Post([this, stream, publisher, layout = std::move(layout), answer = std::move(answer)] {
     if (const absl::Status loaded = Load(&layout); !loaded.ok()) return answer(loaded);
-    if (const absl::Status same = publication_->layout().CheckSame(layout); !same.ok()) {
+    if (const absl::Status same = publication_->layout().CheckSuits(layout); !same.ok()) {
       return answer(Refused("this model does not match the published one: ", same.message(),
                             "; publish it under another name"));
     }
-    Incoming& incoming = uploads_[publisher];
+    publishers_[stream] = publisher.id;
+    Incoming& incoming = uploads_[publisher.id];
+    incoming.publisher = publisher;
     incoming.stream = stream;
     incoming.transfer.Interrupt();
     v1::PublishResponse response;
     *response.mutable_newest() = publication_->newest();
     *response.mutable_partial() = incoming.transfer.partial();
+    if (!std::ranges::equal(layout.tensors(), publication_->layout().tensors(), {},
+                            &ModelTensor::type, &ModelTensor::type))
+      *response.mutable_model() = publication_->model();
     answer(response);
   });
 }
@@ -145,11 +151,35 @@ absl::StatusOr<std::optional<v1::PublishResponse>> PublicationHost::Receive(
   if (whole->bytes().empty()) return Damaged("bad version: it has no payload");
   job().metrics().CountPayload(Direction::kUp,
                                CountBits(version, publication_->layout(), whole->bytes().size()));
-  ABSL_RETURN_IF_ERROR(publication_->Add({version, whole->payload, whole->head.digest()}).status());
+  ABSL_ASSIGN_OR_RETURN(
+      const uint64_t number,
+      Admit({incoming.publisher,
+             {version, whole->payload, whole->head.digest()},
+             whole->head.has_after() ? std::optional(whole->head.after()) : std::nullopt}));
   UpdateSeries();
   v1::PublishResponse response;
   *response.mutable_newest() = publication_->newest();
+  response.set_stored_as(number);
   return response;
+}
+
+absl::StatusOr<uint64_t> PublicationHost::Admit(const OfferedVersion& offered) {
+  const Incumbent incumbent = {incumbent_, incumbent_ && IsLive(*incumbent_)};
+  ABSL_ASSIGN_OR_RETURN(const Succession succession,
+                        JudgeSuccession(*publication_, incumbent, offered));
+  if (succession.repeats != 0) return succession.repeats;
+  ABSL_ASSIGN_OR_RETURN(const bool added, publication_->Add(offered.version, succession.descent));
+  if (!added) return 0;
+  incumbent_ = offered.publisher;
+  return publication_->newest().number();
+}
+
+// The stream of a machine that has lost its power stays open for a while.
+bool PublicationHost::IsLive(const PublisherIdentity& publisher) const {
+  const Membership& membership = job().membership();
+  return std::ranges::count(std::views::values(publishers_), publisher.id) > 0 &&
+         membership.CheckHolder(publisher.rank, publisher.incarnation).ok() &&
+         WorthAwaiting(membership.Presences(SteadyNow())[publisher.rank]);
 }
 
 absl::StatusOr<std::optional<FollowAnswer>> PublicationHost::Serve(const v1::FollowRequest& request,
@@ -204,6 +234,7 @@ void PublicationHost::Follow(FollowCall call) {
 void PublicationHost::Detach(const void* stream) {
   Post([this, stream] {
     followers_.erase(stream);
+    publishers_.erase(stream);
     UpdateSeries();
     std::erase_if(waiting_, [&](const Waiting& w) { return w.call.stream == stream; });
     for (auto& [publisher, incoming] : uploads_) {

@@ -12,6 +12,7 @@
 
 #include "common/rpc/incoming_transfer.h"
 #include "server/publication/publication.h"
+#include "server/publication/succession.h"
 #include "server/runtime/hosted_part.h"
 
 namespace gradwire::server {
@@ -42,8 +43,8 @@ class PublicationHost : public HostedPart {
 
   PublicationHost(Runtime& runtime, const std::shared_ptr<Job>& job, std::string name);
 
-  void Open(const void* stream, uint64_t publisher, publication::VersionLayout layout,
-            PublishAnswer answer);
+  void Open(const void* stream, const PublisherIdentity& publisher,
+            publication::VersionLayout layout, PublishAnswer answer);
   void Upload(const void* stream, uint64_t publisher, v1::PublishRequest chunk,
               PublishAnswer answer);
   void Follow(FollowCall call);
@@ -53,6 +54,7 @@ class PublicationHost : public HostedPart {
 
  private:
   struct Incoming {
+    PublisherIdentity publisher;
     const void* stream = nullptr;
     IncomingTransfer<v1::PublishRequest> transfer;
     absl::Time last_used;
@@ -81,6 +83,9 @@ class PublicationHost : public HostedPart {
   void Unload();
   absl::StatusOr<std::optional<v1::PublishResponse>> Receive(Incoming& incoming,
                                                              v1::PublishRequest chunk);
+  // Returns the version's number, or 0 if it is passed over.
+  absl::StatusOr<uint64_t> Admit(const OfferedVersion& offered);
+  bool IsLive(const PublisherIdentity& publisher) const;
   // Nothing while the follower should wait.
   absl::StatusOr<std::optional<FollowAnswer>> Serve(const v1::FollowRequest& request,
                                                     bool may_wait);
@@ -95,6 +100,8 @@ class PublicationHost : public HostedPart {
   std::unique_ptr<Publication> publication_;
   // By publisher. Only one has bytes, for which the publication has set memory aside.
   std::map<uint64_t, Incoming> uploads_;
+  std::optional<PublisherIdentity> incumbent_;  // It added the newest version.
+  std::map<const void*, uint64_t> publishers_;  // By their open streams.
   std::list<Waiting> waiting_;
   std::set<const void*> followers_;
 };

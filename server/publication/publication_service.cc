@@ -34,7 +34,8 @@ class PublishStream : public ServerStream<v1::PublishRequest, v1::PublishRespons
     ABSL_RETURN_IF_ERROR(runtime().limits.Check(layout.tensors().size(), layout.elements()));
     ABSL_ASSIGN_OR_RETURN(host_,
                           PublicationHost::Find(runtime(), job_, open_.name(), /*add=*/true));
-    host_->Open(this, open_.publisher(), std::move(layout), ThenAnswer());
+    host_->Open(this, {open_.publisher(), open_.rank(), open_.incarnation(), open_.replaces()},
+                std::move(layout), ThenAnswer());
     return absl::OkStatus();
   }
 

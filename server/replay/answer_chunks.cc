@@ -18,7 +18,7 @@ AnswerChunks::AnswerChunks(TableAnswer answer) : answer_(std::move(answer)) {
     pieces_.push_back({pieces_.size(), *item, item->size()});
   }
   // Finding the patches means decoding, which only large items repay.
-  if (answer_.patches_first && bytes > 2 * kLeastBytesToShare * pieces_.size()) PutPatchesFirst();
+  if (bytes > 2 * kLeastBytesToShare * pieces_.size()) PutPatchesFirst();
   for (const Piece& piece : pieces_) {
     missing_bytes_ += (piece.length ? VarintBytes(*piece.length) : 0) + piece.bytes.size();
   }

@@ -153,6 +153,7 @@ absl::Status Table::PrepareAppend(std::string_view payload, Prepared& prepared) 
   }
   ABSL_RETURN_IF_ERROR(CheckPriorities(priorities, items.size()));
   ABSL_RETURN_IF_ERROR(CheckGroups(prepared.entry.change().append(), items.size()));
+  ABSL_RETURN_IF_ERROR(CheckGroupsAreNew(prepared.entry.change().append()));
   ABSL_RETURN_IF_ERROR(CheckRoom(prepared.entry.change().append(), items));
   prepared.entry.mutable_outcome()->set_first_id(next_id());
   prepared.entry.mutable_outcome()->set_count(items.size());
@@ -192,6 +193,7 @@ void Table::Push(Item item, double priority) {
   bytes_ += item.bytes->size();
   if (item.starts_group) ++groups_;
   if (item.starts_group && item.version) ++groups_by_version_[*item.version];
+  if (item.starts_group && item.label) labels_.emplace(*item.label, item.version);
   items_.push_back(std::move(item));
   priorities_.PushBack(priority);
 }
@@ -204,6 +206,7 @@ Table::Item Table::Pop() {
   if (item.starts_group) --groups_;
   if (item.starts_group && item.version && --groups_by_version_[*item.version] == 0)
     groups_by_version_.erase(*item.version);
+  if (item.starts_group && item.label) labels_.erase(labels_.find({*item.label, item.version}));
   return item;
 }
 
@@ -246,6 +249,7 @@ Table::Removed Table::Apply(Prepared prepared) {
     items_ = std::deque<Item>();
     bytes_ = groups_ = 0;
     groups_by_version_.clear();
+    labels_.clear();
     priorities_ = {};
     state_.clear_passes();
   }

@@ -8,7 +8,9 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -128,6 +130,7 @@ class Table {
   void BeginPass(const stored::v1::TableEntry& entry);
 
   // In table_groups.cc.
+  absl::Status CheckGroupsAreNew(const v1::Append& append) const;
   size_t GroupEnd(size_t place) const;
   absl::Status PrepareTake(const v1::Take& request, v1::Changed& outcome) const;
   void Take(const v1::Change& change, const v1::Changed& outcome, Removed& removed);
@@ -142,6 +145,7 @@ class Table {
   uint64_t bytes_ = 0;
   size_t groups_ = 0;
   std::map<uint64_t, size_t> groups_by_version_;
+  std::multiset<std::pair<int64_t, std::optional<uint64_t>>> labels_;  // With their versions.
   experience::PriorityQueueTree priorities_;
   experience::Schema schema_;
   stored::v1::Table state_;  // The limits and the passes.

@@ -14,6 +14,25 @@ constexpr size_t kMaxUnreleasedTakes = 256;
 
 }  // namespace
 
+// The items may be the rest of that group, which a take could have missed, or another group whose
+// id counts from 0 in each batch. Joining them would be wrong in either case.
+absl::Status Table::CheckGroupsAreNew(const v1::Append& append) const {
+  const auto version = append.has_version() ? std::optional(append.version()) : std::nullopt;
+  std::set<int64_t> begun;
+  for (int i = 0; i < append.groups_size(); ++i) {
+    const int64_t label = append.groups(i);
+    if (i > 0 && label == append.groups(i - 1)) continue;
+    if (!begun.insert(label).second)
+      return Invalid("the items of group ", label, " are not side by side");
+    if (!labels_.contains({label, version})) continue;
+    return Invalid(
+        "the table already holds a group with the id ", label,
+        version ? absl::StrCat(" and version ", *version) : " and no version",
+        "; append all items of a group in one call, and give each group an id of its own");
+  }
+  return absl::OkStatus();
+}
+
 size_t Table::GroupEnd(size_t place) const {
   do ++place;
   while (place < size() && !items_[place].starts_group);

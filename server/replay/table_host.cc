@@ -152,14 +152,31 @@ absl::StatusOr<Selection> TableHost::Take(const v1::Change& change) {
   return table_->Taken(change.writer(), *outcome);
 }
 
+absl::StatusOr<v1::Changed> TableHost::BeginPass(v1::Change change) {
+  v1::BeginPass& request = *change.mutable_begin_pass();
+  request.clear_absent();
+  if (!request.by_rank() || table_->Repeated(change) != nullptr) return ApplyChange(change, {});
+  const std::vector<uint32_t> absent =
+      PassLearners::Absent(request, job().membership().Presences(SteadyNow()));
+  request.mutable_absent()->Assign(absent.begin(), absent.end());
+  ABSL_RETURN_IF_ERROR(learners_.CheckOthersLearn(request));
+  ABSL_ASSIGN_OR_RETURN(v1::Changed outcome, ApplyChange(change, {}));
+  learners_.NoteBegun(request);
+  return outcome;
+}
+
 absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& request) {
   ABSL_RETURN_IF_ERROR(job().closed());
   if (!table_) ABSL_RETURN_IF_ERROR(Load());
   NoteUse();
   const v1::UseRequest& head = request.head;
   TableAnswer answer;
+  if (head.open().incarnation() != 0 && head.open().rank() < runtime().limits.max_workers)
+    learners_.NoteProcess(head.open().rank(), head.open().incarnation());
   if (head.has_open() || head.has_describe()) {
     *answer.head.mutable_table() = Info();
+  } else if (head.change().has_begin_pass()) {
+    ABSL_ASSIGN_OR_RETURN(*answer.head.mutable_changed(), BeginPass(head.change()));
   } else if (head.has_change() && !head.change().has_take()) {
     ABSL_ASSIGN_OR_RETURN(*answer.head.mutable_changed(),
                           ApplyChange(head.change(), request.bytes()));
@@ -171,14 +188,13 @@ absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& reques
     series_.sampled.Increment(static_cast<double>(selection.items.size()));
     *answer.head.mutable_items() = std::move(selection.head);
     answer.items = std::move(selection.items);
-    answer.patches_first = head.patches_first();
   }
   return answer;
 }
 
 bool TableHost::Waits(const v1::UseRequest& request, const absl::Status& status) const {
   if (!absl::IsUnavailable(status) || !job().closed().ok()) return false;
-  return request.has_sample() || request.change().has_take() ||
+  return request.has_sample() || request.change().has_take() || request.change().has_begin_pass() ||
          (request.change().has_append() && table_ && table_->limits().waits());
 }
 

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "common/rpc/chunks.h"
+#include "server/replay/pass_learners.h"
 #include "server/replay/table_log.h"
 #include "server/runtime/hosted_part.h"
 
@@ -17,7 +18,6 @@ namespace gradwire::server {
 struct TableAnswer {
   v1::UseResponse head;
   std::vector<SharedBytes> items = {};
-  bool patches_first = false;  // Whether the client allows that.
 };
 
 struct TableCall {
@@ -70,6 +70,7 @@ class TableHost : public HostedPart {
   absl::StatusOr<TableAnswer> Serve(const Whole<v1::UseRequest>& request);
   absl::StatusOr<v1::Changed> ApplyChange(const v1::Change& change, std::string_view payload);
   absl::StatusOr<Selection> Take(const v1::Change& change);
+  absl::StatusOr<v1::Changed> BeginPass(v1::Change change);
   void CountTaken(const v1::Changed& outcome);
   // Whether the request is to wait, and not to fail, with that status.
   bool Waits(const v1::UseRequest& request, const absl::Status& status) const;
@@ -84,6 +85,7 @@ class TableHost : public HostedPart {
   std::optional<Table> table_;
   std::optional<TableLog> log_;
   std::list<Waiting> waiting_;
+  PassLearners learners_;
   uint64_t newest_version_ = 0;  // That a change has named since the server started.
 };
 

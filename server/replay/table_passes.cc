@@ -1,5 +1,6 @@
 // The shuffled passes that some learners have begun, and others not yet.
 #include <algorithm>
+#include <utility>
 
 #include "server/replay/table.h"
 
@@ -13,13 +14,21 @@ bool Awaits(const stored::v1::Pass& pass, const v1::BeginPass& request) {
          std::ranges::find(pass.begun(), request.learner()) == pass.begun().end();
 }
 
+// Whether it waits for none but learners that have left.
+bool AwaitsOnlyAbsent(const stored::v1::Pass& pass, const v1::BeginPass& request) {
+  const auto missing = [&](uint32_t rank) { return std::ranges::count(pass.begun(), rank) == 0; };
+  return pass.learners() == request.learners() &&
+         std::cmp_equal(pass.begun_size() + std::ranges::count_if(request.absent(), missing),
+                        pass.learners());
+}
+
 }  // namespace
 
 // Learners that have been started again never make the calls that their forerunners missed.
 bool Table::IsAbandoned(const stored::v1::Pass& pass, const v1::BeginPass& request) const {
   const uint64_t end = pass.outcome().first_id() + pass.outcome().count();
   const bool emptied = pass.outcome().count() > 0 && end <= first_id();
-  return (emptied && request.first() && Awaits(pass, request)) ||
+  return (emptied && request.first() && Awaits(pass, request)) || AwaitsOnlyAbsent(pass, request) ||
          std::ranges::any_of(pass.processes(), replaced_);
 }
 
@@ -32,6 +41,7 @@ absl::Status Table::PreparePass(const v1::BeginPass& request, stored::v1::TableE
   outcome.set_first_id(first_id());
   outcome.set_count(next_id_ - first_id());
   outcome.set_seed(request.seed());
+  *outcome.mutable_absent() = request.absent();
   for (int place = state_.passes_size() - 1; place >= 0; --place) {
     const stored::v1::Pass& pass = state_.passes(place);
     if (IsAbandoned(pass, request)) {

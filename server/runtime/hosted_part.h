@@ -60,7 +60,7 @@ class HostedPart : public JobPart, public std::enable_shared_from_this<HostedPar
   Runtime& runtime_;
   const std::shared_ptr<Job> job_;
   const std::shared_ptr<Strand> strand_;
-  std::atomic<bool> wants_tick_ = false;
+  std::atomic<bool> wants_tick_ = true;
   std::atomic<bool> tick_posted_ = false;
   std::atomic<const MemoryBudget*> budget_ = nullptr;  // Null while it is not in memory.
   std::atomic<int64_t> last_used_micros_ = 0;

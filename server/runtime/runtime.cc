@@ -37,6 +37,18 @@ void Runtime::ReportStranger(const grpc::ServerContextBase& context, std::string
                .detail = absl::StrCat(method, ": ", status.message())});
 }
 
+void Runtime::FreeRanksOfRevoked() {
+  std::vector<v1::Identity> sites = identities.Sites();
+  if (identities.has_worker_token()) {
+    for (const auto& job : jobs.All()) {
+      v1::Identity& workers = sites.emplace_back();
+      workers.set_name(kAllWorkers);
+      workers.set_job(job->name());
+    }
+  }
+  jobs.FreeRanksOfOthersThan(sites);
+}
+
 MemoryBudget::Reclaimed Runtime::EvictOne(const MemoryBudget& budget) {
   auto otherwise = MemoryBudget::Reclaimed::kNothing;
   struct Candidate {

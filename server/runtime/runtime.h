@@ -49,7 +49,7 @@ struct Runtime : StreamHost {
         jobs(*store, limits, lease),
         identities(*store),
         audit(options.audit_log.empty() && !options.state_dir.empty()
-                  ? options.state_dir + "/audit.log"
+                  ? options.state_dir + "/" + kAuditLogFile
                   : options.audit_log),
         shard_credentials(options),
         executor(options.threads, buffers),
@@ -77,6 +77,9 @@ struct Runtime : StreamHost {
     metrics.CountError(status);
     LOG_EVERY_N_SEC(WARNING, 0.1) << "error: " << status.message();
   }
+
+  // Frees the ranks of the sites that have no token any more.
+  void FreeRanksOfRevoked();
 
   // Moves to disk the part within `budget` that has been unused for longest, if any can go.
   MemoryBudget::Reclaimed EvictOne(const MemoryBudget& budget);

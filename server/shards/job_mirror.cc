@@ -114,10 +114,12 @@ absl::Status AdoptMirror(Runtime& runtime, const stored::v1::MirrorJob& mirror) 
         !job.ok() || !(*job)->is_copy() || std::ranges::equal((*job)->shards(), mirror.moved_to());
     return stays ? absl::OkStatus() : DeleteCopy(runtime, record.name());
   }
-  ABSL_RETURN_IF_ERROR(runtime.jobs.AdoptCopy(record));
+  absl::Status adopted = runtime.jobs.AdoptCopy(record);
+  // A full disk must not keep a revoked token alive.
+  if (!adopted.ok() && !absl::IsInternal(adopted)) return adopted;
   ABSL_RETURN_IF_ERROR(runtime.identities.ReplaceOf(record.name(), mirror.identities()));
   runtime.streams.EndRevoked();
-  return absl::OkStatus();
+  return adopted;
 }
 
 }  // namespace gradwire::server

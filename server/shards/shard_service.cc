@@ -86,7 +86,7 @@ class ShardStream : public ServerStream<v1::UseShardRequest, v1::UseShardRespons
       });
       return absl::OkStatus();
     }
-    ABSL_RETURN_IF_ERROR(ValidateName("exchange", head_.slice().exchange()));
+    ABSL_RETURN_IF_ERROR(ValidateName("exchange", ParseRunName(head_.slice().exchange()).first));
     ABSL_ASSIGN_OR_RETURN(job_,
                           runtime().jobs.Find(head_.slice().job(), head_.slice().generation()));
     ABSL_ASSIGN_OR_RETURN(host_,

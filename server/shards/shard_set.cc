@@ -33,9 +33,11 @@ ShardSet::ShardSet(ExchangeSpec spec, stored::v1::Placement placement, CallShard
       striping_(spec_.layout, placement_.servers_size()),
       call_(std::move(call)) {}
 
-void ShardSet::SetPosition(uint64_t version, uint64_t rollbacks, std::string_view result_manifest) {
-  position_.set_version(version);
-  position_.set_rollbacks(rollbacks);
+void ShardSet::SetPosition(Position position, std::string_view result_manifest) {
+  position_.set_version(position.version);
+  position_.set_rollbacks(position.rollbacks);
+  position_.set_lineage(position.lineage);
+  position_.set_abandoned_lineage(position.abandoned_lineage);
   // A skipped round has no manifest, and its slices have the digest 0.
   if (!last_result_.ParseFromString(result_manifest)) last_result_.Clear();
   last_result_.mutable_digests()->resize(static_cast<int>(shards()), 0);
@@ -77,6 +79,14 @@ absl::StatusOr<std::vector<ShardSet::Answer>> ShardSet::Look(const stored::v1::L
 }
 
 absl::Status ShardSet::Confirm() { return Look({}).status(); }
+absl::Status ShardSet::Shrink() {
+  const auto shrink = [](size_t /*shard*/, stored::v1::Command& command) {
+    command.set_shrink(true);
+    return Parts();
+  };
+  ABSL_RETURN_IF_ERROR(Tell(shrink).status());
+  return Confirm();
+}
 
 absl::StatusOr<ShardSet::Checksums> ShardSet::JoinChecksums(std::span<const Answer> answers) const {
   absl::crc32c_t crc{0};

@@ -15,9 +15,15 @@
 #include "common/round/striping.h"
 #include "gradwire/stored/v1/commands.pb.h"
 #include "gradwire/v1/shards.pb.h"
+#include "server/exchange/disagreement.h"
 #include "server/exchange/guard.h"
 
 namespace gradwire::server {
+
+struct ScreenedPush {
+  PushNorms squared_norms;
+  Sketch sketch = Sketch(kSketchSize);
+};
 
 // Gives each shard its packed command, and waits for their packed reports. Errors are never
 // kInternal.
@@ -36,12 +42,22 @@ class ShardSet {
     uint32_t checksum = 0;
   };
 
+  // As in Command.
+  struct Position {
+    uint64_t version;
+    uint64_t rollbacks;
+    uint64_t lineage;
+    uint64_t abandoned_lineage;
+  };
+
   ShardSet(ExchangeSpec spec, stored::v1::Placement placement, CallShards call);
 
   const stored::v1::Placement& placement() const { return placement_; }
 
   // What the leader has stored. Each call brings the shards there first.
-  void SetPosition(uint64_t version, uint64_t rollbacks, std::string_view result_manifest);
+  void SetPosition(Position position, std::string_view result_manifest);
+  // That of the last Screen, which becomes the lineage if its round is stored.
+  uint64_t attempt() const { return position_.attempt(); }
 
   // In shard_set_state.cc. A checkpoint is as Ledger::Dump gives it, of the whole exchange.
   absl::Status Install(std::span<const std::string> checkpoint);
@@ -51,19 +67,21 @@ class ShardSet {
 
   absl::Status SetFirstWeights(uint32_t rank, const v1::Manifest& manifest);
   absl::Status Confirm();
+  absl::Status Shrink();
   absl::StatusOr<Checksums> ComputeChecksums();
   absl::StatusOr<Snapshot> TakeSnapshot(uint64_t round);
   // As of the last of those three: the first result, and the rounds, that all shards have.
   uint64_t oldest_result() const { return oldest_result_; }
   const std::vector<v1::RoundRange>& kept_rounds() const { return kept_rounds_; }
 
-  // In shard_set_rounds.cc. The first starts an attempt at the next round. It gives the squared
-  // norms of those pushes, by rank, of which every shard has its slice.
-  absl::StatusOr<std::map<uint32_t, PushNorms>> Screen(
+  // In shard_set_rounds.cc. The first starts an attempt at the next round. It measures
+  // those pushes, by rank, of which every shard has its slice.
+  absl::StatusOr<std::map<uint32_t, ScreenedPush>> Screen(
       const std::map<uint32_t, v1::Manifest>& pushes);
   // These end it. The shards then hold the round, whose result has this manifest.
   absl::StatusOr<v1::Manifest> Prepare(std::span<const stored::v1::Portion> portions,
-                                       const std::optional<AutoRound>& automatic, Coding coding);
+                                       const std::optional<AutoRound>& automatic, Coding coding,
+                                       std::span<const uint32_t> loaded);
   absl::Status PrepareSkip();
 
  private:

@@ -60,7 +60,7 @@ bool HoldLargest(std::span<const CompressedTensor> slices,
 
 }  // namespace
 
-absl::StatusOr<std::map<uint32_t, PushNorms>> ShardSet::Screen(
+absl::StatusOr<std::map<uint32_t, ScreenedPush>> ShardSet::Screen(
     const std::map<uint32_t, v1::Manifest>& pushes) {
   position_.set_attempt(RandomId());
   ABSL_ASSIGN_OR_RETURN(const std::vector<Answer> answers,
@@ -74,13 +74,13 @@ absl::StatusOr<std::map<uint32_t, PushNorms>> ShardSet::Screen(
                           return Parts();
                         }));
   const size_t tensors = spec_.layout.size();
-  std::map<uint32_t, PushNorms> squared;
+  std::map<uint32_t, ScreenedPush> screened;
   outlines_.clear();
   for (int place = 0; const auto& [rank, manifest] : pushes) {
     Outline outline = {
         std::vector<bool>(tensors),
         std::vector<float>(spec_.recipe.aggregation == Aggregation::kVote ? tensors : 0)};
-    PushNorms sums;
+    ScreenedPush sums;
     size_t staged = 0;
     for (const Answer& answer : answers) {
       if (place >= answer.report.screened_size()) return Damaged("a shard has left out a push");
@@ -89,7 +89,10 @@ absl::StatusOr<std::map<uint32_t, PushNorms>> ShardSet::Screen(
           std::cmp_not_equal(slice.peaks_size(), outline.peaks.size()))
         continue;
       staged += slice.staged() ? 1 : 0;
-      sums = {sums.parameters + slice.squared_parameters(), sums.buffers + slice.squared_buffers()};
+      sums.squared_norms.parameters += slice.squared_parameters();
+      sums.squared_norms.buffers += slice.squared_buffers();
+      if (std::cmp_equal(slice.sketch_size(), kSketchSize))
+        sums.sketch += Sketch(slice.sketch().data(), kSketchSize);
       for (size_t i = 0; i < tensors; ++i)
         outline.present[i] = outline.present[i] || slice.present()[i] != 0;
       for (int i = 0; i < slice.peaks_size(); ++i)
@@ -97,10 +100,10 @@ absl::StatusOr<std::map<uint32_t, PushNorms>> ShardSet::Screen(
     }
     ++place;
     if (staged < shards()) continue;
-    squared[rank] = sums;
+    screened[rank] = std::move(sums);
     outlines_[rank] = std::move(outline);
   }
-  return squared;
+  return screened;
 }
 
 // Each shard is first asked for a little more than its part, which is nearly always enough.
@@ -150,9 +153,10 @@ absl::StatusOr<std::vector<CompressedTensor>> ShardSet::Select(
 
 absl::StatusOr<v1::Manifest> ShardSet::Prepare(std::span<const stored::v1::Portion> portions,
                                                const std::optional<AutoRound>& automatic,
-                                               Coding coding) {
+                                               Coding coding, std::span<const uint32_t> loaded) {
   const Layout& layout = spec_.layout;
   stored::v1::Propose propose;
+  propose.mutable_loaded()->Assign(loaded.begin(), loaded.end());
   propose.mutable_portions()->Assign(portions.begin(), portions.end());
   const OuterFactors factors = automatic ? automatic->factors : OuterFactors();
   propose.set_outer_rate(factors.rate);
@@ -167,6 +171,7 @@ absl::StatusOr<v1::Manifest> ShardSet::Prepare(std::span<const stored::v1::Porti
     }
     if (spec_.recipe.aggregation == Aggregation::kVote) propose.add_rates(VoteRate(rates));
   }
+  for (const uint32_t i : loaded) present[i] = false;
   ABSL_ASSIGN_OR_RETURN(
       const std::vector<CompressedTensor> selected,
       Select(std::move(propose),

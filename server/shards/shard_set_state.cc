@@ -39,6 +39,7 @@ absl::Status ShardSet::Install(std::span<const std::string> checkpoint) {
            *record.mutable_spec() = ToProto({spec_.kind, striping_.LayoutOf(shard), spec_.recipe});
            record.set_version(whole.version());
            record.set_rollbacks(whole.rollbacks());
+           record.set_lineage(whole.lineage());
            if (!checkpoint[1].empty()) record.set_initial_checksum(0);
            slices[shard][0] = record.SerializeAsString();
            return std::move(slices[shard]);

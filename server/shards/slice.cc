@@ -29,7 +29,7 @@ absl::Status Slice::Drop(const SliceContext& context) {
        {&context.setup, &context.prepared, &context.ledger.log, context.ledger.history}) {
     if (log != nullptr) ABSL_RETURN_IF_ERROR(log->Clear());
   }
-  return absl::OkStatus();
+  return context.ledger.log.ReleaseSpace();
 }
 
 absl::Status Slice::Install(const SliceContext& context, const stored::v1::SliceSetup& setup,
@@ -147,21 +147,29 @@ void Slice::Expire(absl::Time now) {
 }
 
 absl::Status Slice::Reach(const stored::v1::Command& command) {
-  if (command.rollbacks() == ledger_->rollbacks() + 1) {
+  if (command.rollbacks() == ledger_->rollbacks() + 1 &&
+      command.abandoned_lineage() == ledger_->lineage()) {
     prepared_.reset();
-    ABSL_RETURN_IF_ERROR(ledger_->RollBack(command.version()));
+    ABSL_RETURN_IF_ERROR(ledger_->RollBack(command.version(), command.lineage()));
   }
   const uint64_t next = ledger_->version() + 1;
   if (command.rollbacks() == ledger_->rollbacks() && command.version() == next && prepared_ &&
       prepared_->record.result().round() == next &&
+      prepared_->record.lineage() == command.lineage() &&
       Crc32c(*prepared_->result) == command.result_digest()) {
     for (const auto& [rank, digest] : std::exchange(attempt_, {}).digests) {
       if (FindStaged(rank, digest) != nullptr) staged_.erase(rank);
     }
     ABSL_RETURN_IF_ERROR(ledger_->ApplyPrepared(std::exchange(prepared_, std::nullopt).value()));
   }
-  if (command.rollbacks() == ledger_->rollbacks() && command.version() == ledger_->version())
-    return absl::OkStatus();
+  const bool same_history =
+      command.rollbacks() == ledger_->rollbacks() &&
+      (command.version() != ledger_->version() || command.lineage() == ledger_->lineage());
+  if (!same_history)
+    return Refused(
+        "its state is from another history of the job than the leader's, as from an older backup; "
+        "restore all shards from backups of the same moment");
+  if (command.version() == ledger_->version()) return absl::OkStatus();
   return Refused("it is at round ", ledger_->version(), " and the leader at round ",
                  command.version(), ", so one of them has lost rounds");
 }
@@ -226,6 +234,11 @@ absl::StatusOr<std::string> Slice::Obey(const stored::v1::Command& command, Log:
     if (ledger_->version() > 0) return Refused("it has finished rounds already");
     ABSL_RETURN_IF_ERROR(ledger_->SetFirstWeights(*staged->payload));
     staged_.erase(command.first_weights().rank());
+  } else if (command.has_shrink()) {
+    prepared_.reset();
+    staged_.clear();
+    ABSL_RETURN_IF_ERROR(context_.prepared.Clear());
+    ABSL_RETURN_IF_ERROR(ledger_->Shrink());
   } else if (command.has_dump()) {
     more = ledger_->Dump();
   } else {

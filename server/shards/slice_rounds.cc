@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "server/exchange/disagreement.h"
 #include "server/exchange/guard.h"
 #include "server/shards/slice.h"
 
@@ -16,15 +17,19 @@ void Slice::Screen(const stored::v1::Command& command, stored::v1::Report& repor
     if (staged == nullptr || staged->first_weights) continue;
     attempt_.digests[push.rank()] = push.digest();
     screened.set_staged(true);
-    if (whole_.recipe.guard != 0) {
+    if (whole_.recipe.guarded()) {
       const PushNorms squared = SquaredNormsOf(staged->tensors, layout());
       screened.set_squared_parameters(squared.parameters);
       screened.set_squared_buffers(squared.buffers);
     }
+    if (whole_.recipe.automatic()) {
+      const Sketch sketch = SketchOf(staged->tensors, layout());
+      screened.mutable_sketch()->Assign(std::begin(sketch), std::end(sketch));
+    }
     for (const CompressedTensor& tensor : staged->tensors) {
-      screened.mutable_present()->push_back(tensor.absent() ? 0 : 1);
+      screened.mutable_present()->push_back(tensor.absent() || tensor.replaces ? 0 : 1);
       if (whole_.recipe.aggregation == Aggregation::kVote)
-        screened.add_peaks(static_cast<float>(Peak(tensor)));
+        screened.add_peaks(tensor.replaces ? 0 : static_cast<float>(Peak(tensor)));
     }
   }
 }
@@ -41,8 +46,8 @@ absl::Status Slice::Combine(const stored::v1::Propose& propose) {
     pushes.push_back(
         {staged->tensors, portion.examples(), portion.parameter_scale(), portion.buffer_scale()});
   }
-  std::vector<CompressedTensor>& aggregate =
-      attempt_.aggregate.emplace(Aggregate(pushes, layout(), whole_.recipe.aggregation));
+  std::vector<CompressedTensor>& aggregate = attempt_.aggregate.emplace(
+      Aggregate(pushes, layout(), whole_.recipe.aggregation, propose.loaded()));
   // A vote's magnitude follows from the whole tensors.
   for (int i = 0; i < propose.rates_size(); ++i) {
     auto* signs = std::get_if<SignForm>(&aggregate[i].form);
@@ -84,6 +89,7 @@ absl::Status Slice::Prepare(const stored::v1::Prepare& prepare, Log::Parts parts
         round, ledger_->Prepare(*attempt_.aggregate, selected, attempt_.factors,
                                 prepare.context_coding() ? Coding::kContext : Coding::kGolomb));
   }
+  round.record.set_lineage(attempt_.id);
   if (context_.prepared.durable()) {
     const std::string record = round.record.SerializeAsString();
     ABSL_RETURN_IF_ERROR(context_.prepared.Replace(

@@ -1,7 +1,10 @@
 #include "server/storage/database.h"
 
+#include <fcntl.h>
 #include <sqlite3.h>
+#include <unistd.h>
 
+#include <cerrno>
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
@@ -20,6 +23,9 @@ std::string_view Database::Row::Bytes(int column) const {
 }
 
 absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::string& path) {
+  // SQLite would let everyone read it. Its journals get the rights of the file.
+  if (const int fd = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600); fd >= 0)
+    close(fd);
   std::unique_ptr<Database> database(new Database);
   const int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX;
   if (sqlite3_open_v2(path.c_str(), &database->handle_, flags, nullptr) != SQLITE_OK) {
@@ -53,6 +59,12 @@ absl::Status Database::LastError() const {
   std::string message = sqlite3_errmsg(handle_);
   if (code == SQLITE_FULL) {
     message = "the disk is full";
+  } else if (code == SQLITE_CANTOPEN && sqlite3_system_errno(handle_) == ENOENT) {
+    // After failing to make a file, SQLite tries to read it, and reports only that second error.
+    message = "no file can be made: the disk is full, or the folder cannot be written";
+  } else if (code == SQLITE_BUSY) {
+    // A network file system may pass on SQLite's locks, and not that of the folder.
+    message = "another server is using it";
   } else if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB || code == SQLITE_ERROR) {
     // Our statements are valid, so a plain error means that the schema is not the one we wrote.
     message = absl::StrCat("the state is damaged: ", message);

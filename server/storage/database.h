@@ -50,7 +50,8 @@ class Database {
     sqlite3_backup* handle_;
   };
 
-  // Creates the file if need be. An empty path gives a temporary file that SQLite deletes.
+  // Creates the file if need be, for its owner alone. An empty path gives a temporary file that
+  // SQLite deletes.
   static absl::StatusOr<std::unique_ptr<Database>> Open(const std::string& path);
   Database(const Database&) = delete;
   Database& operator=(const Database&) = delete;

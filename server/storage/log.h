@@ -31,6 +31,11 @@ class Log {
   absl::Status Clear() { return Replace(std::array<std::string_view, 1>{}); }
   // Replaces the checkpoint, and removes only the entries in `spent`.
   virtual absl::Status Compact(Parts checkpoint, std::span<const uint64_t> spent) = 0;
+  // Removes the checkpoint and all entries, after which the store no longer lists the log.
+  virtual absl::Status Erase() = 0;
+  // Gives the room of all that has been removed back to the file system. Without this call, that
+  // room is kept for later writes.
+  virtual absl::Status ReleaseSpace() { return absl::OkStatus(); }
 
   // Visits the checkpoint, as number 0, and then the entries in order.
   virtual absl::Status Read(absl::FunctionRef<absl::Status(uint64_t number, Parts)> visit) = 0;

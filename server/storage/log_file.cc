@@ -1,7 +1,6 @@
 #include "server/storage/log_file.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -11,10 +10,6 @@
 namespace gradwire::server {
 namespace {
 
-constexpr std::array kLogTables = {
-    "CREATE TABLE pieces (generation INTEGER NOT NULL, exchange BLOB NOT NULL, "
-    "round INTEGER NOT NULL, piece INTEGER NOT NULL, data BLOB NOT NULL, "
-    "PRIMARY KEY (generation, exchange, round, piece))"};
 constexpr const char* kInsertPiece = "INSERT INTO pieces VALUES (?, ?, ?, ?, ?)";
 // SQLite limits a blob to a gigabyte, and holds one in memory twice.
 constexpr size_t kPieceBytes = size_t{1} << 20;
@@ -36,7 +31,7 @@ class LogFile::FileLog : public Log {
     file_->CloseIfUnused();
   }
 
-  bool durable() const override { return !file_->options_.path.empty(); }
+  bool durable() const override { return !file_->options_.temporary; }
 
   absl::Status Append(uint64_t number, Parts entry) override {
     return Write([&](Database& database) { return Insert(database, number, entry); });
@@ -44,8 +39,7 @@ class LogFile::FileLog : public Log {
 
   absl::Status Replace(Parts checkpoint) override {
     return Write([&](Database& database) -> absl::Status {
-      ABSL_RETURN_IF_ERROR(database.Run("DELETE FROM pieces WHERE generation = ? AND exchange = ?",
-                                        {generation_, name_}));
+      ABSL_RETURN_IF_ERROR(DeleteAll(database));
       return Insert(database, 0, checkpoint);
     });
   }
@@ -62,6 +56,12 @@ class LogFile::FileLog : public Log {
       return Insert(database, 0, checkpoint);
     });
   }
+
+  absl::Status Erase() override {
+    return file_->With(Access::kShrink, [&](Database& database) { return DeleteAll(database); });
+  }
+
+  absl::Status ReleaseSpace() override { return file_->With(Access::kShrink, ReleaseFreePages); }
 
   // The file is free during each visit, which may need memory that another of its logs has to give
   // up.
@@ -127,6 +127,11 @@ class LogFile::FileLog : public Log {
     });
   }
 
+  absl::Status DeleteAll(Database& database) const {
+    return database.Run("DELETE FROM pieces WHERE generation = ? AND exchange = ?",
+                        {generation_, name_});
+  }
+
   absl::Status Insert(Database& database, uint64_t number, Parts parts) const {
     absl::Status status;
     std::string piece;
@@ -159,14 +164,11 @@ std::unique_ptr<Log> LogFile::OpenLog(std::string name) {
 }
 
 absl::Status LogFile::Prepare(Access access) {
-  if (options_.path.empty()) {
-    if (database_) return absl::OkStatus();
-    ABSL_ASSIGN_OR_RETURN(auto database, Database::Open(""));
-    ABSL_RETURN_IF_ERROR(CreateTables(*database, kLogTables));
-    // It stays open for as long as its job, of which there may be many.
-    ABSL_RETURN_IF_ERROR(database->Run("PRAGMA cache_size = -128"));
-    database_ = std::move(database);
-  } else if (!exists_) {
+  if (options_.temporary) {
+    exists_ = true;
+    return absl::OkStatus();
+  }
+  if (!exists_) {
     ABSL_RETURN_IF_ERROR(CreateStateFile(options_.path, kLogTables));
     if (shared_ == nullptr) ABSL_RETURN_IF_ERROR(options_.on_created());
   }
@@ -174,7 +176,7 @@ absl::Status LogFile::Prepare(Access access) {
   if (!database_) {
     ABSL_ASSIGN_OR_RETURN(database_, OpenStateFile(options_.path));
   }
-  if (access == Access::kWrite && !writable_ && !options_.path.empty()) {
+  if (access != Access::kRead && !writable_) {
     ABSL_RETURN_IF_ERROR(AllowWrites(*database_, options_.durability));
     writable_ = true;
   }
@@ -184,20 +186,25 @@ absl::Status LogFile::Prepare(Access access) {
 absl::Status LogFile::With(Access access, absl::FunctionRef<absl::Status(Database&)> use) {
   const absl::MutexLock lock(mutex_);
   if (shared_ != nullptr && access == Access::kRead) return use(*shared_);
-  if (!exists_ && access == Access::kRead) return absl::OkStatus();
+  if (!exists_ && access != Access::kWrite) return absl::OkStatus();
   absl::Status status =
       removed_ ? absl::InternalError("its job has been removed") : Prepare(access);
-  if (status.ok()) status = use(*database_);
+  if (status.ok()) status = options_.temporary ? options_.temporary->With(use) : use(*database_);
   CloseIfUnused();
   return status;
 }
 
 void LogFile::CloseIfUnused() {
-  if (!removed_ && (open_logs_ > 0 || options_.path.empty())) return;
+  if (!removed_ && open_logs_ > 0) return;
   database_.reset();
   writable_ = false;
   // A write may have made it again.
-  if (removed_ && !options_.path.empty()) RemoveStateFile(options_.path);
+  if (removed_) Discard();
+}
+
+void LogFile::Discard() const {
+  if (options_.temporary) return options_.temporary->Discard(options_.generation);
+  RemoveStateFile(options_.path);
 }
 
 absl::StatusOr<std::vector<std::string>> LogFile::LogNames() {
@@ -261,7 +268,7 @@ absl::StatusOr<bool> LogFile::MoveIn() {
 
 void LogFile::Remove() {
   removed_ = true;
-  if (!options_.path.empty()) RemoveStateFile(options_.path);
+  Discard();
 }
 
 }  // namespace gradwire::server

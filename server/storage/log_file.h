@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "server/storage/log.h"
 #include "server/storage/state_file.h"
+#include "server/storage/temporary_file.h"
 
 namespace gradwire::server {
 
@@ -18,7 +19,7 @@ namespace gradwire::server {
 class LogFile : public std::enable_shared_from_this<LogFile> {
  public:
   struct Options {
-    std::string path;  // Empty for a temporary file.
+    std::string path;
     uint64_t generation;
     Durability durability;
     bool exists = false;
@@ -26,6 +27,8 @@ class LogFile : public std::enable_shared_from_this<LogFile> {
     std::function<absl::Status()> on_created = nullptr;
     // The file of format 1 that has these logs among other jobs', until MoveIn.
     Database* shared = nullptr;
+    // If set, it holds the logs in place of a file at `path`, and `generation` is one of its keys.
+    std::shared_ptr<TemporaryFile> temporary = nullptr;
   };
 
   explicit LogFile(Options options) : options_(std::move(options)) {}
@@ -42,12 +45,13 @@ class LogFile : public std::enable_shared_from_this<LogFile> {
 
  private:
   class FileLog;
-  enum class Access : uint8_t { kRead, kWrite };
+  enum class Access : uint8_t { kRead, kShrink, kWrite };
 
-  // Does not call `use` for a read if there is no file.
+  // If there is no file, only kWrite makes one and calls `use`.
   absl::Status With(Access access, absl::FunctionRef<absl::Status(Database&)> use);
   absl::Status Prepare(Access access) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CloseIfUnused() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Discard() const;
 
   const Options options_;
   std::atomic<bool> removed_ = false;

@@ -1,8 +1,10 @@
 #include "server/storage/state_file.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "common/base/errors.h"
 #include "common/base/file.h"
 #include "server/storage/log.h"
@@ -11,6 +13,16 @@ namespace gradwire::server {
 namespace {
 
 constexpr int64_t kApplicationId = 0x47574952;  // "GWIR"
+
+// Drafts, journals and rotated logs add something to the name.
+bool IsStateFileName(const std::string& name) {
+  constexpr std::array kStarts = {kCatalogFile,       kIdentitiesFile, kAuditLogFile,
+                                  kOperatorTokenFile, kHttpTokenFile,  kDeletedJobPrefix,
+                                  kRevokedTokenPrefix};
+  return std::ranges::any_of(kStarts, [&](const char* start) { return name.starts_with(start); }) ||
+         std::ranges::any_of(kLogSuffixes,
+                             [&](const char* part) { return absl::StrContains(name, part); });
+}
 
 }  // namespace
 
@@ -85,6 +97,28 @@ absl::Status AllowWrites(Database& database, Durability durability) {
     ABSL_RETURN_IF_ERROR(database.Run(pragma));
   }
   return absl::OkStatus();
+}
+
+absl::Status ReleaseFreePages(Database& database) {
+  ABSL_RETURN_IF_ERROR(database.Run("PRAGMA incremental_vacuum"));
+  return database.Run("PRAGMA wal_checkpoint(TRUNCATE)");
+}
+
+absl::Status MakeStatePrivate(const std::string& folder) {
+  using std::filesystem::perms;
+  absl::Status status;
+  std::error_code error;
+  bool has_other_uses =
+      (std::filesystem::status(folder, error).permissions() & perms::sticky_bit) != perms::none;
+  for (const auto& file : std::filesystem::directory_iterator(folder, error)) {
+    if (!IsStateFileName(file.path().filename())) {
+      has_other_uses = true;
+    } else if (!file.is_symlink(error)) {
+      status.Update(MakePrivate(file.path()));
+    }
+  }
+  // Either is enough, and a mounted volume often belongs to another user.
+  return !has_other_uses && MakePrivate(folder).ok() ? absl::OkStatus() : status;
 }
 
 }  // namespace gradwire::server

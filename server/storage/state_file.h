@@ -1,6 +1,7 @@
-// The SQLite files of a state folder: how each is made, checked and opened.
+// The files of a state folder: their names, and how each database is made, checked and opened.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -11,8 +12,22 @@
 
 namespace gradwire::server {
 
+inline constexpr const char* kCatalogFile = "state.db";
+inline constexpr const char* kIdentitiesFile = "identities";
+inline constexpr const char* kAuditLogFile = "audit.log";
+inline constexpr const char* kOperatorTokenFile = "operator.token";
+inline constexpr const char* kHttpTokenFile = "http.token";
+inline constexpr const char* kDeletedJobPrefix = "deleted-job-";
+inline constexpr const char* kRevokedTokenPrefix = "revoked-token-";
+// By LogKind.
+inline constexpr std::array kLogSuffixes = {".exchanges.db", ".tables.db", ".versions.db"};
+
 inline constexpr int64_t kStateFormat = 2;
 inline constexpr ArchiveFormat kEntryFormat = {"GWS", 1, "stored entry"};
+inline constexpr std::array kLogTables = {
+    "CREATE TABLE pieces (generation INTEGER NOT NULL, exchange BLOB NOT NULL, "
+    "round INTEGER NOT NULL, piece INTEGER NOT NULL, data BLOB NOT NULL, "
+    "PRIMARY KEY (generation, exchange, round, piece))"};
 
 enum class Durability : uint8_t {
   kPower,    // A write has reached the disk when it returns.
@@ -34,5 +49,10 @@ void RemoveStateFile(const std::string& path);
 absl::StatusOr<std::unique_ptr<Database>> OpenStateFile(const std::string& path);
 absl::Status CheckIntegrity(Database& database);
 absl::Status AllowWrites(Database& database, Durability durability);
+// Cuts the file down to the pages in use, and empties its write-ahead log.
+absl::Status ReleaseFreePages(Database& database);
+
+// Keeps other users out of the server's files, and out of the folder unless it has other uses.
+absl::Status MakeStatePrivate(const std::string& folder);
 
 }  // namespace gradwire::server

@@ -9,7 +9,9 @@
 #include <cerrno>
 #include <set>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
 #include "common/base/errors.h"
 
 namespace gradwire::server {
@@ -18,7 +20,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::array kLogKinds = {LogKind::kExchange, LogKind::kTable, LogKind::kPublication};
-constexpr std::array kLogSuffixes = {".exchanges.db", ".tables.db", ".versions.db"};
 // `files` tells a file that is missing from one that was never made, and one that a crash kept from
 // being removed from one whose job is missing.
 constexpr std::array kCatalogTables = {
@@ -26,6 +27,10 @@ constexpr std::array kCatalogTables = {
     "NULL)",
     "CREATE TABLE files (generation INTEGER NOT NULL, kind INTEGER NOT NULL, "
     "removed INTEGER NOT NULL, PRIMARY KEY (generation, kind))"};
+
+std::string GenerationName(uint64_t generation) {
+  return absl::StrCat(absl::Hex(generation, absl::kZeroPad16));
+}
 
 bool HoldsLogs(const fs::path& folder) {
   std::error_code error;
@@ -63,6 +68,12 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::string& folder,
   return store;
 }
 
+std::unique_ptr<Store> Store::OpenTemporary() {
+  std::unique_ptr<Store> store(new Store);
+  store->temporary_ = std::make_shared<TemporaryFile>();
+  return store;
+}
+
 Store::~Store() {
   files_.clear();
   shared_tables_.reset();
@@ -71,17 +82,27 @@ Store::~Store() {
 }
 
 absl::Status Store::OpenCatalog() {
-  const std::string path = folder_ / "state.db";
+  const std::string path = folder_ / kCatalogFile;
   if (std::error_code error; !fs::exists(fs::symlink_status(path, error))) {
     if (HoldsLogs(folder_)) return Damaged("its database is missing, though its logs are there");
     ABSL_RETURN_IF_ERROR(CreateStateFile(path, kCatalogTables));
   }
   ABSL_ASSIGN_OR_RETURN(catalog_, OpenStateFile(path));
   ABSL_RETURN_IF_ERROR(CheckIntegrity(*catalog_));
+  ABSL_RETURN_IF_ERROR(ReadDeletedJobs());
   ABSL_RETURN_IF_ERROR(ReadJobs());
   ABSL_ASSIGN_OR_RETURN(const int64_t format, catalog_->QueryInteger("PRAGMA user_version"));
   of_format_1_ = format == 1;
   return of_format_1_ ? FindFilesOfFormat1() : FindFiles();
+}
+
+absl::Status Store::ReadDeletedJobs() {
+  ABSL_ASSIGN_OR_RETURN(const std::set<std::string> names, DeletedJobs().List());
+  for (const std::string& name : names) {
+    if (uint64_t generation = 0; absl::SimpleHexAtoi(name, &generation))
+      deleted_.insert(generation);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Store::ReadJobs() {
@@ -93,6 +114,10 @@ absl::Status Store::ReadJobs() {
     return valid ? absl::OkStatus() : Damaged("a job's record is unreadable");
   };
   ABSL_RETURN_IF_ERROR(catalog_->Query("SELECT generation, entry FROM jobs", {}, read));
+  for (const uint64_t generation : deleted_) {
+    std::erase_if(recovered_jobs_,
+                  [&](const stored::v1::Job& job) { return job.generation() == generation; });
+  }
   for (const stored::v1::Job& job : recovered_jobs_) generations_[job.name()] = job.generation();
   return absl::OkStatus();
 }
@@ -113,6 +138,11 @@ absl::Status Store::FindFiles() {
                                          }
                                          return absl::OkStatus();
                                        }));
+  for (const uint64_t generation : deleted_) {
+    for (LogKind kind : kLogKinds) {
+      if (listed.erase({generation, kind}) > 0) removed.emplace_back(generation, kind);
+    }
+  }
   leftovers_ = std::move(removed);
   for (const stored::v1::Job& job : recovered_jobs_) {
     for (LogKind kind : kLogKinds) {
@@ -157,8 +187,7 @@ absl::Status Store::MigrateFormat1() {
       }));
   of_format_1_ = false;
   shared_tables_.reset();
-  ABSL_RETURN_IF_ERROR(catalog_->Run("PRAGMA incremental_vacuum"));
-  return catalog_->Run("PRAGMA wal_checkpoint(TRUNCATE)");
+  return ReleaseFreePages(*catalog_);
 }
 
 absl::Status Store::Accept() {
@@ -170,17 +199,24 @@ absl::Status Store::Accept() {
   RemoveStateFile(folder_ / "replay" / "state.db");
   std::error_code not_empty;
   fs::remove(folder_ / "replay", not_empty);
-  if (leftovers_.empty()) return absl::OkStatus();
-  for (const FileKey& key : std::exchange(leftovers_, {})) RemoveStateFile(PathOf(key));
-  // On a full disk they are tried again at the next start.
-  catalog_->Run("DELETE FROM files WHERE removed").IgnoreError();
+  if (const absl::Status closed = MakeStatePrivate(folder_); !closed.ok())
+    LOG(WARNING) << "error: " << closed.message();
+  for (const FileKey& key : leftovers_) RemoveStateFile(PathOf(key));
+  // On a full disk these are tried again at the next start.
+  SettleDeletedJobs().IgnoreError();
+  if (!std::exchange(leftovers_, {}).empty())
+    catalog_->Run("DELETE FROM files WHERE removed").IgnoreError();
+  if (const auto revoked = RevokedTokens().List(); revoked.ok() && !revoked->empty()) {
+    if (const auto staying = ReadIdentities(); staying.ok())
+      WriteIdentities(*staying).IgnoreError();
+  }
   return absl::OkStatus();
 }
 
 std::string Store::PathOf(FileKey key) const {
   if (!durable()) return "";
-  return folder_ / absl::StrCat(absl::Hex(key.first, absl::kZeroPad16),
-                                kLogSuffixes.at(static_cast<size_t>(key.second)));
+  return folder_ /
+         absl::StrCat(GenerationName(key.first), kLogSuffixes.at(static_cast<size_t>(key.second)));
 }
 
 absl::Status Store::ListFile(FileKey key) {
@@ -194,9 +230,10 @@ std::shared_ptr<LogFile> Store::AddFile(FileKey key, bool exists, Database* shar
     const absl::MutexLock lock(catalog_mutex_);
     return ListFile(key);
   };
+  const uint64_t generation = temporary_ ? temporary_->NewKey() : key.first;
   const absl::MutexLock lock(files_mutex_);
-  return files_[key] = std::make_shared<LogFile>(
-             LogFile::Options{PathOf(key), key.first, durability_, exists, list, shared});
+  return files_[key] = std::make_shared<LogFile>(LogFile::Options{
+             PathOf(key), generation, durability_, exists, list, shared, temporary_});
 }
 
 absl::StatusOr<std::shared_ptr<LogFile>> Store::FindFile(FileKey key) {
@@ -204,6 +241,23 @@ absl::StatusOr<std::shared_ptr<LogFile>> Store::FindFile(FileKey key) {
   const auto found = files_.find(key);
   if (found == files_.end()) return absl::InternalError("its job has been removed");
   return found->second;
+}
+
+absl::Status Store::DropFromCatalog(Database& catalog, uint64_t generation) {
+  ABSL_RETURN_IF_ERROR(
+      catalog.Run("UPDATE files SET removed = 1 WHERE generation = ?", {Signed(generation)}));
+  return catalog.Run("DELETE FROM jobs WHERE generation = ?", {Signed(generation)});
+}
+
+absl::Status Store::SettleDeletedJobs() {
+  Database& catalog = *catalog_;
+  while (!deleted_.empty()) {
+    const uint64_t generation = *deleted_.begin();
+    ABSL_RETURN_IF_ERROR(catalog.Transact([&] { return DropFromCatalog(catalog, generation); }));
+    ABSL_RETURN_IF_ERROR(DeletedJobs().Remove(GenerationName(generation)));
+    deleted_.erase(generation);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Store::ReplaceJob(const std::string& name, const stored::v1::Job* successor) {
@@ -214,16 +268,23 @@ absl::Status Store::ReplaceJob(const std::string& name, const stored::v1::Job* s
     const auto old = generations_.find(name);
     const uint64_t generation = old != generations_.end() ? old->second : 0;
     const auto change = [&]() -> absl::Status {
-      ABSL_RETURN_IF_ERROR(
-          catalog->Run("UPDATE files SET removed = 1 WHERE generation = ?", {Signed(generation)}));
-      ABSL_RETURN_IF_ERROR(catalog->Run("DELETE FROM jobs WHERE name = ?", {name}));
+      ABSL_RETURN_IF_ERROR(DropFromCatalog(*catalog, generation));
       if (successor == nullptr) return absl::OkStatus();
       const std::string record = successor->SerializeAsString();
       return catalog->Run("INSERT INTO jobs VALUES (?, ?, ?)",
                           {Signed(successor->generation()), name,
                            WriteArchive(kEntryFormat, std::array<std::string_view, 1>{record})});
     };
-    if (catalog != nullptr) ABSL_RETURN_IF_ERROR(catalog->Transact(change));
+    if (catalog != nullptr) {
+      // The successor may have the name, or even the generation, of a job with a tombstone.
+      absl::Status stored = SettleDeletedJobs();
+      if (stored.ok()) stored = catalog->Transact(change);
+      if (!stored.ok()) {
+        if (successor != nullptr || !DeletedJobs().Add(GenerationName(generation)).ok())
+          return stored;
+        deleted_.insert(generation);
+      }
+    }
     generations_.erase(name);
     for (LogKind kind : kLogKinds) {
       if (successor != nullptr) AddFile({generations_[name] = successor->generation(), kind});

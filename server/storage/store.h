@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,6 +16,7 @@
 #include "absl/synchronization/mutex.h"
 #include "gradwire/stored/v1/stored.pb.h"
 #include "server/storage/log_file.h"
+#include "server/storage/tombstones.h"
 
 namespace gradwire::server {
 
@@ -30,10 +32,11 @@ class Store {
   static absl::StatusOr<std::unique_ptr<Store>> Open(const std::string& folder,
                                                      Durability durability);
   // A store that is gone with the process. A server without a state folder puts idle jobs there.
-  static std::unique_ptr<Store> OpenTemporary() { return std::unique_ptr<Store>(new Store); }
+  static std::unique_ptr<Store> OpenTemporary();
   ~Store();
 
-  // Call once all that it holds has been found sound. Brings an older folder to the present format.
+  // Call once all that it holds has been found sound. Brings an older folder to the present format,
+  // and keeps other users out of it.
   absl::Status Accept();
 
   bool durable() const { return !folder_.empty(); }
@@ -44,10 +47,12 @@ class Store {
   absl::Status WriteJob(const stored::v1::Job& job);
   // Replaces only the record of a job that the store has.
   absl::Status UpdateJob(const stored::v1::Job& job);
+  // Works on a full disk too.
   absl::Status DeleteJob(const std::string& name);
 
   // In store_files.cc.
   absl::StatusOr<stored::v1::Identities> ReadIdentities() const;
+  // Works on a full disk too, if it only leaves tokens out.
   absl::Status WriteIdentities(const stored::v1::Identities& identities);
   // Makes a state folder at that absolute path, in which each job is as it was at one moment. The
   // path holds all of it or nothing.
@@ -63,11 +68,17 @@ class Store {
 
   Store() = default;
   absl::Status OpenCatalog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
+  absl::Status ReadDeletedJobs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   absl::Status ReadJobs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   absl::Status FindFiles() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   absl::Status FindFilesOfFormat1() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   absl::Status MigrateFormat1() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   absl::Status ReplaceJob(const std::string& name, const stored::v1::Job* successor);
+  static absl::Status DropFromCatalog(Database& catalog, uint64_t generation);
+  absl::Status SettleDeletedJobs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
+  Tombstones DeletedJobs() const { return {folder_, kDeletedJobPrefix}; }
+  Tombstones RevokedTokens() const { return {folder_, kRevokedTokenPrefix}; }
+  absl::Status RevokeAllBut(const stored::v1::Identities& staying) const;
   absl::Status CopyInto(const std::filesystem::path& copy);
   absl::Status ListFile(FileKey key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   std::string PathOf(FileKey key) const;
@@ -75,6 +86,7 @@ class Store {
   absl::StatusOr<std::shared_ptr<LogFile>> FindFile(FileKey key);
 
   std::filesystem::path folder_;
+  std::shared_ptr<TemporaryFile> temporary_;  // In place of a folder.
   int lock_fd_ = -1;
   Durability durability_ = Durability::kProcess;
   std::vector<stored::v1::Job> recovered_jobs_;
@@ -82,6 +94,8 @@ class Store {
   absl::Mutex catalog_mutex_ ABSL_ACQUIRED_BEFORE(files_mutex_);
   std::unique_ptr<Database> catalog_ ABSL_GUARDED_BY(catalog_mutex_);
   std::map<std::string, uint64_t> generations_ ABSL_GUARDED_BY(catalog_mutex_);
+  // The generations that the catalog still lists, though they have a tombstone.
+  std::set<uint64_t> deleted_ ABSL_GUARDED_BY(catalog_mutex_);
   // Set until Accept. Format 1 has all tables in one more file.
   bool of_format_1_ ABSL_GUARDED_BY(catalog_mutex_) = false;
   std::unique_ptr<Database> shared_tables_ ABSL_GUARDED_BY(catalog_mutex_);

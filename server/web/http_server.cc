@@ -133,7 +133,8 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& add
       out.status = httplib::Unauthorized_401;
       out.set_header("WWW-Authenticate", "Basic realm=\"gradwire\"");
       out.set_content(
-          "This page needs the token of --http-token-file, as a bearer token or a password.\n",
+          "This page needs the server's read-only token, as a bearer token or a password. The "
+          "server names its file when it starts.\n",
           "text/plain");
     });
   }

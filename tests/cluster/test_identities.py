@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+import urllib.error
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,9 @@ LINK = {"link": {"job": "test"}}
 METHODS = {
     "ExchangeService.Run": ({"open": {"job": "test", "exchange": "x", "observer": True}}, EVERYONE),
     "ExchangeService.Supply": ({"job": "test"}, WORKERS),
+    "ExchangeService.Enter": ({"job": "test"}, WORKERS),
+    "ExchangeService.TransferExtras": ({"job": "test", "exchange": "x"}, {"admin"}),
+    "JobService.PruneJob": ({"job": "test"}, {"admin"}),
     "JobService.Attend": ({"join": {"job": "test"}}, WORKERS),
     "JobService.ListJobs": ({}, WORKERS),
     "JobService.GetJob": ({"job": "test"}, WORKERS),
@@ -45,11 +49,11 @@ METHODS = {
 
 
 class Operator:
-    def __init__(self, cluster):
+    def __init__(self, cluster, **options):
         self.state = cluster.folder / "state"
         self.token_file = cluster.folder / "admin.token"
         self.token_file.write_text(ADMIN)
-        self.server = cluster.server(state_dir=self.state, token_file=self.token_file)
+        self.server = cluster.server(state_dir=self.state, token_file=self.token_file, **options)
 
     def jobs(self, *arguments, token=ADMIN):
         command = ["gradwire-jobs", "--server", self.server.address, *arguments]
@@ -222,9 +226,58 @@ def test_sites_average_through_the_server_and_show_each_other_no_token(operator)
         together(lambda: average(a, 0), lambda: average(ADMIN, 1))
 
 
-def test_a_server_without_a_token_says_that_a_sites_token_protects_nothing(server):
-    added = server.jobs("token", "add", "a", "--job", "test", "--role", "worker").succeeds()
-    assert "every right" in added.stderr
+def test_a_server_that_is_started_again_without_its_token_stays_closed(operator):
+    server, site = operator.server, operator.add("clinic")
+    server.stop()
+    del server.options["token_file"]
+    server.start()
+    made = operator.state / "operator.token"
+    assert f"the operator needs the one in {made}\n" in server.process.stdout
+    server.jobs("list").fails_with("needs a token")
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        server.page("/", headers={})
+    operator.connect(site, 0).close()
+    server.jobs("--token-file", made, "token", "revoke", "clinic").succeeds()
+
+
+def test_the_workers_token_trains_in_any_job_and_manages_none(cluster, tmp_path):
+    (shared := tmp_path / "worker.token").write_text("of-all-workers")
+    operator = Operator(cluster, worker_token_file=shared)
+    operator.connect(operator.add("clinic"), 1).close()
+    with pytest.raises(gradwire.Error, match="another site holds"):
+        operator.connect("of-all-workers", 1)
+    shards = f"{operator.server.address},{free_address()}"
+    with pytest.raises(gradwire.Error, match="made for one server"):
+        gradwire.connect(shards, "spread", 0, 1, token="of-all-workers")
+    with gradwire.connect(operator.server.address, "other", 0, 1, token="of-all-workers") as group:
+        # Revoking another token must leave it its rank.
+        operator.jobs("token", "revoke", "clinic").succeeds()
+        assert Vector(group, torch.zeros(3)).step(-2.0).values.tolist() == [2, 2, 2]
+        for command, right in (
+            (["export", "other", tmp_path / "stolen"], "export"),
+            (["delete", "other"], "manage"),
+            (["token", "add", "me", "--job", "other", "--role", "admin"], "manage"),
+            (["backup", tmp_path / "stolen"], "backup"),
+        ):
+            operator.jobs(*command, token="of-all-workers").fails_with(f'the right "{right}"')
+        shared.write_text("renewed")
+        operator.server.process.signal(signal.SIGHUP)
+        wait_until(lambda: operator.jobs("list", token="renewed").wait() == 0)
+        with pytest.raises(gradwire.Error, match="token"):
+            group.all_reduce(torch.ones(1))
+
+
+def test_a_shard_without_a_token_takes_no_part_in_a_job_whose_leader_has_one(cluster, operator):
+    unguarded = cluster.server()
+    with pytest.raises(gradwire.Error, match=f"{unguarded.address}.*has no --token-file"):
+        gradwire.connect(f"{operator.server.address},{unguarded.address}", "x", 0, 1, token=ADMIN)
+    assert unguarded.metric("gradwire_jobs") == 0
+
+
+def test_a_server_without_a_token_gives_a_site_none(server):
+    added = server.jobs("token", "add", "a", "--job", "test", "--role", "worker")
+    added.fails_with("start the server with --token-file")
+    assert server.jobs("token", "list").succeeds().stdout.count("\n") == 1
     server.jobs("token", "add", "a\nb", "--job", "test", "--role", "worker").fails_with(
         "site name", 2
     )
@@ -239,10 +292,13 @@ def test_the_manuals_walk_through_trains_three_sites(tmp_path, small_data):
     script = script.replace("--listen 0.0.0.0:7070", f"--listen {address} --http 127.0.0.1:0")
     script = script.replace("--rounds 2000", f"--rounds 20 --data {small_data}")
     command = ["bash", "-euc", f"trap 'kill $(jobs -p)' EXIT\n{script}"]
+    env = clean_environment(XDG_STATE_HOME=str(tmp_path))
     run = subprocess.run(
-        command, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True, timeout=180
+        command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=180
     )
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("test accuracy") == 3
     assert (tmp_path / "study.safetensors").exists()
-    assert '"site":"clinic-c"' in (tmp_path / "state" / "audit.log").read_text()
+    (audit,) = tmp_path.glob("gradwire/*/audit.log")
+    assert '"site":"clinic-c"' in audit.read_text()
+    assert (tmp_path / "clinic-a.token").stat().st_mode & 0o077 == 0

@@ -21,7 +21,14 @@ def test_workers_that_start_5_seconds_before_the_server_connect(cluster):
 
 def test_too_few_workers_fail_naming_the_rank(cluster, server):
     cluster.worker(server, 0, 2, timeout=1).fails_with("waiting for rank 1 (not joined)")
-    cluster.worker(server, 1, 2, job="b", timeout=1).fails_with("first weights from rank 0")
+    cluster.worker(server, 1, 2, job="b", timeout=1).fails_with("waiting for rank 0 (not joined)")
+
+
+def test_the_status_page_names_the_rank_that_a_new_run_waits_for(cluster, server):
+    first = cluster.worker(server, 0, 2, rounds=1)
+    wait_until(lambda: "census: awaiting rank 1" in server.page("/"))
+    agreed_hash([first, cluster.worker(server, 1, 2, rounds=1)])
+    assert "census" not in server.page("/")
 
 
 def test_when_one_runs_out_of_batches_the_rest_fail_naming_it(cluster, server):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import gradwire
 from tests.support.cluster import Server, as_flags, free_address, wait_until
 
 DEMO = [sys.executable, Path(__file__).parents[2] / "scripts" / "demo.py"]
@@ -87,7 +88,7 @@ def test_a_rank_comes_from_a_scheduler_only_where_each_process_has_its_own(
 )
 def test_a_config_file_takes_effect_however_it_was_saved(cluster, tmp_path, saved):
     (tmp_path / "config").write_bytes(saved % bytes(tmp_path / "state"))
-    cluster.server(config=tmp_path / "config")
+    cluster.server(config=tmp_path / "config", default_state=True)
     assert (tmp_path / "state").is_dir()
 
 
@@ -117,7 +118,9 @@ def test_an_unreachable_server_is_named_within_the_timeout(cluster):
 @pytest.mark.parametrize("port", ["listen", "http"])
 def test_a_second_server_on_a_taken_port_exits_naming_it(cluster, server, port):
     taken = server.options[port]
-    Server(cluster, **{port: taken}).launch().fails_with(f"{taken}: Address already in use")
+    second = Server(cluster, default_state=True, **{port: taken})
+    second.launch().fails_with(f"{taken}: Address already in use")
+    assert not cluster.state_home.exists()
     assert server.page("/healthz") == "ok\n"
 
 
@@ -184,6 +187,7 @@ def test_workers_with_one_process_id_can_save_to_one_path(cluster, server, tmp_p
 
 def test_sigterm_ends_the_server_within_5_seconds_and_every_waiting_client_is_told(cluster, server):
     workers = cluster.workers(server, 2, world_size=3, timeout=10)
+    cluster.worker(server, 2, 3, rounds=0).succeeds()
     wait_until(lambda: server.metric("gradwire_codec_duration_seconds_count") == 2)
     wait_until(lambda: "awaiting rank 2" in server.page("/"))
     server.process.signal(signal.SIGTERM)
@@ -196,8 +200,10 @@ def test_refusals_are_counted_by_cause_and_leave_the_server_serving(cluster):
     server = cluster.server(max_workers=8, max_jobs=1)
     cluster.worker(server, world_size=9).fails_with("--max-workers of 8")
     cluster.worker(server, rounds=2).succeeds()
-    cluster.worker(server, model="logistic").fails_with("has shape [10, 784], expected [256, 784]")
-    cluster.worker(server, job="another").fails_with("--max-jobs of 1")
+    other = cluster.worker(server, model="logistic", resume="yes")
+    other.fails_with("has shape [10, 784], expected [256, 784]")
+    with gradwire.connect(server.address, "test", 0, 1):  # A finished job would not count.
+        cluster.worker(server, job="another").fails_with("--max-jobs of 1")
     assert server.metric("gradwire_errors_total", cause="limit") == 2
     assert server.metric("gradwire_errors_total", cause="mismatch") == 1
     assert cluster.worker(server, rounds=4).summary()["rounds"] == 4
@@ -210,7 +216,9 @@ def children_of(process):
 
 def test_the_demo_reports_accuracy_and_bits(cluster, small_data, tmp_path):
     flags = ["--data", small_data, "--rounds", "20", "--save", tmp_path / "weights"]
-    report = cluster.spawn([*DEMO, *flags]).succeeds().stdout
+    env = {"XDG_STATE_HOME": str(cluster.state_home), "GRADWIRE_TOKEN": "of-another-server"}
+    report = cluster.spawn([*DEMO, *flags], env).succeeds().stdout
+    assert not cluster.state_home.exists()
     assert "the same weights on all workers" in report
     assert f"{32 * 235146 * 20 * 4:,}" in report
 

@@ -162,6 +162,55 @@ def test_the_http_port_has_tls_and_a_token_and_a_silent_client_holds_up_nobody(c
     Server(cluster, http_tls=True).launch().fails_with("needs --tls-cert", status=2)
 
 
+@pytest.mark.parametrize(
+    ("guard", "default_state"),
+    [("token_file", True), ("token_file", False), ("variable", False), ("tls_client_ca", True)],
+)
+def test_a_server_that_authenticates_guards_its_pages_with_a_token_of_their_own(
+    cluster, pki, guard, default_state
+):
+    options = {
+        "token_file": {"token_file": pki / "token"},
+        "variable": {"env": {"GRADWIRE_TOKEN": TOKEN}},
+        "tls_client_ca": {"tls_client_ca": pki / "ca.pem"} | identity(pki, "server"),
+    }
+    server = cluster.server(default_state=default_state, **options[guard])
+    token = server.http_token_file.read_text().strip()
+    assert server.http_token_file.stat().st_mode & 0o077 == 0
+    assert token not in server.process.stdout + server.process.stderr
+    assert server.page("/healthz", headers={}) == "ok\n"
+    for path, shown in (("/", "No jobs"), ("/metrics", "gradwire_jobs")):
+        assert shown in server.page(path, headers={"Authorization": f"Bearer {token}"})
+        for headers in ({}, {"Authorization": "Bearer "}, {"Authorization": f"Bearer {TOKEN}"}):
+            with pytest.raises(urllib.error.HTTPError, match="401"):
+                server.page(path, headers=headers)
+    if guard != "tls_client_ca":
+        server.jobs("list", "--token-file", server.http_token_file).fails_with("not the server's")
+    server.process.kill()
+    assert (server.start().http_token_file.read_text().strip() == token) == default_state
+
+
+def test_the_operators_token_is_never_also_a_lesser_one(cluster, pki, tmp_path):
+    for flag in ("http_token_file", "worker_token_file"):
+        server = Server(cluster, token_file=pki / "token", **{flag: pki / "token"})
+        server.launch().fails_with(flag.replace("_", "-"), status=2)
+    (tmp_path / "pages").write_text("read-only")
+    server = cluster.server(token_file=pki / "token", http_token_file=tmp_path / "pages")
+    shutil.copy(pki / "token", tmp_path / "draft")
+    (tmp_path / "draft").replace(tmp_path / "pages")
+    server.process.signal(signal.SIGHUP)
+    wait_until(lambda: "keeps the credentials" in server.process.stderr)
+    assert "No jobs" in server.page("/", headers={"Authorization": "Bearer read-only"})
+
+
+def test_a_server_with_only_client_certificates_gives_no_tokens(cluster, pki):
+    server = cluster.server(**identity(pki, "server"), tls_client_ca=pki / "ca.pem")
+    flags = as_flags({"tls_ca": pki / "ca.pem"} | identity(pki, "worker"))
+    server.jobs(*flags, "token", "add", "a", "--job", "x", "--role", "worker").fails_with(
+        "start the server with --token-file"
+    )
+
+
 def test_both_ends_say_that_a_client_certificate_has_expired(cluster, pki):
     server = cluster.server(**identity(pki, "server"), tls_client_ca=pki / "ca.pem")
     worker = cluster.worker(server, tls_ca=pki / "ca.pem", **identity(pki, "expired"))
@@ -215,6 +264,7 @@ def test_unusable_credentials_stop_the_server_with_the_reason(cluster, pki, tmp_
     ):
         Server(cluster, **options).launch().fails_with(cause)
     Server(cluster, tls_cert=pki / "server.pem").launch().fails_with("go together", status=2)
+    Server(cluster, token_file="").launch().fails_with("--token-file: the path is empty", status=2)
 
 
 @pytest.mark.parametrize("guard", ["token_file", "tls_client_ca"])

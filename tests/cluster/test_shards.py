@@ -254,12 +254,15 @@ def test_a_round_that_one_shard_cannot_read_is_not_rolled_back_to(shards):
         assert torch.equal(vector.step(noise(6, 20_000)).values, exported(shards))
 
 
-def test_deleting_a_shards_copy_deletes_its_tokens(shards):
-    gradwire.connect(shards.address, "test", 0, 1).close()
-    shards.jobs("token", "add", "clinic", "--job", "test", "--role", "worker").succeeds()
-    assert "clinic" in shards[1].jobs("token", "list").succeeds().stdout
-    shards[1].jobs("delete", "test").succeeds()
-    assert "clinic" not in shards[1].jobs("token", "list").succeeds().stdout
+def test_deleting_a_shards_copy_deletes_its_tokens(cluster, tmp_path):
+    (tmp_path / "token").write_text("secret")
+    shards = Shards(cluster, 2, durable=True, token_file=tmp_path / "token")
+    token = ["--token-file", tmp_path / "token", "token"]
+    gradwire.connect(shards.address, "test", 0, 1, token="secret").close()
+    shards.jobs(*token, "add", "clinic", "--job", "test", "--role", "worker").succeeds()
+    assert "clinic" in shards[1].jobs(*token, "list").succeeds().stdout
+    shards[1].jobs(*token[:2], "delete", "test").succeeds()
+    assert "clinic" not in shards[1].jobs(*token, "list").succeeds().stdout
 
 
 def test_other_lists_are_refused_at_join(shards):
@@ -353,3 +356,29 @@ def test_sites_tokens_hold_on_every_shard_under_tls(cluster, tmp_path):
     shards.jobs(*admin, "token", "revoke", "clinic").succeeds()
     assert worker.wait() == 1
     assert "Unauthenticated" in shard_refuses(token, {"download": {}})
+
+
+def test_a_shard_from_a_backup_of_another_history_is_refused_by_name(shards, tmp_path):
+    def train_to(last):
+        with gradwire.connect(shards.address, "test", 0, 1, 10) as group:
+            vector = Vector(group, torch.zeros(30_000), gradwire.STC(0.001))
+            while vector.optimizer.round < last:
+                vector.step(torch.randn(30_000))
+
+    train_to(12)
+    shards[1].jobs("backup", tmp_path / "older").succeeds()
+    shards.jobs("rollback", "test", "--round", "2").succeeds()
+    train_to(8)
+    shards[1].process.kill()
+    shards[1].options["state_dir"] = tmp_path / "older"
+    shards[1].start()
+    with pytest.raises(gradwire.Error, match=f"{shards[1].address}: .* another history"):
+        train_to(9)
+
+
+def test_a_timeout_names_the_shard_that_is_silent(shards):
+    with gradwire.connect(shards.address, "test", 0, 1, timeout=3) as group:
+        vector = Vector(group, torch.zeros(30_000)).step()
+        shards[2].process.signal(signal.SIGSTOP)
+        with pytest.raises(gradwire.Timeout, match=shards[2].address):
+            vector.step()

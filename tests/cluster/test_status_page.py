@@ -64,7 +64,7 @@ def test_reports_are_averaged_and_a_loss_that_is_not_a_number_breaks_nothing(ser
 
 
 def test_a_job_named_as_a_script_is_refused_whatever_the_client(cluster, server):
-    join = '{"join": {"job": "<script>alert(1)</script>", "incarnation": 1, '
+    join = '{"join": {"job": "<script>alert(1)</script>", "incarnation": 1, "protocol": 3, '
     join += '"policy": {"world_size": 1, "participation": 1}}}'
     call = ["grpcurl", "-plaintext", "-d", join, server.address, "gradwire.v1.JobService/Attend"]
     refused = cluster.spawn(call)

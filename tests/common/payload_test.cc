@@ -112,7 +112,9 @@ TEST(Payload, GoldenFilesPinEveryForm) {
 TEST(Payload, EachKindOfDamageIsNamed) {
   const std::map<std::string, std::string> cases = {
       {"", "truncated"},
-      {"03", "format 3"},
+      {"04", "format 4"},
+      {"0303000000000000f03f", "not between 0 and 1"},
+      {"030221", "a replacement cannot have the tag"},
       {"01", "truncated"},
       {"01e0", "tag 224 is unknown"},
       {"0182020000003f25", "truncated"},

@@ -44,7 +44,7 @@ uint32_t DigestOfRun(const Recipe& recipe) {
           Share(rank == 0 ? EncodeWithContexts(tensors, layout) : EncodePayload(tensors));
       digest = ChainChecksum(digest, Crc32c(*payloads[rank]));
       sent[rank] = DecodePayload(payloads[rank], layout).value();
-      pushes.push_back({sent[rank], 3 + rank});
+      pushes.push_back({sent[rank], recipe.aggregation == Aggregation::kMean ? 0 : 3 + rank});
     }
     const std::vector<CompressedTensor> aggregate = Aggregate(pushes, layout, recipe.aggregation);
     const SharedBytes result =

@@ -161,12 +161,33 @@ TEST(Aggregation, MeansAreTheSameForSparseAndDensePushes) {
   }
 }
 
-TEST(Aggregation, ThePlainMeanIgnoresExamplesAndDoesNotOverflow) {
+TEST(Aggregation, TheMeanCountsExamplesAndDoesNotOverflow) {
   EXPECT_THAT(
       ValuesOf(AggregateOf({{FLT_MAX, 1}, {FLT_MAX, 2}}, Dense(), Aggregation::kMean, {1, 9})[0]),
-      ElementsAre(FLT_MAX, 1.5));
+      ElementsAre(FLT_MAX, 1.9F));
   EXPECT_THAT(ValuesOf(AggregateOf({{1}, {2}}, Dense(), Aggregation::kWeightedMean, {0, 0})[0]),
               ElementsAre(1.5));
+}
+
+TEST(Aggregation, BuffersGetTheMeanOfTheirValuesOrTheIntegersOfOneRank) {
+  const Layout layout = {{"variance", {2}, DType::kFloat32, Role::kBuffer},
+                         {"order", {2}, DType::kInt64, Role::kBuffer}};
+  const auto push = [](const Values& variance, const Values& order) {
+    return std::vector{Replacement(View(variance), DType::kFloat32),
+                       Replacement(View(order), DType::kInt64)};
+  };
+  const std::vector<CompressedTensor> unchanged(2, {2, SparseForm{}});
+  const std::vector<CompressedTensor> left_out(2, {2, AbsentForm{}});
+  const auto first = push({0, 4}, {1, 0});
+  const auto second = push({0, 1}, {7, 8});
+  const std::vector<PushedTensors> pushes = {
+      {unchanged, 1}, {left_out, 5}, {first, 1}, {second, 2}};
+  const std::string payload = EncodePayload(Aggregate(pushes, layout, Aggregation::kMean));
+  const auto result = DecodePayload(payload, layout).value();
+  Values variance = {8, 2};
+  ApplyTo(result[0], MutableView(variance));
+  EXPECT_THAT(variance, ElementsAre(2, 2));
+  EXPECT_THAT(ValuesOf(result[1]), ElementsAre(1, 0));
 }
 
 TEST(Aggregation, AVoteGivesTheMajoritysSignAndATieZero) {

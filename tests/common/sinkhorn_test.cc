@@ -50,8 +50,17 @@ TEST(Routing, NoTokenIsDroppedOrRepeatsAnExpertAndNoExpertIsOverItsCapacity) {
       ASSERT_TRUE(own.size() == k && !own.contains(kDropped)) << "trial " << trial;
       for (int64_t expert : own) ++loads[expert];
     }
+    if (tokens < experts) continue;
     ASSERT_LE(std::ranges::max(loads), (tokens * k + experts - 1) / experts) << "trial " << trial;
   }
+}
+
+TEST(Routing, FewerTokensThanExpertsGetTheirHighestLogits) {
+  Alone alone;
+  const Values logits = {0, 3, -INFINITY, 2, 1, 5, -INFINITY, 0};
+  std::vector<int64_t> chosen(4);
+  ASSERT_OK(Route(LogitsOf(logits, 4), {.k = 2}, alone, chosen));
+  EXPECT_THAT(chosen, ElementsAre(1, 3, 1, 0));
 }
 
 }  // namespace

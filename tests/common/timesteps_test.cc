@@ -8,7 +8,7 @@ namespace {
 std::vector<int> Coverage(TimestepOptions options) {
   std::vector<int> outcomes(options.count);
   const TimestepSampler::Band first = TimestepSampler::Create(options)->band();
-  for (; options.rank < options.world_size; ++options.rank) {
+  for (; options.rank < options.world_size; ++*options.rank) {
     const TimestepSampler::Band band = TimestepSampler::Create(options)->band();
     EXPECT_EQ(band.end - band.begin, first.end - first.begin);
     for (int64_t z = band.begin; z < band.end; ++z) ++outcomes.at(z / band.divisor);

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from tests.deploy.test_compose import ROOT, TLS
-from tests.support.cluster import clean_environment, fetch, wait_until
+from tests.support.cluster import bearer, clean_environment, fetch, wait_until
 from tests.support.prometheus import Prometheus
 
 TASKS = ["worker", "rlhf", "experts", "denoise", "gossip"]
@@ -86,11 +86,13 @@ def check_training():
 
 def check_tasks(*files, **settings):
     with Project(*files, GRADWIRE_WORKERS="2", GRADWIRE_ROUNDS="30", **settings) as compose:
-        compose("up", "--detach", "--no-build", *TASKS)
+        compose("up", "--detach", "--no-build", "prometheus", *TASKS)
         compose.await_success(*TASKS)
-        metrics = fetch("http://127.0.0.1:9470/metrics")
+        headers = bearer(Path(settings["GRADWIRE_SECRETS"], "http.token")) if files else {}
+        metrics = fetch("http://127.0.0.1:9470/metrics", headers=headers)
+        wait_until(Prometheus("127.0.0.1:9090").is_scraping)
         assert f'kind="{"relay" if files else "neighbor"}"' in metrics
-    print(f"Every profile's task finished {'with' if files else 'without'} TLS and the token.")
+    print(f"Every profile's task finished {'with' if files else 'without'} TLS and tokens.")
 
 
 def check_worker_stops():

@@ -131,5 +131,8 @@ def test_a_restricted_namespace_admits_every_pod_and_an_upgrade(cluster, tmp_pat
         variables = {v["name"]: v.get("value") for v in worker["spec"]["containers"][0]["env"]}
         assert "JOB_COMPLETION_INDEX" in variables
         assert variables["GRADWIRE_SERVER"].split(",") == sorted(names)
+    tokens = listed("secrets")["gw-client-tokens"]["data"]
+    assert len(set(tokens.values())) == 2
     install(f"{EVERYTHING},shards=4,workers.count=3")
+    assert listed("secrets")["gw-client-tokens"]["data"] == tokens
     wait_until(lambda: len(listed("pods")) == 7 and len(listed("jobs")) == 1)

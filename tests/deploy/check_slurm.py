@@ -106,6 +106,16 @@ def test_a_preempted_job_is_requeued_and_ends_with_the_same_weights(
     }
 
 
+def test_a_task_cannot_manage_jobs_and_other_users_can_read_nothing(slurm, tmp_path):
+    script = DEPLOY / "slurm/train.sh"
+    job = slurm("sbatch", "--parsable", "--partition=high", script, "gradwire-jobs", "delete", "x")
+    wait_until(lambda: not slurm("squeue", "--noheader"))
+    output = tmp_path / f"slurm-{job}.out"
+    assert 'lacks the right "manage"' in output.read_text()
+    for path in (output, tmp_path / f"gradwire-{job}"):
+        assert path.stat().st_mode & 0o077 == 0
+
+
 def test_systemd_finds_no_fault_in_the_unit(cluster, tmp_path):
     text = (DEPLOY / "systemd/gradwire-server.service").read_text()
     unit = tmp_path / "gradwire-server.service"

@@ -6,8 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
-from tests.support.cluster import clean_environment
+from tests.deploy.test_monitoring import start_prometheus
+from tests.support.cluster import clean_environment, wait_until
 
 ROOT = Path(__file__).parents[2]
 TLS = ["-f", "docker-compose.yml", "-f", "docker-compose.tls.yml"]
@@ -75,6 +77,9 @@ def test_every_workers_command_runs_under_tls_with_the_made_secrets(cluster, tmp
 
     flags = dict(outside(flag)[2:].split("=") for flag in services["server"]["command"])
     server = cluster.server(**flags)
+    config = Path(services["prometheus"]["command"][0]).name
+    assert f" {config} " in (ROOT / "deploy/prometheus/Dockerfile").read_text()
+    prometheus = start_prometheus(cluster, server, config, secrets)
     workers = [
         cluster.spawn(
             map(outside, service["entrypoint"] + service["command"]),
@@ -85,3 +90,42 @@ def test_every_workers_command_runs_under_tls_with_the_made_secrets(cluster, tmp
         if name not in ("server", "prometheus", "grafana")
     ]
     assert len([worker.succeeds() for worker in workers]) == server.metric("gradwire_jobs") == 5
+    wait_until(lambda: prometheus.is_scraping() and prometheus.query("gradwire_jobs == 5"))
+
+    mounted = {
+        name: {Path(v["source"]).name for v in service.get("volumes", []) if v["type"] == "bind"}
+        for name, service in services.items()
+    }
+    assert {name for name in mounted if "token" in mounted[name]} == {"server"}
+    assert mounted["prometheus"] == {"http.token"}
+    assert mounted["worker"] == {"ca.pem", "worker.token"}
+    as_worker = ["--tls-ca", secrets / "ca.pem", "--token-file", secrets / "worker.token"]
+    server.jobs(*as_worker, "delete", "gossip-x1").fails_with('lacks the right "manage"')
+
+
+def test_the_two_configurations_of_prometheus_differ_only_in_the_token():
+    plain, guarded = (
+        yaml.safe_load((ROOT / "deploy/prometheus" / name).read_text())
+        for name in ("prometheus.yml", "prometheus.token.yml")
+    )
+    del guarded["scrape_configs"][0]["authorization"]
+    assert guarded == plain
+
+
+def test_making_secrets_again_adds_what_is_missing_and_keeps_the_rest(cluster, tmp_path):
+    secrets = tmp_path / "secrets"
+
+    def make(*names, folder=secrets):
+        command = [ROOT / "deploy/make-secrets.sh", *names]
+        return cluster.spawn(command, {"GRADWIRE_SECRETS": str(folder)})
+
+    make().succeeds()
+    for name in ("worker.token", "http.token"):
+        (secrets / name).unlink()
+    before = {file: file.read_bytes() for file in secrets.iterdir()}
+    make().succeeds()
+    assert {file: file.read_bytes() for file in before} == before
+    assert len({file.read_text() for file in secrets.glob("*token")}) == 3
+    assert secrets.stat().st_mode & 0o077 == 0
+    make("other.example.org").fails_with("has a certificate")
+    make(folder=tmp_path).fails_with("has other files")

@@ -1,14 +1,16 @@
 """The rendered chart, run as real processes. check_kubernetes.py asks a real API server."""
 
+import base64
 import json
 import re
 import subprocess
+import urllib.error
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.support.cluster import agreed_hash, fetch, free_address, wait_until
+from tests.support.cluster import agreed_hash, bearer, fetch, free_address, wait_until
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/gradwire"
@@ -49,12 +51,22 @@ def test_the_chart_is_clean_and_holds_the_rules_and_the_dashboard():
     [
         ("tlsSecret=tls", "set tlsSecret and tokenSecret"),
         ("insecure=true,tokenSecret=token", "unused"),
+        ("tlsSecret=tls,tokenSecret=token,workers.tokenSecret=token", "the operator's token"),
         ("insecure=true,shards=0", "shards"),
         ("insecure=true,workers.cuont=2", "cuont"),
     ],
 )
 def test_bad_values_are_named(values, cause):
     assert cause in helm("template", "gw", CHART, "--set", values).stderr
+
+
+def test_secrets_of_the_users_own_replace_the_charts():
+    objects = rendered("--set", f"{EVERYTHING},clientTokenSecret=mine,workers.tokenSecret=site")
+    assert "Secret" not in objects
+    (endpoint,) = objects["ServiceMonitor"]["spec"]["endpoints"]
+    assert endpoint["authorization"]["credentials"] == {"name": "mine", "key": "http.token"}
+    assert '"secretKeyRef": {"name": "site", "key": "token"}' in json.dumps(objects["Job"])
+    assert "--worker-token-file" not in json.dumps(objects["StatefulSet"])
 
 
 def test_the_rendered_commands_train(cluster, server, tmp_path, small_data):
@@ -67,6 +79,10 @@ def test_the_rendered_commands_train(cluster, server, tmp_path, small_data):
     command = ["gradwire-worker", "train", "--job=test", "--rounds=30", f"--data={small_data}"]
     command.append("--summary=/tmp/summary.json")
     objects = rendered("--set", EVERYTHING, "--set-json", f"workers.command={json.dumps(command)}")
+    secrets[objects["Secret"]["metadata"]["name"]] = own = {}
+    for key, value in objects["Secret"]["data"].items():
+        own[key] = f"chart-{key}"
+        (made / own[key]).write_bytes(base64.b64decode(value))
     addresses = {f"gw-{shard}.gw.lab.svc:7070": free_address() for shard in range(3)}
 
     def start(workload, name, renamed, **variables):
@@ -97,12 +113,17 @@ def test_the_rendered_commands_train(cluster, server, tmp_path, small_data):
 
     for shard, address in enumerate(addresses.values()):
         http = free_address()
-        container, process = start(
-            objects["StatefulSet"], f"gw-{shard}", {"0.0.0.0:7070": address, "0.0.0.0:9470": http}
-        )
+        renamed = addresses | {"0.0.0.0:7070": address, "0.0.0.0:9470": http}
+        container, process = start(objects["StatefulSet"], f"gw-{shard}", renamed)
         wait_until(lambda process=process: process.stdout or not process.running)
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             assert fetch(f"http://{http}{container[probe]['httpGet']['path']}") == "ok\n"
+        (endpoint,) = objects["ServiceMonitor"]["spec"]["endpoints"]
+        scraper = endpoint["authorization"]["credentials"]
+        headers = bearer(made / secrets[scraper["name"]][scraper["key"]])
+        assert "gradwire_jobs" in fetch(f"http://{http}/metrics", headers=headers)
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            fetch(f"http://{http}/metrics")
     workers = [
         start(objects["Job"], f"worker-{index}", addresses, JOB_COMPLETION_INDEX=str(index))[1]
         for index in range(objects["Job"]["spec"]["completions"])
@@ -112,3 +133,8 @@ def test_the_rendered_commands_train(cluster, server, tmp_path, small_data):
         worker.succeeds()
         summary = json.loads((tmp_path / f"worker-{index}/tmp/summary.json").read_text())
         assert (summary["rank"], summary["weights_sha256"]) == (index, digest)
+
+    # A worker's pod, with another command.
+    (container,) = objects["Job"]["spec"]["template"]["spec"]["containers"]
+    container["command"] = ["gradwire-jobs", "delete", "test"]
+    start(objects["Job"], "deleting", addresses)[1].fails_with('lacks the right "manage"')

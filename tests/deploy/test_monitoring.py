@@ -52,9 +52,9 @@ def test_panels_have_their_own_ids_and_places_and_use_the_provisioned_source():
             assert set(re.findall(r"\$\w+", target["expr"])) <= variables | {"$__rate_interval"}
 
 
-def start_prometheus(cluster, server):
-    """With the deployed configuration, apart from the server's address and shorter intervals."""
-    text = (DEPLOY / "prometheus/prometheus.yml").read_text()
+def start_prometheus(cluster, server, name="prometheus.yml", secrets=""):
+    """With the deployed configuration, apart from addresses, paths and shorter intervals."""
+    text = (DEPLOY / "prometheus" / name).read_text().replace("/run/secrets", str(secrets))
     text = text.replace("server:9470", server.http).replace("5s", "500ms")
     config = cluster.folder / "prometheus.yml"
     config.write_text(text.replace("rules.yml", str(DEPLOY / "prometheus/rules.yml")))

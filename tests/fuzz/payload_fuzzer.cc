@@ -10,9 +10,10 @@ namespace {
 
 void FuzzPayload(std::string_view bytes) {
   // The first two shapes are those of the golden files, which are the seeds.
-  for (const Layout& layout : {LayoutOf({300}), Layout{{"m", {48, 80}, DType::kFloat32}},
-                               Layout{{"wide", {2, 1 << 29}, DType::kFloat32}},
-                               LayoutOf({0, 1, 70}), Layout{{"t", {3}, DType::kFloat64}}}) {
+  for (const Layout& layout :
+       {LayoutOf({300}), Layout{{"m", {48, 80}, DType::kFloat32}},
+        Layout{{"wide", {2, 1 << 29}, DType::kFloat32}}, LayoutOf({0, 1, 70}),
+        Layout{{"t", {3}, DType::kFloat64}}, Layout{{"b", {3}, DType::kBool, Role::kBuffer}}}) {
     const auto tensors = DecodePayload(bytes, layout);
     if (!tensors.ok()) continue;
     CountBits(*tensors, layout, Method::kStc, bytes.size());

@@ -14,7 +14,6 @@ def test_an_outside_project_trains_against_the_installed_package(cluster, tmp_pa
     configure = ["cmake", "-G", "Ninja", "-S", source, "-B", build, f"-Dgradwire_ROOT={package}"]
     cluster.spawn(configure, {"CXX": "g++"}).succeeds()
     cluster.spawn(["cmake", "--build", build]).succeeds(600)
-    cluster.spawn([build / "released_paths"]).succeeds()
 
     cluster.spawn([package / "bin" / "gradwire-worker", "--version"]).succeeds()
     server = cluster.server(env={"PATH": str(package / "bin")})

@@ -43,7 +43,7 @@ def worker(address, job, rank, order):
 
 def main():
     programs = Path(sys.executable).parent
-    anywhere = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
+    anywhere = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--no-state"]
     server = subprocess.Popen([programs / "gradwire-server", *anywhere], stdout=subprocess.PIPE)
     try:
         address = server.stdout.readline().split()[2].decode().rstrip(",")

@@ -95,6 +95,19 @@ def an_overflow_and_a_changing_scale_leave_no_trace(group):
 
 
 @scenario
+def an_overflow_without_the_scaler_is_refused_where_a_residual_would_keep_its_scale(group):
+    def overflow(name, compressor, **options):
+        model, _ = hooked(net := small_net(), group, compressor, name=name, **options)
+        (loss_on(model, 0) * (torch.inf if group.rank == 1 else 1)).backward()
+        return net[0].weight.grad
+
+    with pytest.raises((ValueError, RuntimeError), match="give ddp_hook the scaler"):
+        overflow("forgotten", DGC(0.1))
+    assert not overflow("none", DGC(0.1), scaler=False).isfinite().any()
+    assert not overflow("lossless", Dense()).isfinite().any()
+
+
+@scenario
 def momentum_is_applied_once_and_weight_decay_enters_before_it(group):
     net = small_net()
     for settings, cause in (({"momentum": 0.9}, "twice"), ({"weight_decay": 0.1}, "weight_decay")):

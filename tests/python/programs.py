@@ -1,4 +1,4 @@
-"""Optimizers and training loops of the kinds that people use,."""
+"""Optimizers and training loops of the kinds that people use."""
 
 import copy
 

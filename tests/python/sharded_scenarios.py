@@ -105,7 +105,8 @@ class Given:
         self.optimizer = site.wrap(
             inner(self.net.parameters(), 0.125), self.net, f"{name}-{way}", **options
         )
-        self.examples = 60 // site.processes.size()
+        votes = isinstance(options.get("compressor"), gradwire.SignSGD)
+        self.examples = None if votes else 60 // site.processes.size()
 
     def train(self, steps):
         for step in steps:

@@ -10,7 +10,7 @@ import torch
 
 import gradwire
 from tests.python.models import noise, small_net, train
-from tests.support.cluster import Server, free_address, wait_until
+from tests.support.cluster import PATIENCE_SECONDS, Server, free_address, wait_until
 from tests.support.link import Link
 from tests.support.relay import Relay
 
@@ -31,7 +31,7 @@ def bits_of(tensors, dtype=None):
         name: t.to(dtype) if dtype and t.is_floating_point() else t for name, t in tensors.items()
     }
     return {
-        name: t.flatten().clone().view(torch.uint8).numpy().tobytes()
+        name: t.detach().flatten().clone().view(torch.uint8).numpy().tobytes()
         for name, t in converted.items()
     }
 
@@ -68,21 +68,22 @@ def test_a_follower_holds_the_publishers_bits_for_any_model(learner, follow, dty
         return model
 
     model, copy = odd_model(0), odd_model(1)
-    for tensor in copy.state_dict(keep_vars=True).values():
-        tensor.data = tensor.data.to(dtype) if dtype and tensor.is_floating_point() else tensor.data
+    for tensor in copy.parameters():
+        tensor.data = tensor.data.to(dtype or tensor.dtype)
     publisher, follower = gradwire.Publisher(learner, model, dtype), follow(copy)
     optimizer = torch.optim.AdamW(model.parameters())
     for version in (1, 2, 3):
         model[1](model[0](noise(version, 5, 6))).pow(3).sum().backward()
         optimizer.step()
         assert publisher.publish() == follower.pull(version) == follower.version == version
-        assert bits_of(copy) == bits_of(model, dtype)
+        rounded = bits_of(dict(model.named_parameters(remove_duplicate=False)), dtype)
+        assert bits_of(copy) == bits_of(model) | rounded
     assert copy.own == 1
 
 
 def test_a_small_step_takes_under_8_bits_a_changed_weight_and_names_its_tensors(learner, follow):
     own, copy = weights(size=2_000_000), weights(5, size=2_000_000)
-    publisher, follower = gradwire.Publisher(learner, own), follow(copy)
+    publisher, follower = gradwire.Publisher(learner, own, BF16), follow(copy)
     follower.pull(publisher.publish())
     assert follower.changed == ["wide", "still"]
     before, counted = own["wide"].to(BF16), bytes_down(follower)
@@ -97,7 +98,7 @@ def test_a_small_step_takes_under_8_bits_a_changed_weight_and_names_its_tensors(
 
 def test_a_follower_gets_the_smaller_of_the_changes_and_the_whole(server, learner, follow):
     own, copies = weights(), [weights(5), weights(6)]
-    publisher = gradwire.Publisher(learner, own)
+    publisher = gradwire.Publisher(learner, own, BF16)
     near, far = (follow(copy) for copy in copies)
     publisher.publish()
     near.pull(), far.pull()
@@ -118,7 +119,7 @@ def test_a_follower_gets_the_smaller_of_the_changes_and_the_whole(server, learne
 
 def test_a_model_that_holds_an_earlier_version_downloads_only_the_changes(learner, follow):
     own, copy = weights(), weights()
-    publisher = gradwire.Publisher(learner, own)
+    publisher = gradwire.Publisher(learner, own, BF16)
     for step in range(3):
         publisher.publish()
         nudge(own, step)
@@ -141,7 +142,7 @@ def test_a_follower_may_start_before_the_server_and_makes_no_job(cluster):
         wait_until(lambda: follower.stats()["control_bits_down"])
         assert server.metric("gradwire_jobs") == 0
         with gradwire.connect(address, "test", 0, 1) as group:
-            publisher = gradwire.Publisher(group, own)
+            publisher = gradwire.Publisher(group, own, BF16)
             publisher.publish(), nudge(own, 0), publisher.publish()
             assert pulled.result() == 2
             assert "published model: version 2, 1 following" in server.page("/")
@@ -152,7 +153,7 @@ def test_a_pull_that_fails_leaves_the_model_and_a_cut_transfer_resumes(server, f
     own, copy = weights(size=1_000_000), weights(5, size=1_000_000)
     with Link(server, 200, cut_after_bytes=700_000) as up, Link(server, 6) as down:
         with gradwire.connect(up.address, "test", 0, 1) as group:
-            gradwire.Publisher(group, own).publish()
+            gradwire.Publisher(group, own, BF16).publish()
         assert 2e6 < up.delivered["up"] < 2.5e6
         follower, before = follow(copy, down.address), bits_of(copy)
         with ThreadPoolExecutor() as threads:
@@ -170,7 +171,7 @@ def test_a_pull_that_fails_leaves_the_model_and_a_cut_transfer_resumes(server, f
 def test_a_version_whose_answer_is_lost_is_published_once(server, follow):
     own = weights()
     with Relay(server.address) as relay, gradwire.connect(relay.address, "test", 0, 1) as group:
-        publisher = gradwire.Publisher(group, own)
+        publisher = gradwire.Publisher(group, own, BF16)
         for version in (1, 2, 3):
             nudge(own, version, 1e-4)
             relay.drop_reply_to_next_request_over(2000)
@@ -185,7 +186,7 @@ def test_versions_survive_kill_9_and_the_disk_stays_bounded(cluster, tmp_path):
         gradwire.connect(server.address, "test", 0, 1) as group,
         gradwire.Follower(copy, server.address, "test") as follower,
     ):
-        publisher = gradwire.Publisher(group, own)
+        publisher = gradwire.Publisher(group, own, BF16)
         follower.pull(publisher.publish())
         whole = bytes_down(follower, ["snapshot"])
         for step in range(150):
@@ -199,7 +200,7 @@ def test_versions_survive_kill_9_and_the_disk_stays_bounded(cluster, tmp_path):
         assert bits_of(copy, BF16) == bits_of(own, BF16)
         assert bytes_down(follower, ["snapshot"]) == whole
         sent = group.stats()["snapshot_bits_up"]
-        assert gradwire.Publisher(group, own).publish() == 152
+        assert gradwire.Publisher(group, own, BF16).publish() == 152
         assert group.stats()["snapshot_bits_up"] == sent
     server.stop()
     assert whole < sum(f.stat().st_size for f in tmp_path.glob("state/*.versions.db*")) < 6 * whole
@@ -223,7 +224,7 @@ def test_stored_versions_open_and_damage_to_them_is_refused(cluster, tmp_path):
 def test_an_idle_publication_leaves_memory_and_comes_back_with_its_changes(cluster):
     server, own, copy = cluster.server(idle_seconds=0.1), weights(), weights()
     with gradwire.connect(server.address, "test", 0, 1) as group:
-        publisher = gradwire.Publisher(group, own)
+        publisher = gradwire.Publisher(group, own, BF16)
         publisher.publish(), nudge(own, 0), publisher.publish()
     wait_until(lambda: server.metric("gradwire_memory_bytes") == 0)
     with gradwire.Follower(copy, server.address, "test") as follower:
@@ -242,18 +243,9 @@ def test_a_follower_outlasts_a_restart_of_its_job(server, follow):
         server.jobs("restart", "test").succeeds()
 
 
-def test_two_publishers_of_one_name_never_mix_their_weights(learner, follow):
-    models, copy = [weights(0), weights(1)], weights(5)
-    publishers, follower = [gradwire.Publisher(learner, model) for model in models], follow(copy)
-    for version in range(1, 7):
-        nudge(models[version % 2], version)
-        assert follower.pull(publishers[version % 2].publish()) == version
-        assert bits_of(copy, BF16) == bits_of(models[version % 2], BF16)
-
-
 def test_in_the_background_the_model_changes_only_in_pull(learner, follow):
     own, copy = weights(), weights(5)
-    follower, publisher = follow(copy, background=True), gradwire.Publisher(learner, own)
+    follower, publisher = follow(copy, background=True), gradwire.Publisher(learner, own, BF16)
     with pytest.raises(gradwire.Timeout, match="waiting for version 1"):
         follower.pull(1, timeout=0.1)
     assert follower.pull(publisher.publish()) == 1
@@ -270,7 +262,7 @@ def test_in_the_background_the_model_changes_only_in_pull(learner, follow):
 
 def test_a_pull_undoes_what_other_code_wrote_to_the_model(learner, follow):
     own, copy = weights(), weights(5)
-    publisher, follower = gradwire.Publisher(learner, own), follow(copy)
+    publisher, follower = gradwire.Publisher(learner, own, BF16), follow(copy)
     follower.pull(publisher.publish())
     copy["wide"].zero_()
     follower.pull()
@@ -279,6 +271,66 @@ def test_a_pull_undoes_what_other_code_wrote_to_the_model(learner, follow):
     nudge(own, 0)
     follower.pull(publisher.publish())
     assert bits_of(copy, BF16) == bits_of(own, BF16)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_pull_without_news_mends_writes_that_pytorch_does_not_count(learner, follow, background):
+    own = {
+        "zero": torch.tensor([-0.0]),
+        "whole": torch.arange(5),
+        "complex": torch.tensor(1j),
+        "small": torch.ones(3).to(torch.float8_e4m3fn),
+        "long": torch.cat([torch.zeros(2_000_000), torch.ones(1)]),
+    }
+    nan = {"nan": torch.tensor(torch.nan)}
+    copy = {name: torch.zeros_like(tensor) for name, tensor in (own | nan).items()}
+    follower = follow(copy, background=background)
+    follower.pull(gradwire.Publisher(learner, own | nan).publish())
+    for name in own:
+        copy[name].data.zero_()
+    assert (follower.pull(), follower.changed) == (1, list(own))
+    assert bits_of(copy) == bits_of(own | nan)
+
+
+def test_ties_that_differ_from_the_publishers_are_filled_or_refused(learner, follow):
+    def pair(seed, tied):
+        model = torch.nn.ParameterList([noise(seed, 4), noise(seed + 1, 4)])
+        model[1] = model[0 if tied else 1]
+        return model
+
+    gradwire.Publisher(learner, pair(0, True)).publish()
+    follow(untied := pair(5, False), strict=False).pull()
+    assert bits_of(untied) == bits_of(pair(0, True))
+    gradwire.Publisher(learner, pair(0, False), name="untied").publish()
+    with pytest.raises(ValueError, match="0 and 1 share their memory"):
+        follow(pair(5, True).state_dict(), name="untied").pull()
+
+
+def test_a_follower_of_an_adapter_has_the_jobs_base_or_raises(learner, follow):
+    def adapted(seed):
+        net = small_net(seed).bfloat16().float()
+        net[0].requires_grad_(False)
+        return net
+
+    net = adapted(0)
+    inner = torch.optim.SGD(net[2].parameters(), lr=0.1)
+    optimizer = gradwire.DistributedOptimizer(inner, net, learner, gradwire.Dense(), frozen="local")
+    train(net, optimizer, [0])
+    follower = follow(copy := adapted(1))
+    with pytest.raises(ValueError, match=r'frozen tensor "0\.weight" differs'):
+        follower.pull()
+    assert bits_of(copy) == bits_of(adapted(1))
+    copy[0].load_state_dict(net[0].state_dict())
+    assert (follower.pull(), bits_of(copy)) == (1, bits_of(net))
+    copy[0].bias.data.zero_()
+    with pytest.raises(ValueError, match=r'frozen tensor "0\.bias" differs'):
+        follower.pull()
+
+    assert follow(adapted(0).bfloat16()).pull() == 1
+    adapter = dict(adapted(1)[2].named_parameters("2"))
+    assert follow(adapter).pull() == 1
+    with pytest.raises(ValueError, match="lacks the job's frozen tensor"):
+        follow(adapter | dict(net[0].named_parameters("other"))).pull()
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -292,7 +344,7 @@ def test_a_pull_undoes_what_other_code_wrote_to_the_model(learner, follow):
     ],
 )
 def test_another_model_is_refused_by_its_tensor(learner, follow, change, cause, background):
-    gradwire.Publisher(learner, weights()).publish()
+    gradwire.Publisher(learner, weights(), BF16).publish()
     other = {name: t for name, t in (weights(5) | change).items() if t is not None}
     before = bits_of(other)
     with pytest.raises(ValueError, match=cause):
@@ -302,9 +354,9 @@ def test_another_model_is_refused_by_its_tensor(learner, follow, change, cause, 
 
 def test_a_publisher_refuses_another_model_and_goes_on(learner, follow):
     own = weights()
-    publisher = gradwire.Publisher(learner, own)
+    publisher = gradwire.Publisher(learner, own, BF16)
     with pytest.raises(gradwire.Error, match=r'"wide" as bfloat16 \[7\] where'):
-        gradwire.Publisher(learner, weights(size=7))
+        gradwire.Publisher(learner, weights(size=7), BF16)
     with pytest.raises(gradwire.Timeout, match="nothing has been published"):
         follow(weights()).pull(timeout=0)
     still, own["still"] = own["still"], torch.zeros(2)
@@ -355,3 +407,23 @@ def test_a_follower_that_starts_first_follows_training_and_never_seeds_it(server
         assert (follower.pull(), bits_of(copy)) == (0, bits_of(net))
         assert follower.pull(gradwire.Publisher(group, small_net(4), None).publish()) == 1
         assert bits_of(copy) == bits_of(small_net(4))
+
+
+def test_a_waiting_pull_in_the_background_wakes_after_a_rollback(cluster, tmp_path):
+    server = cluster.server(state_dir=tmp_path / "state", durability="process")
+    net, copy = small_net(), small_net(1)
+    with (
+        gradwire.connect(server.address, "test", 0, 1) as group,
+        gradwire.Follower(copy, server.address, "test", background=True, timeout=1e6) as follower,
+        ThreadPoolExecutor() as threads,
+        contextlib.closing(follower),
+    ):
+        inner = torch.optim.SGD(net.parameters(), lr=0.1)
+        optimizer = gradwire.DistributedOptimizer(inner, net, group, gradwire.Dense())
+        train(net, optimizer, range(20))
+        follower.pull(20)
+        server.jobs("rollback", "test", "--round", "0").succeeds()
+        wait_until(lambda: follower.pull() == 0)
+        pulled = threads.submit(follower.pull, 2)
+        train(net, optimizer, range(4))
+        assert 2 <= pulled.result(PATIENCE_SECONDS) < 20

@@ -145,7 +145,7 @@ def test_the_setting_is_checked_and_must_agree(group):
             Vector(group, torch.zeros(1), guard=guard)
     Vector(group, torch.zeros(1), guard=3)
     with pytest.raises(gradwire.Error, match="guard is 0, expected 3"):
-        Vector(group, torch.zeros(1))
+        Vector(group, torch.zeros(1), guard=False)
 
 
 def test_a_guarded_run_with_a_bad_site_ends_with_the_same_bits_after_crashes(cluster, tmp_path):

@@ -195,6 +195,45 @@ def test_compressed_mixing_keeps_identical_peers_and_brings_others_to_their_mean
         torch.testing.assert_close(mixed, values.mean(0), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("compressor", "graph", "calls"),
+    [
+        (gradwire.STC(0.01), topology.complete(4), 900),
+        (gradwire.DGC(0.01, warmup_rounds=20), topology.exponential(4), 900),
+        (gradwire.DGC(1, value_bits=2, warmup_rounds=0), topology.ring(4, one_way=True), 250),
+        (gradwire.STC(0.5), topology.ring(4, one_way=True), 250),
+        (gradwire.SignSGD(), topology.ring(4, one_way=True), 250),
+        (gradwire.Dense(), topology.star(4), 250),
+    ],
+)
+def test_mixing_reaches_the_mean_at_its_default_rate_even_with_heavy_tails(
+    on_ranks, compressor, graph, calls
+):
+    draws = torch.randn(5, 400, generator=torch.Generator().manual_seed(0))
+    values = draws[:4] * (2 * draws[4]).exp()
+
+    def work(group):
+        group.set_topology(graph)
+        mix, value = gradwire.NeighborMixer(group, compressor, torch.zeros(400)), values[group.rank]
+        for _ in range(calls):
+            value = mix(value)
+        return value
+
+    distance = (torch.stack(on_ranks(4, work)) - values.mean(0)).norm()
+    assert distance < 2e-3 * (values - values.mean(0)).norm()
+
+
+def test_moves_that_are_too_small_for_bfloat16_add_up(on_ranks):
+    def work(group):
+        value = torch.full((100,), 100.0 + 8 * group.rank, dtype=torch.bfloat16)
+        mix = gradwire.NeighborMixer(group, gradwire.STC(0.01), torch.full_like(value, 100))
+        for _ in range(700):
+            value = mix(value)
+        return value
+
+    assert (torch.stack(on_ranks(2, work)) - 104).abs().max() <= 0.5
+
+
 def test_mixers_with_different_starts_are_refused_for_good(on_ranks):
     def work(group):
         mixer = gradwire.NeighborMixer(group, gradwire.STC(0.5), VALUES[group.rank])

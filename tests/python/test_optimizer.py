@@ -182,9 +182,9 @@ def test_a_worker_with_other_shapes_or_another_recipe_is_refused_with_the_field_
         def wrap(net, **options):
             return DistributedOptimizer(SGD(net.parameters()), net, group, **options)
 
-        wrap(small_net())
+        wrap(small_net(), compressor=STC(0.0025))
         with pytest.raises(gradwire.Error, match=r"shape \[2, 6\], expected \[8, 6\]"):
-            wrap(torch.nn.Linear(6, 2))
+            wrap(torch.nn.Linear(6, 2), compressor=STC(0.0025))
         with pytest.raises(gradwire.Error, match=r"outer_momentum is 0\.9"):
             wrap(small_net(), outer_momentum=0.9)
         with pytest.raises(ValueError, match="local_steps"):

@@ -38,7 +38,7 @@ def test_stale_groups_are_dropped_wherever_they_lie_and_counted(server):
     with gradwire.connect(server.address, "test", 0, 1) as group:
         buffer = gradwire.ReplayBuffer(group, "table")
         for number, version in enumerate([1, 3, 1, 2, 0, 5]):
-            buffer.append(batch_of([number] * 2), groups=[0, 0], version=version)
+            buffer.append(batch_of([number] * 2), groups=[number] * 2, version=version)
         assert numbers_in(buffer.take(1, min_version=2)) == [1, 1]
         assert contents(buffer) == [3, 3, 5, 5]
         assert buffer.stats().items() >= {"groups": 2, "taken_groups": 1, "stale_groups": 3}.items()
@@ -73,6 +73,23 @@ def test_bad_groups_are_refused_and_change_nothing(group, options, cause):
     assert contents(buffer) == [9]
 
 
+@pytest.mark.parametrize("version", [None, 1])
+def test_a_group_in_two_appends_is_refused_while_the_table_holds_it(cluster, tmp_path, version):
+    server = cluster.server(state_dir=tmp_path / "state", durability="process")
+    with gradwire.connect(server.address, "test", 0, 1) as group:
+        buffer = gradwire.ReplayBuffer(group, "table", limit=4)
+        buffer.append(batch_of([0, 1, 2]), groups=["a", "b", "a"], version=version)
+        server.process.kill()
+        server.start()
+        with pytest.raises(ValueError, match=r"already holds a group .* in one call"):
+            buffer.append(batch_of([3, 4]), groups=["c", "a"], version=version)
+        buffer.append(batch_of([5]), groups=["a"], version=2)
+        assert numbers_in(buffer.take()) == [0, 2]
+        buffer.append(batch_of([6, 7, 8]), groups=["a"] * 3, version=version)
+        buffer.append(batch_of([9]), groups=["b"], version=version)
+        assert numbers_in(buffer.take(2)) == [6, 7, 8, 9]
+
+
 def test_a_limit_evicts_groups_whole(group):
     buffer = gradwire.ReplayBuffer(group, "table", limit=5)
     buffer.append(batch_of(range(6)), groups=[0, 0, 0, 1, 1, 2])
@@ -90,7 +107,7 @@ def test_a_full_table_makes_actors_wait_and_stale_groups_do_not_block_it(group):
     with pytest.raises(gradwire.Timeout, match="the table is full"):
         buffer.append(batch_of([9]), timeout=0.1)
     with ThreadPoolExecutor() as threads:
-        appended = threads.submit(buffer.append, batch_of([4, 5]), groups=[0, 0], version=2)
+        appended = threads.submit(buffer.append, batch_of([4, 5]), groups=[1, 1], version=2)
         assert numbers_in(buffer.take(2, min_version=2)) == [0, 1, 4, 5]
         assert appended.result() == 4
     assert buffer.stats()["evicted"] == 0
@@ -115,7 +132,7 @@ def test_after_a_take_that_timed_out_the_next_gets_its_groups(cluster, tmp_path,
         buffer = gradwire.ReplayBuffer(group, "table")
         for number, version in enumerate([1, 1, 1, 0, 1]):
             batch = batch_of([number] * 2, labels=[bytes(300_000)] * 2)
-            buffer.append(batch, groups=[4, 4], version=version, timeout=30)
+            buffer.append(batch, groups=[number] * 2, version=version, timeout=30)
         assert numbers_in(buffer.take()) == [0, 0]
         link.cut_after_bytes = 100_000
         with pytest.raises(gradwire.Timeout):
@@ -270,6 +287,38 @@ def test_learners_share_their_passes_after_one_died_before_its_call(server, rest
         buffers[0].append(batch_of(numbers))
         seen = [numbers_in(batch) for buffer in buffers[::-1] for batch in buffer.shuffled_pass()]
         assert sorted(seen[0] + seen[1]) == list(numbers)
+    for group in groups:
+        group.close()
+
+
+def test_a_pass_is_refused_once_ranks_that_only_act_have_left_shares_unread(server):
+    groups = [gradwire.connect(server.address, "test", rank, 3, timeout=1) for rank in range(3)]
+    learner, actor, _ = (gradwire.ReplayBuffer(group, "table") for group in groups)
+    actor.append(batch_of(range(6)))
+    learner.shuffled_pass()
+    with pytest.raises(gradwire.Timeout, match=r"rank 1, 2 never began .* shuffled_pass\(0, 1\)"):
+        learner.shuffled_pass()
+    assert sorted(numbers_in(*learner.shuffled_pass(0, 1))) == list(range(6))
+    for group in groups:
+        group.close()
+
+
+def test_the_ranks_that_are_there_share_a_whole_pass_and_one_that_returns_falls_in(server):
+    groups = [gradwire.connect(server.address, "test", rank, 3) for rank in range(3)]
+    buffers = {rank: gradwire.ReplayBuffer(groups[rank], "table", limit=6) for rank in (2, 0)}
+
+    def shares(first):
+        buffers[0].append(batch_of(range(first, first + 6)))
+        seen = [numbers_in(*buffer.shuffled_pass()) for buffer in buffers.values()]
+        assert sorted(n for own in seen for n in own) == list(range(first, first + 6))
+        return list(map(len, seen))
+
+    groups[1].close()
+    wait_until(lambda: server.metric("gradwire_live_workers") == 2)
+    assert [shares(first) for first in (0, 10, 20)] == [[3, 3]] * 3
+    groups[1] = gradwire.connect(server.address, "test", 1, 3)
+    buffers = {1: gradwire.ReplayBuffer(groups[1], "table")} | buffers
+    assert [shares(first) for first in (30, 40)] == [[2, 2, 2]] * 2
     for group in groups:
         group.close()
 

@@ -50,8 +50,23 @@ def test_holes_in_the_mask_stay_and_do_not_weigh(buffer):
     mask, advantages = torch.tensor([[1, 0, 1, 0]]), torch.tensor([[1.0, 100, 3, 7]])
     buffer.append(batch_of([0], actions=4, action_mask=mask, advantages=advantages))
     buffer.normalize()
-    assert buffer[0]["advantages"].tolist() == [-1, 98, 1]
-    assert len(buffer[0]["sequences"]) == 5
+    assert buffer[0]["advantages"].tolist() == [-1, 98, 1, 5]
+    assert len(buffer[0]["sequences"]) == 6
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_tokens_after_the_last_action_stay_unless_they_are_marked_as_padding(buffer, masked):
+    tokens = torch.tensor([[0, 1, 2, 3, 4, 0], [5, 6, 7, 8, 9, 10]])
+    returns = torch.tensor([[0, 0, 1.0, 0], [0, 0, 0, 2]])
+    batch = {"sequences": tokens, "action_mask": torch.tensor([[1, 0, 0, 0], [0, 0, 0, 0]])}
+    buffer.append(batch | {"returns": returns, "attention_mask": tokens != 0 if masked else None})
+    if masked:
+        tokens[0], returns[0] = tokens[0].roll(1), returns[0].roll(1)
+    got = buffer.collate(buffer)
+    assert (got["sequences"].tolist(), got["returns"].tolist()) == (
+        tokens.tolist(),
+        returns.tolist(),
+    )
 
 
 def test_normalising_covers_all_writers_items(on_ranks):
@@ -69,10 +84,22 @@ def test_normalising_covers_all_writers_items(on_ranks):
 def test_junk_in_the_padding_and_an_empty_response_leave_real_advantages_alone(buffer):
     mask = torch.tensor([[1, 1, 0], [0, 0, 0]])
     advantages = torch.tensor([[1, 3, torch.nan], [1e30, torch.inf, 5]])
-    buffer.append(batch_of([1, 2], action_mask=mask, advantages=advantages))
+    attended = torch.cat([torch.ones_like(mask), mask], 1)
+    buffer.append(
+        batch_of([1, 2], attention_mask=attended, action_mask=mask, advantages=advantages)
+    )
     buffer.normalize()
     assert buffer.collate(buffer)["advantages"].tolist() == [[-1, 1], [0, 0]]
     assert buffer[1]["advantages"].shape == (0,)
+
+
+def test_undefined_entries_for_real_tokens_after_the_last_action_become_zero(buffer):
+    junk = torch.tensor([[1, torch.nan, 3], [-torch.inf, 5, torch.nan]])
+    mask = torch.tensor([[1, 0, 0], [0, 0, 0]])
+    buffer.append(batch_of([1, 2], action_mask=mask, advantages=junk, returns=junk))
+    got = buffer.collate(buffer)
+    assert got["advantages"].tolist() == got["returns"].tolist() == [[1, 0, 3], [0, 5, 0]]
+    assert junk[0, 1].isnan()
 
 
 def test_constant_advantages_become_zero_and_no_weight_changes_nothing(group, buffer):

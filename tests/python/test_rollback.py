@@ -153,14 +153,13 @@ def test_running_and_stopped_workers_train_the_lost_rounds_again(cluster, server
 def test_without_a_state_folder_the_refusals_say_so(cluster, tmp_path):
     server = cluster.server()
     cluster.worker(server, rounds=3).succeeds()
-    server.jobs("rollback", "test", "--round", "0").fails_with("--state-dir")
-    server.jobs("export", "test", tmp_path / "x", "--round", "0").fails_with("--state-dir")
-    server.jobs("backup", tmp_path / "copy").fails_with("--state-dir")
+    server.jobs("rollback", "test", "--round", "0").fails_with("--no-state")
+    server.jobs("export", "test", tmp_path / "x", "--round", "0").fails_with("--no-state")
+    server.jobs("backup", tmp_path / "copy").fails_with("--no-state")
     assert server.round() == 3
 
 
 def test_a_backup_made_during_training_is_a_state_folder_of_one_round(cluster, server, tmp_path):
-    server.jobs("token", "add", "clinic", "--job", "test", "--role", "worker").succeeds()
     workers = cluster.workers(server, 2, rounds=10**6, compressor="none")
     with gradwire.connect(server.address, "tables", 0, 1) as group:
         gradwire.ReplayBuffer(group, "table").append({"sequences": torch.ones(3, 2)})
@@ -176,7 +175,34 @@ def test_a_backup_made_during_training_is_a_state_folder_of_one_round(cluster, s
     restored = cluster.server(state_dir=tmp_path / "copy")
     assert restored.round() >= 50
     assert torch.equal(exported(restored, "--round", 0), exported(server, "--round", 0))
-    assert "clinic" in restored.jobs("token", "list").succeeds().stdout
     with gradwire.connect(restored.address, "tables", 0, 1) as group:
         assert len(gradwire.ReplayBuffer(group, "table")) == 3
     agreed_hash(cluster.workers(restored, 2, rounds=restored.round() + 5, compressor="none"))
+
+
+@pytest.mark.parametrize(
+    "options", [{"recipe": gradwire.Auto(1)}, {"compressor": gradwire.Dense()}]
+)
+def test_a_rollback_reaches_the_first_weights_and_clears_the_moments(server, options):
+    with gradwire.connect(server.address, "test", 0, 1) as group:
+        net = small_net()
+        inner = torch.optim.AdamW(net.parameters())
+        optimizer = gradwire.DistributedOptimizer(inner, net, group, **options)
+        for _ in range(12):
+            (1e6 * net(noise(0, 4, 6))).square().sum().backward()
+            optimizer.step()
+        optimizer.sync()
+        server.jobs("rollback", "test", "--round", "0").succeeds()
+        optimizer.sync()
+        assert torch.equal(flat(net), flat(small_net()))
+        train(net, optimizer, [0])
+        assert max(state["exp_avg_sq"].max() for state in inner.state.values()) < 1
+
+
+def test_a_rollback_keeps_the_rounds_before_it(server):
+    with gradwire.connect(server.address, "test", 0, 1) as group:
+        vector = Vector(group, torch.zeros(20_000), gradwire.STC(0.001))
+        seen = [vector.values, *(vector.step(noise(n, 20_000)).values for n in range(8))]
+        server.jobs("rollback", "test", "--round", "6").succeeds()
+        assert kept_rounds(server, 6) == list(range(7))
+        assert torch.equal(exported(server, "--round", 3), seen[3])

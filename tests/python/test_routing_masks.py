@@ -84,6 +84,28 @@ def test_inference_picks_the_best_experts_for_any_batch_and_needs_no_other_rank(
         gradwire.route(logits * torch.nan, inference=True)
 
 
+@pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.parametrize(
+    ("mode", "most"), [(torch.enable_grad, 7), (torch.no_grad, 7), (torch.inference_mode, 63)]
+)
+def test_too_few_tokens_to_balance_get_their_best_experts(k, mode, most):
+    logits = noise(0, 64, 8) + 2 * torch.arange(8)
+    real = torch.arange(64) < torch.tensor([1, 2, most, most + 1])[:, None]
+    with mode():
+        experts, _ = gradwire.route(logits.expand(4, -1, -1), k, mask=real)
+        alone, _ = gradwire.route(logits[:1].index_fill(1, torch.tensor(7), -torch.inf), k)
+    for own, kept in zip(experts[:3], real[:3], strict=True):
+        assert torch.equal(own[kept], logits[kept].topk(k).indices)
+    assert experts[3][real[3]].flatten().bincount().tolist() == [k * (most + 1) // 8] * 8
+    assert torch.equal(alone, logits[:1, :7].topk(k).indices)
+
+
+def test_few_tokens_are_counted_over_the_group(on_ranks):
+    logits = torch.tensor([[0.0, 1, 5]])
+    for ranks, expected in ((2, [2, 2]), (3, [0, 1, 2])):
+        assert on_ranks(ranks, lambda g: gradwire.route(logits, group=g)[0].item()) == expected
+
+
 def test_a_recomputed_forward_pass_routes_as_the_first_did():
     state, routed = gradwire.SinkhornState(), []
 

@@ -92,6 +92,15 @@ def test_with_compression_every_program_stays_close(on_ranks, program, optimizer
     assert (first - expected).norm() < 0.3 * (start - expected).norm()
 
 
+def test_the_first_step_of_an_unwrapped_optimizer_is_shared_as_a_step(on_ranks):
+    def run(wrap, *part):
+        program = programs.OnlyLastOptimizerWrapped(wrap, OPTIMIZERS["SGD"], *part)
+        return program.train(range(3)).finish().weights()
+
+    shared = on_ranks(2, lambda g: run(through(g, compressor=Dense()), g.rank, 2))
+    assert_close(shared, [run(plain)] * 2)
+
+
 @pytest.mark.parametrize("options", [{"compressor": STC(0.02)}, {"recipe": Auto(ratio=150)}])
 def test_a_clamped_weight_does_not_run_away_when_little_is_sent(on_ranks, options):
     def work(group):
@@ -154,7 +163,8 @@ def test_the_optimizers_own_methods_are_reached_unless_they_step(group):
 
 def test_a_timeout_leaves_no_scale_behind(shared_server):
     with gradwire.connect(shared_server.address, "stale-scale", 0, 2, timeout=2) as group:
-        program, scaler = Program(through(group)), torch.amp.GradScaler("cpu")
+        wrap = through(group, compressor=gradwire.STC(0.0025))
+        program, scaler = Program(wrap), torch.amp.GradScaler("cpu")
         scaler.scale(program.loss(0)).backward()
         with pytest.raises(gradwire.Timeout):
             scaler.step(program.optimizers[0])

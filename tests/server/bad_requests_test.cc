@@ -1,7 +1,9 @@
 // What a broken client can send, over a real socket.
 #include "common/base/archive.h"
+#include "common/round/weights.h"
 #include "gradwire/v1/exchange.pb.h"
 #include "proto/convert.h"
+#include "proto/policy.h"
 #include "tests/support/checks.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/tensors.h"
@@ -27,6 +29,7 @@ class BadRequests : public testing::Test {
     v1::RunRequest request;
     v1::Open& open = *request.mutable_open();
     open.set_job("test");
+    open.set_protocol(kProtocol);
     open.set_exchange(name);
     open.set_rank(1);
     open.set_incarnation(session_->join().incarnation());
@@ -37,8 +40,17 @@ class BadRequests : public testing::Test {
   static v1::RunRequest Push(const std::string& payload, uint64_t round = 1) {
     v1::RunRequest request;
     request.mutable_push()->set_round(round);
+    Values first(16, 1);
+    request.mutable_push()->set_base_checksum(
+        Weights::FromModel(LayoutOf({16}), std::array{MutableView(first)}).value().BaseChecksum());
     request.mutable_push()->set_digest(Crc32c(payload));
     request.set_data(payload);
+    return request;
+  }
+
+  static v1::RunRequest PushToReduce(const std::string& payload) {
+    v1::RunRequest request = Push(payload);
+    request.mutable_push()->clear_base_checksum();
     return request;
   }
 
@@ -91,7 +103,7 @@ TEST_F(BadRequests, APushThatIsDenserThanItsRecipeIsRefused) {
   const auto push = [&](const Compressor& recipe, const Compressor& used) {
     const ExchangeSpec spec = {ExchangeKind::kReduce, LayoutOf({64}), RecipeFor(recipe)};
     return Outcome({Open(spec, std::string(MethodName(recipe.method))),
-                    Push(PayloadOf(Gaussian(64, 0), used))});
+                    PushToReduce(PayloadOf(Gaussian(64, 0), used))});
   };
   EXPECT_THAT(push(Stc(0.25), Stc(0.26)),
               FailsWith("17 entries, and the recipe's density allows 16"));
@@ -143,7 +155,7 @@ TEST_F(BadRequests, AFewBytesThatClaimSomethingHugeAreRefusedAtOnce) {
   EXPECT_THAT(open_big(LayoutOf({kBig, kBig, kBig})), FailsWith("--max-elements"));
   EXPECT_THAT(open_big(LayoutOf({kBig})), FailsWith("--max-buffered-bytes"));
   EXPECT_THAT(open_big(LayoutOf({1, 1, 1, 1, 1})), FailsWith("--max-tensors"));
-  v1::RunRequest own_layout = Push("\x01\x01");
+  v1::RunRequest own_layout = PushToReduce("\x01\x01");
   *own_layout.mutable_push()->mutable_layout() = ToProto(LayoutOf({kBig}));
   EXPECT_THAT(Outcome({Open({ExchangeKind::kReduce}, "free"), own_layout}),
               FailsWith("--max-buffered-bytes"));

@@ -27,6 +27,11 @@ class FailingLog : public Log {
     for (uint64_t number : failing ? spent.first(0) : spent) entries_.erase(number);
     return Append(0, checkpoint);
   }
+  absl::Status Erase() override {
+    if (failing) return absl::InternalError("the disk is full");
+    entries_.clear();
+    return absl::OkStatus();
+  }
   absl::Status Read(absl::FunctionRef<absl::Status(uint64_t, Parts)> visit) override {
     for (const auto& [number, parts] : entries_) {
       ABSL_RETURN_IF_ERROR(

@@ -13,6 +13,8 @@ import time
 import urllib.request
 from pathlib import Path
 
+from tests.support.released import RELEASED
+
 PATIENCE_SECONDS = 180
 # Tests release a port and bind it again. So that nothing takes it meanwhile, these lie below the
 # ones that the kernel hands out, and each process of pytest has its own.
@@ -56,6 +58,10 @@ def fetch(url, **request):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(urllib.request.Request(url, **request), timeout=30) as response:
         return response.read().decode()
+
+
+def bearer(token_file):
+    return {"Authorization": f"Bearer {Path(token_file).read_text().strip()}"}
 
 
 def free_address():
@@ -115,15 +121,25 @@ class Process:
 
 
 class Server:
-    """Keeps its ports when it is started again."""
+    """Keeps its ports when it is started again.
 
-    def __init__(self, cluster, wrapper=(), env=None, **options):
+    It keeps no state unless it has a `state_dir`, or `default_state` leaves the folder to it. The
+    default lies in the cluster's `state_home`.
+    """
+
+    def __init__(self, cluster, wrapper=(), env=None, default_state=False, **options):
         self.cluster, self.wrapper, self.env = cluster, wrapper, env
+        self.default_state = default_state
         self.options = {"listen": free_address(), "http": free_address()} | options
 
     def launch(self):
         command = [*self.wrapper, "gradwire-server", *as_flags(self.options)]
-        self.process = self.cluster.spawn(command, self.env)
+        env = {"XDG_STATE_HOME": str(self.cluster.state_home)} | (self.env or {})
+        # The last release has no such flag, and keeps no state by itself.
+        released = env.get("PATH") == RELEASED["PATH"]
+        if not (self.default_state or self.options.get("state_dir") or released):
+            command.append("--no-state")
+        self.process = self.cluster.spawn(command, env)
         return self.process
 
     def start(self):
@@ -133,6 +149,8 @@ class Server:
         assert started, process.stderr
         self.address, self.http = started.groups()
         self.options |= {"listen": self.address, "http": self.http}
+        guarded = re.search(r"metrics need the token in (/.*)", process.stdout)
+        self.http_token_file = guarded and Path(guarded[1])
         return self
 
     def stop(self):
@@ -140,6 +158,9 @@ class Server:
         self.process.succeeds()
 
     def page(self, path, **request):
+        """With the pages' token if there is one, unless `headers` are given."""
+        if self.http_token_file and "headers" not in request:
+            request["headers"] = bearer(self.http_token_file)
         return fetch(f"http://{self.http}{path}", **request)
 
     def metric(self, name, **labels):
@@ -196,6 +217,7 @@ class Cluster:
 
     def __init__(self, folder, **worker_defaults):
         self.folder = Path(folder)
+        self.state_home = self.folder / "state-home"
         self.worker_defaults = {"job": "test"} | worker_defaults
         self.processes = []
         self._numbers = itertools.count()  # Several threads may start processes at once.

@@ -33,6 +33,12 @@ def idx_bytes(array):
     return header + array.astype(array.dtype.newbyteorder(">")).tobytes()
 
 
+def write_table(folder, inputs, labels):
+    """The test set is the training set."""
+    arrays = {"x_train": inputs, "y_train": labels, "x_test": inputs, "y_test": labels}
+    return write_npy_folder(folder, arrays)
+
+
 def write_npy_folder(folder, arrays):
     folder.mkdir()
     for name, array in arrays.items():

@@ -16,6 +16,7 @@ class LocalCluster {
  public:
   explicit LocalCluster(server::ServerOptions options = {}) : options_(std::move(options)) {
     options_.listen = options_.http = "127.0.0.1:0";
+    options_.no_state = options_.state_dir.empty();
     server_ = server::Server::Start(options_).value();
     options_.listen = server_->grpc_address();
   }

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "8e4869e"
+RELEASE = "a8798cb"
 BUILD = ROOT / "build" / "released" / RELEASE / "build" / "release"
 # Variables under which its programs and its Python package are found.
 RELEASED = {

@@ -207,7 +207,7 @@ class SimulatedWorker {
       now_.updates[i] += update[i];
     }
     now_.local_step = replica.round_is_due() ? 0 : now_.local_step + 1;
-    return replica.AfterStep(slots, 1).status();
+    return replica.AfterStep(slots, std::nullopt).status();
   }
 
   absl::Status StepHooked(Exchange& exchange, bool syncs) {

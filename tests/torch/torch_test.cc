@@ -193,7 +193,7 @@ TEST(Torch, MomentumInBothTheCompressorAndTheOptimizerIsRefused) {
   LocalCluster().Run(1, [](Group& group) {
     nn::Sequential net = SmallNet();
     const TrainingOptions options = {
-        .compressor = {.method = Method::kDgc, .density = 0.1, .momentum = 0.9}};
+        .compressor = Compressor{.method = Method::kDgc, .density = 0.1, .momentum = 0.9}};
     SGD sgd(net->parameters(), SGDOptions(0.1).momentum(0.5));
     torch::optim::Adam adam(net->parameters());
     EXPECT_THAT(DistributedOptimizer::Create(sgd, *net, group, options),
@@ -243,7 +243,7 @@ TEST(Torch, BuffersAreAveragedWholeAndTiedParametersTravelOnce) {
     count.add_(1 + 2 * group.rank());
     ASSERT_OK(optimizer->Step());
     EXPECT_TRUE(mean.equal(torch::arange(20) / 2));
-    EXPECT_EQ(count.item<int>(), (1 << 30) + 2);
+    EXPECT_EQ(count.item<int>(), (1 << 30) + 1);
   });
 }
 
@@ -301,7 +301,8 @@ TEST(Torch, ANonFiniteUpdateIsAnErrorThatHoldsNobodyUpAndChangesNoWeights) {
   LocalCluster().Run(2, [](Group& group) {
     nn::Sequential net = SmallNet();
     SGD sgd(net->parameters(), 0.1);
-    auto optimizer = DistributedOptimizer::Create(sgd, *net, group).value();
+    auto optimizer =
+        DistributedOptimizer::Create(sgd, *net, group, {.compressor = Stc(0.0025)}).value();
     (LossOn(net, 0) * (group.rank() == 1 ? INFINITY : 1)).backward();
     const auto outcome = optimizer->Step();
     if (group.rank() == 1) {

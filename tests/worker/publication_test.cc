@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "common/base/archive.h"
 #include "tests/support/checks.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/tensors.h"
@@ -67,6 +68,53 @@ TEST(Publication, AnOwnedCopyOfAFollowersTensorOutlastsTheNextDownload) {
   values[0] += 1;
   ASSERT_OK(follower->Download({publisher->Publish({&array, 1}).value()}));
   EXPECT_TRUE(kept.bytes() == View(Gaussian(1000, 0)).bytes());
+}
+
+TEST(Publication, ABufferIsNeverRoundedAndARestartNeverGoesBackToTheFirstWeights) {
+  using enum experience::ElementType;
+  const LocalCluster cluster;
+  const auto publish = [](Publisher& publisher, const Values& values) {
+    const experience::Array array = {kFloat32, {100}, reinterpret_cast<const char*>(values.data())};
+    return publisher.Publish({&array, 1});
+  };
+  const Values first = Gaussian(100, 0);
+  Values trained = first;
+  {
+    const auto group = cluster.Join(0, 1);
+    const auto narrow =
+        Publisher::Open(*group, {{"mean", {100}, kBFloat16, Role::kBuffer}}, {"other"}).value();
+    EXPECT_THAT(publish(*narrow, first), FailsWith("is published as bfloat16"));
+    const auto publisher = Publisher::Open(*group, {{"weight", {100}}}).value();
+    ASSERT_OK(publish(*publisher, first));
+    trained[0] += 1;
+    ASSERT_OK(publish(*publisher, trained));
+  }
+  const auto group = cluster.Join(0, 1);
+  const auto publisher = Publisher::Open(*group, {{"weight", {100}}}).value();
+  EXPECT_THAT(publish(*publisher, first), FailsWith("do not go on from version 2"));
+  EXPECT_EQ(publish(*publisher, trained).value(), 3);
+}
+
+TEST(Publication, AFollowerOfTrainingComparesItsFrozenTensorsAtEachSwap) {
+  const LocalCluster cluster;
+  const auto group = cluster.Join(0, 1);
+  Values base = Gaussian(4, 0);
+  const ExchangeSpec spec = {
+      ExchangeKind::kWeights, {{"adapter", {1}}}, {}, {{"base", Crc32c(View(base).bytes())}}};
+  Tracked adapter(*group, spec, {7});
+  ASSERT_OK(adapter.Sync());
+  const auto read = [&](size_t /*place*/, const experience::Array& out) {
+    Convert(View(base), {out.owner.get(), out.size(), *AsFloatType(out.type)});
+    return absl::OkStatus();
+  };
+  const auto follower = Follower::Open({{"adapter", {1}}, {"base", {4}}},
+                                       {.connection = cluster.Options(0, 1), .read_model = read})
+                            .value();
+  ASSERT_OK(follower->Download());
+  const auto write = [](std::span<const FollowedTensor> /*tensors*/) { return absl::OkStatus(); };
+  EXPECT_OK(follower->Swap(write));
+  base[3] = 0;
+  EXPECT_THAT(follower->Swap(write), FailsWith("frozen tensor \"base\" differs"));
 }
 
 TEST(Publication, ADownloadKeepsItsOwnTimeoutOnAConnectionThatHasNone) {

@@ -7,6 +7,7 @@
 #include "common/sinkhorn/route.h"
 #include "gradwire/neighbor_mixer.h"
 #include "gradwire/replay.h"
+#include "gradwire/timesteps.h"
 #include "tests/support/checks.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/tensors.h"
@@ -90,6 +91,20 @@ TEST(GroupRouting, EmptyAndFullShardsRouteAndDifferentiateAsOneProcessDoes) {
     for (size_t i = 0; i < gradient.size(); ++i) {
       EXPECT_NEAR(gradient[i], whole.second[3 * begin + i], 1e-5);
     }
+  });
+}
+
+TEST(Timesteps, ASamplerWithoutARankTakesThatOfTheThreadsGroupEvenIfItCameFirst) {
+  const TimestepSampler early = TimestepSampler::Create({}).value();
+  const auto draws = [](const TimestepSampler& sampler) {
+    std::vector<int64_t> steps(16);
+    sampler.Draw(0, steps);
+    return steps;
+  };
+  LocalCluster().Run(3, [&](Group& group) {
+    const auto own = draws(*TimestepSampler::Create({.rank = group.rank(), .world_size = 3}));
+    EXPECT_EQ(draws(*TimestepSampler::Create({})), own);
+    EXPECT_EQ(draws(early), own);
   });
 }
 

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "CLI/CLI.hpp"
+#include "absl/status/status_macros.h"
 #include "common/base/clock.h"
 #include "common/base/file.h"
 #include "common/base/program.h"
@@ -38,12 +39,14 @@ std::function<bool()> MakeInterruptCheck(const std::string& alive_file) {
   };
 }
 
-absl::Status RunTrain(const TrainFlags& flags, const std::function<bool()>& interrupted) {
-  absl::StatusOr<TrainSettings> settings = flags.Resolve();
-  if (!settings.ok()) return settings.status();
-  settings->group.interrupted = interrupted;
-  if (!settings->quiet) settings->group.on_wait = settings->group.on_choice = ShowWait;
-  return Train(*settings);
+absl::Status RunTrain(TrainFlags& flags, const std::function<bool()>& interrupted) {
+  ABSL_RETURN_IF_ERROR(flags.ReadTokenFile());
+  return Train([&](const std::optional<Recipe>& stored) -> absl::StatusOr<TrainSettings> {
+    ABSL_ASSIGN_OR_RETURN(TrainSettings settings, flags.Resolve(stored));
+    settings.group.interrupted = interrupted;
+    if (!settings.quiet) settings.group.on_wait = settings.group.on_choice = ShowWait;
+    return settings;
+  });
 }
 
 absl::Status Catching(const std::function<absl::Status()>& run) {
@@ -63,7 +66,7 @@ int WorkerMain(int argc, char** argv) {
   CLI::App& train = *app.add_subcommand(
       "train", "Train a classifier or a language model with the job's other workers");
   train.fallthrough();
-  TrainFlags flags(train);  // NOLINT(misc-const-correctness): parsing writes to it.
+  TrainFlags flags(train);
   TaskFlags tasks(app);
   std::string alive_file;
   app.add_option("--alive-file", alive_file, "Rewrite this file every second, for a health check")
@@ -76,6 +79,8 @@ int WorkerMain(int argc, char** argv) {
     status = Catching(
         [&] { return train.parsed() ? RunTrain(flags, interrupted) : tasks.Run(interrupted); });
   }
+  if (absl::IsCancelled(status) && !status.message().starts_with("stopped by a signal"))
+    status = absl::CancelledError("stopped by a signal");
   return ExitStatus(app.get_name(), status);
 }
 

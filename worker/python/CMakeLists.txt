@@ -2,7 +2,8 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 Python_add_library(_native MODULE WITH_SOABI
-  client_binding.cc codec_binding.cc module.cc publication_binding.cc python_device.cc
+  client_binding.cc codec_binding.cc exchange_binding.cc module.cc publication_binding.cc
+  python_device.cc
   replay_binding.cc routing_binding.cc topology_binding.cc)
 gradwire_target(_native)
 target_compile_definitions(_native PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")

@@ -49,6 +49,7 @@ py::dict StatsDict(const Stats& stats);
 
 void BindCodec(py::module_& module);
 void BindClient(py::module_& module);
+void BindExchanges(py::module_& module);
 void BindPublication(py::module_& module);
 void BindReplay(py::module_& module);
 void BindRouting(py::module_& module);

@@ -1,33 +1,18 @@
 #include <bit>
 #include <memory>
+
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
-#include "common/compression/method.h"
 #include "common/tensor/bit_kernels.h"
 #include "gradwire/training.h"
 #include "pybind11/native_enum.h"
-#include "worker/client/exchange/exchange_access.h"
-#include "worker/client/exchange/participant.h"
 #include "worker/client/exchange/training_facts.h"
 #include "worker/python/binding.h"
-#include "worker/python/python_device.h"
 
 namespace gradwire::python {
 namespace {
-
-using client::ExchangeAccess;
-
-// A view, whether it has a gradient, and its learning rate.
-using SlotTuples = std::vector<std::tuple<MutableTensorView, bool, double>>;
-
-std::vector<Slot> ToSlots(const SlotTuples& tuples) {
-  std::vector<Slot> slots;
-  for (const auto& [view, present, rate] : tuples) slots.push_back({view, present, rate});
-  return slots;
-}
 
 // Gives lines to that method of the logger "gradwire".
 std::function<void(std::string_view)> LogAt(const char* level) {
@@ -145,7 +130,10 @@ void BindOptions(py::module_& module) {
       .def_readwrite("fused", &TrainingOptions::fused)
       .def_readwrite("recipe", &TrainingOptions::recipe)
       .def_readwrite("guard", &TrainingOptions::guard)
-      .def_readwrite("coding", &TrainingOptions::coding);
+      .def_readwrite("coding", &TrainingOptions::coding)
+      .def_readwrite("resume", &TrainingOptions::resume)
+      .def_readwrite("processes", &TrainingOptions::processes)
+      .def_readwrite("framework", &TrainingOptions::framework);
 }
 
 void BindFacts(py::module_& module) {
@@ -179,7 +167,9 @@ void BindFacts(py::module_& module) {
       .def_readwrite("finite", &TensorFacts::finite)
       .def_readwrite("held", &TensorFacts::held)
       .def_readwrite("held_by_another", &TensorFacts::held_by_another)
-      .def_readwrite("choice", &TensorFacts::choice);
+      .def_readwrite("choice", &TensorFacts::choice)
+      .def_readwrite("export_names", &TensorFacts::export_names)
+      .def_readwrite("complex", &TensorFacts::complex);
   py::class_<TensorSpec>(module, "TensorSpec")
       .def_property_readonly("compressed",
                              [](const TensorSpec& spec) { return spec.role == Role::kParameter; });
@@ -188,6 +178,7 @@ void BindFacts(py::module_& module) {
     return Check(client::SpecOf(tensor, sharing));
   });
   module.def("exchanged_type", client::ExchangedType);
+  module.def("sample_stride", SampleStride);
   module.def("has_momentum", [](const std::vector<GroupFacts>& groups) {
     return client::MomentumOf(groups).present;
   });
@@ -215,185 +206,10 @@ void BindGroup(py::module_& module) {
            })
       .def("set_busy", [](Group& group, double seconds) { Check(group.SetBusy(seconds)); })
       .def("report", &Group::Report)
-      .def("close", [](Group& group) {
-        Unlocked([&] { group.Close(); });
+      .def("close", [](Group& group, bool failed) {
+        Unlocked([&] { failed ? group.CloseAfterFailure() : group.Close(); });
         Check(absl::OkStatus());
       });
-}
-
-// The methods that an Exchange and a Replica have alike.
-template <typename T>
-py::class_<T> BindStateful(py::module_& module, const char* name) {
-  return py::class_<T>(module, name)
-      .def("sync",
-           [](T& self, const SlotTuples& tuples) {
-             std::vector<Slot> slots = ToSlots(tuples);
-             Check(Unlocked([&] { return self.Sync(slots); }));
-           })
-      .def("save_state",
-           [](const T& self) { return py::bytearray(Unlocked([&] { return self.SaveState(); })); })
-      .def("load_state", [](T& self, uintptr_t address, size_t length) {
-        const std::string_view state(std::bit_cast<const char*>(address), length);
-        Check(Unlocked([&] { return self.LoadState(state, OtherJob::kCarryOver); }));
-      });
-}
-
-void BindExchange(py::module_& module) {
-  BindStateful<Exchange>(module, "Exchange")
-      .def(py::init([](Group& group, const Layout& layout, const TrainingOptions& options) {
-        const Recipe recipe = Check(ChooseRecipe(options, {}));
-        return Check(
-            Exchange::Create(group, options.name, {ExchangeKind::kReduce, layout, recipe}));
-      }))
-      .def_property_readonly("round", &Exchange::round)
-      .def_property_readonly("unfinished", &Exchange::unfinished)
-      .def("residual",
-           [](const Exchange& exchange, size_t tensor) {
-             return py::bytes(View(exchange.residual(tensor)).bytes());
-           })
-      // These three say whether the round went ahead. The first asks to skip it for a bad update.
-      .def("step",
-           [](Exchange& exchange, const SlotTuples& tuples, uint64_t examples, int threads,
-              std::optional<uint32_t> model_checksum, std::optional<Coding> coding) {
-             std::vector<Slot> slots = ToSlots(tuples);
-             const StepOptions options = {examples, !exchange.spec().stateless(), threads,
-                                          model_checksum, coding.value_or(Coding::kGolomb)};
-             return !Check(Unlocked([&] {
-                       auto outcome = exchange.Step(slots, options);
-                       return IsBadUpdate(outcome.status())
-                                  ? exchange.Skip(slots, std::string(outcome.status().message()))
-                                  : outcome;
-                     })).skip_reason;
-           })
-      .def("finish",
-           [](Exchange& exchange, const SlotTuples& tuples) {
-             std::vector<Slot> slots = ToSlots(tuples);
-             return !Check(Unlocked(
-                               [&] { return ExchangeAccess::participant(exchange).Sync(slots); }))
-                         .outcome.value()
-                         .skip_reason;
-           })
-      .def("skip",
-           [](Exchange& exchange, const SlotTuples& tuples, const std::string& reason) {
-             std::vector<Slot> slots = ToSlots(tuples);
-             return !Check(Unlocked([&] { return exchange.Skip(slots, reason); })).skip_reason;
-           })
-      .def("others_skip",
-           [](Exchange& exchange) {
-             return Check(
-                 Unlocked([&] { return ExchangeAccess::participant(exchange).OthersSkip(); }));
-           })
-      .def("await_turn", [](Exchange& exchange, const SlotTuples& tuples, uint64_t until_round) {
-        std::vector<Slot> slots = ToSlots(tuples);
-        Check(Unlocked([&] { return exchange.AwaitTurn(slots, until_round); }));
-      });
-}
-
-// Checks that the anchor can be used with these values.
-client::ModelAnchor& AnchorFor(Replica& replica, size_t tensor, MutableTensorView values) {
-  client::Participant& participant = ExchangeAccess::participant(replica.exchange());
-  const TensorSpec& spec = participant.spec().layout.at(tensor);
-  if (!participant.weights()) Check(Refused("the exchange has no weights yet; call sync first"));
-  if (values.size != spec.size()) Check(CheckFits(spec, values));
-  return participant.anchor();
-}
-
-void BindReplica(py::module_& module) {
-  BindStateful<Replica>(module, "Replica")
-      .def(py::init([](Group& group, const Layout& layout, const TrainingOptions& options,
-                       const std::vector<client::GroupFacts>& groups,
-                       const std::vector<std::pair<std::string, uint32_t>>& checksums) {
-        std::vector<FrozenTensor> frozen;
-        frozen.reserve(checksums.size());
-        for (const auto& [name, checksum] : checksums) frozen.push_back({name, checksum});
-        return Check(
-            Replica::Create(group, layout, options, client::MomentumOf(groups), std::move(frozen)));
-      }))
-      .def_property_readonly("steps_since_round", &Replica::steps_since_round)
-      .def_property_readonly(
-          "automatic",
-          [](Replica& replica) { return replica.exchange().spec().recipe.automatic(); })
-      .def_property_readonly(
-          "has_momentum",
-          [](Replica& replica) { return replica.exchange().spec().recipe.uplink.momentum != 0; })
-      // Whether a round takes what it does not send out of the model.
-      .def_property_readonly("hides_residual",
-                             [](Replica& replica) {
-                               const Recipe& recipe = replica.exchange().spec().recipe;
-                               return MethodOf(recipe.uplink).sparse() &&
-                                      recipe.rule != Rule::kAutoAdaptive;
-                             })
-      .def("matches_anchor",
-           [](Replica& replica, size_t tensor, MutableTensorView values, size_t parts) {
-             return AnchorFor(replica, tensor, values)
-                 .Matches(tensor, values, std::max<size_t>(parts, 1), replica.exchange().round());
-           })
-      .def("copy_anchor",
-           [](Replica& replica, size_t tensor, MutableTensorView out) {
-             AnchorFor(replica, tensor, out).CopyTensor(tensor, out);
-           })
-      .def("add_to_residual",
-           [](Replica& replica, size_t tensor, MutableTensorView change) {
-             AnchorFor(replica, tensor, change).AddToResidual(tensor, change);
-           })
-      .def("use_device",
-           [](Replica& replica, const py::object& run, bool sharded) {
-             std::unique_ptr<client::Device> device = PythonDevice(run, sharded);
-             Check(Unlocked([&] {
-               return ExchangeAccess::participant(replica.exchange()).UseDevice(std::move(device));
-             }));
-           })
-      .def("before_first_step",
-           [](Replica& replica, const SlotTuples& tuples) {
-             std::vector<Slot> slots = ToSlots(tuples);
-             Check(Unlocked([&] { return replica.BeforeFirstStep(slots); }));
-           })
-      .def_property_readonly("replaces_momentum", &Replica::replaces_momentum)
-      .def_property_readonly("fused", &Replica::fused)
-      .def_property_readonly("exchange", &Replica::exchange)
-      .def_property_readonly("needs_model", &Replica::needs_model)
-      .def("plan",
-           [](const Replica& replica) -> std::optional<py::tuple> {
-             const std::optional<RoundPlan> plan = replica.plan();
-             if (!plan) return std::nullopt;
-             return py::make_tuple(plan->steps, plan->density, plan->value_bits,
-                                   plan->residual_share, plan->residual_decay,
-                                   py::cast(plan->coding).attr("name"));
-           })
-      .def("finish",
-           [](Replica& replica, const SlotTuples& tuples, int threads) {
-             std::vector<Slot> slots = ToSlots(tuples);
-             Check(Unlocked([&] { return replica.Finish(slots, threads); }));
-           })
-      .def(
-          "after_local_step",
-          [](Replica& replica, const std::vector<std::optional<double>>& rates, uint64_t examples) {
-            std::vector<Slot> slots;
-            slots.reserve(rates.size());
-            for (const auto& rate : rates)
-              slots.push_back({{}, rate.has_value(), rate.value_or(0)});
-            Check(replica.AfterLocalStep(slots, examples));
-          })
-      .def("steps_plainly",
-           [](const Replica& replica, const std::vector<client::GroupFacts>& groups) {
-             return client::StepsPlainly(groups, replica.replaces_momentum());
-           })
-      // Whether it took the step.
-      .def("step_fused",
-           [](Replica& replica, const SlotTuples& tuples,
-              const std::vector<std::optional<MutableTensorView>>& gradients, uint64_t examples,
-              int threads) {
-             std::vector<Slot> slots = ToSlots(tuples);
-             for (size_t i = 0; i < slots.size(); ++i) slots[i].gradient = gradients.at(i);
-             if (!replica.CanFuse(slots)) return false;
-             Check(Unlocked([&] { return replica.AfterStep(slots, examples, threads); }));
-             return true;
-           })
-      .def("after_step",
-           [](Replica& replica, const SlotTuples& tuples, uint64_t examples, int threads) {
-             std::vector<Slot> slots = ToSlots(tuples);
-             Check(Unlocked([&] { return replica.AfterStep(slots, examples, threads); }));
-           });
 }
 
 }  // namespace
@@ -412,8 +228,6 @@ void BindClient(py::module_& module) {
   BindOptions(module);
   BindFacts(module);
   BindGroup(module);
-  BindExchange(module);
-  BindReplica(module);
 }
 
 }  // namespace gradwire::python

@@ -92,13 +92,11 @@ auto CodecCall(const BufferPool& pool, Result (*function)(Arguments...)) {
 
 void BindCodec(py::module_& module) {
   const BufferPool pool;
-  py::native_enum<DType>(module, "DType", "enum.Enum")
-      .value("float32", DType::kFloat32)
-      .value("float64", DType::kFloat64)
-      .value("float16", DType::kFloat16)
-      .value("bfloat16", DType::kBFloat16)
-      .value("int64", DType::kInt64)
-      .finalize();
+  py::native_enum<DType> dtypes(module, "DType", "enum.Enum");
+  for (uint8_t number = 0; number <= static_cast<uint8_t>(DType::kBool); ++number)
+    dtypes.value(std::string(DTypeName(static_cast<DType>(number))).c_str(),
+                 static_cast<DType>(number));
+  dtypes.finalize();
   py::native_enum<Coding>(module, "Coding", "enum.Enum")
       .value("golomb", Coding::kGolomb)
       .value("context", Coding::kContext)

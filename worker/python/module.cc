@@ -25,6 +25,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("VERSION") = GRADWIRE_VERSION;
   gradwire::python::BindCodec(module);
   gradwire::python::BindClient(module);
+  gradwire::python::BindExchanges(module);
   gradwire::python::BindReplay(module);
   gradwire::python::BindPublication(module);
   gradwire::python::BindRouting(module);

@@ -12,6 +12,9 @@ namespace {
 
 // A name, a shape, the number of a dtype, and whether it is a buffer.
 using TensorTuples = std::vector<std::tuple<std::string, std::vector<int64_t>, uint8_t, bool>>;
+// A name, a shape, the number of a dtype, whether it keeps that, and its state's names.
+using PublishedTuples = std::vector<
+    std::tuple<std::string, std::vector<int64_t>, uint8_t, bool, std::vector<std::string>>>;
 // The number of a dtype, a shape and an address.
 using ArrayTuples = std::vector<std::tuple<uint8_t, std::vector<int64_t>, uintptr_t>>;
 
@@ -20,6 +23,15 @@ std::vector<ModelTensor> ModelFrom(const TensorTuples& tuples) {
   for (const auto& [name, shape, type, buffer] : tuples) {
     model.push_back({name, shape, static_cast<experience::ElementType>(type),
                      buffer ? Role::kBuffer : Role::kParameter});
+  }
+  return model;
+}
+
+std::vector<ModelTensor> ModelFrom(const PublishedTuples& tuples) {
+  std::vector<ModelTensor> model;
+  for (const auto& [name, shape, type, keeps_type, state_names] : tuples) {
+    model.push_back({name, shape, static_cast<experience::ElementType>(type), Role::kParameter,
+                     keeps_type, state_names});
   }
   return model;
 }
@@ -43,11 +55,20 @@ absl::Status CallPython(Call call) {
 
 void BindPublisher(py::module_& module) {
   py::class_<Publisher>(module, "Publisher")
-      .def(py::init([](Group& group, const TensorTuples& model, const std::string& name,
-                       int threads) {
-        return Check(
-            Unlocked([&] { return Publisher::Open(group, ModelFrom(model), {name, threads}); }));
+      .def(py::init([](Group& group, const PublishedTuples& model, const std::string& name,
+                       int threads, bool replace) {
+        return Check(Unlocked(
+            [&] { return Publisher::Open(group, ModelFrom(model), {name, threads, replace}); }));
       }))
+      .def("roundings",
+           [](const Publisher& publisher) {
+             std::vector<std::optional<int>> types;
+             for (const ModelTensor& tensor : publisher.model()) {
+               types.push_back(tensor.keeps_type ? std::nullopt
+                                                 : std::optional(static_cast<int>(tensor.type)));
+             }
+             return types;
+           })
       .def("publish", [](Publisher& publisher, const ArrayTuples& tuples) {
         std::vector<experience::Array> values;
         for (const auto& [type, shape, address] : tuples) {
@@ -67,23 +88,37 @@ void BindFollower(py::module_& module) {
   py::class_<Follower>(module, "Follower")
       .def(py::init([](const TensorTuples& model, GroupOptions connection, const std::string& name,
                        WeightsSource source, bool strict, bool quiet, int threads,
-                       const py::function& read_model) {
+                       const py::function& read_model, const py::function& checksum_model) {
              ServePython(connection);
              if (quiet) connection.on_wait = nullptr;
-             // The package keeps the function alive, where the garbage collector can see it.
+             // The package keeps the functions alive, where the garbage collector can see them.
              const auto read = [function = py::handle(read_model)](size_t place,
                                                                    const experience::Array& out) {
                return CallPython([&] { function(place, Lent(out)); });
              };
-             const FollowerOptions options = {connection, name, source, strict, threads, read};
+             const auto checksum = [function = py::handle(checksum_model)](
+                                       size_t place,
+                                       experience::ElementType type) -> absl::StatusOr<uint32_t> {
+               uint32_t crc = 0;
+               absl::Status called = CallPython(
+                   [&] { crc = function(place, static_cast<int>(type)).cast<uint32_t>(); });
+               if (!called.ok()) return called;
+               return crc;
+             };
+             const FollowerOptions options = {connection, name, source,  strict,
+                                              threads,    read, checksum};
              return Check(Unlocked([&] { return Follower::Open(ModelFrom(model), options); }));
            }),
            py::arg("model"), py::kw_only(), py::arg("connection"), py::arg("name"),
            py::arg("source"), py::arg("strict"), py::arg("quiet"), py::arg("threads"),
-           py::arg("read_model"))
+           py::arg("read_model"), py::arg("checksum_model"))
       .def("download",
            [](Follower& follower, uint64_t number, bool exact, std::optional<double> timeout) {
              return Check(Unlocked([&] { return follower.Download({number, exact, timeout}); }));
+           })
+      .def("download_next",
+           [](Follower& follower) {
+             return Check(Unlocked([&] { return follower.DownloadNext(); }));
            })
       .def("downloaded",
            [](const Follower& follower) { return Unlocked([&] { return follower.downloaded(); }); })

@@ -92,6 +92,9 @@ struct AsTuple {
   py::tuple operator()(const operation::MoveAnchor& o) const {
     return Call("move_anchor", o.shares.residual, o.push ? Argument(*o.push) : py::none());
   }
+  py::tuple operator()(const operation::HoldAs& o) const {
+    return Call("hold_as", DTypeName(o.dtype));
+  }
   py::tuple operator()(const operation::Restore& o) const { return Call("restore", o.with_unsent); }
   py::tuple operator()(const operation::Read& o) const {
     return Call("read", Argument(o.vector), o.begin, o.count);

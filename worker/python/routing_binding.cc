@@ -56,11 +56,12 @@ void BindSinkhorn(py::module_& module) {
     }));
   });
   module.def("route", [](const Logits& logits, int k, double capacity_factor, bool inference,
-                         const BalanceOptions& options, Group* group, MutableTensorView experts) {
-    Balanced balanced = Check(Unlocked([&] {
-      return Route(logits, {k, capacity_factor, options, inference}, GroupAccess::routing(group),
-                   Integers(experts));
-    }));
+                         bool inference_mode, const BalanceOptions& options, Group* group,
+                         MutableTensorView experts) {
+    RouteOptions route = {k, capacity_factor, options, inference};
+    if (inference_mode) route.least_tokens_an_expert = kLeastTokensAnExpertInInferenceMode;
+    Balanced balanced = Check(Unlocked(
+        [&] { return Route(logits, route, GroupAccess::routing(group), Integers(experts)); }));
     GroupAccess::ReportLoadImbalance(group, balanced.load_imbalance);
     return balanced;
   });
@@ -85,10 +86,13 @@ void BindRouting(py::module_& module) {
       .finalize();
   py::class_<TimestepSampler>(module, "TimestepSampler")
       .def(py::init([](int64_t count, int64_t start, Stratification stratification,
-                       int sequence_parallel, int rank, int world_size, uint64_t seed) {
+                       int sequence_parallel, std::optional<int> rank,
+                       std::optional<int> world_size, uint64_t seed) {
         return Check(TimestepSampler::Create(
             {count, start, stratification, sequence_parallel, rank, world_size, seed}));
       }))
+      .def("placed", [](const TimestepSampler& sampler) { return Check(sampler.Placed()); })
+      .def("within_site", &TimestepSampler::WithinSite)
       .def("draw", [](const TimestepSampler& sampler, uint64_t step,
                       MutableTensorView out) { sampler.Draw(step, Integers(out)); })
       .def("draw_from", [](const TimestepSampler& sampler, uint64_t seed, MutableTensorView out) {

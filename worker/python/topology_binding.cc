@@ -89,7 +89,7 @@ void BindTopology(py::module_& module) {
              });
   py::class_<NeighborMixer>(module, "NeighborMixer")
       .def(py::init([](Group& group, MutableTensorView start, const Compressor& compressor,
-                       double rate) {
+                       std::optional<double> rate) {
              return Check(
                  Unlocked([&] { return NeighborMixer::Create(group, start, compressor, rate); }));
            }),

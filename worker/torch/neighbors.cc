@@ -16,7 +16,7 @@ absl::StatusOr<at::Tensor> NeighborAllReduce(Group& group, const at::Tensor& ten
 absl::StatusOr<std::unique_ptr<NeighborMixer>> CreateNeighborMixer(Group& group,
                                                                    const at::Tensor& start,
                                                                    const Compressor& compressor,
-                                                                   double rate) {
+                                                                   std::optional<double> rate) {
   if (!IsDenseFloats(start)) return Invalid("start must be a dense floating-point tensor");
   return NeighborMixer::Create(group, Staged(start).view(), compressor, rate);
 }

@@ -1,5 +1,6 @@
 #include "gradwire/torch/optimizer.h"
 
+#include <algorithm>
 #include <typeinfo>
 #include <unordered_map>
 #include <unordered_set>
@@ -14,6 +15,8 @@
 #include "common/base/safetensors.h"
 #include "torch/nn/module.h"
 #include "torch/optim.h"
+#include "worker/torch/arrays.h"
+#include "worker/torch/samples.h"
 #include "worker/torch/staging.h"
 
 namespace gradwire {
@@ -54,6 +57,16 @@ void StepWithoutMomentum(optim::Optimizer& inner) {
   inner.step();
 }
 
+// Adagrad makes its state when it is created, and the others at their first step.
+void ClearMoments(optim::Optimizer& inner) {
+  if (dynamic_cast<optim::Adagrad*>(&inner) == nullptr) return inner.state().clear();
+  for (auto& [parameter, state] : inner.state()) {
+    auto& sums = static_cast<optim::AdagradParamState&>(*state);
+    sums.sum().zero_();
+    sums.step(0);
+  }
+}
+
 uint32_t ChecksumOf(const at::Tensor& tensor) {
   const at::Tensor host = tensor.detach().to_dense().cpu().contiguous();
   return Crc32c({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
@@ -63,6 +76,7 @@ uint32_t ChecksumOf(const at::Tensor& tensor) {
 
 struct DistributedOptimizer::Parts {
   optim::Optimizer& inner;
+  torch::nn::Module& model;
   std::vector<at::Tensor> tensors = {};
   std::unordered_map<const void*, size_t> places = {};  // By a tensor's identity.
   std::unordered_set<const void*> seen = {};  // LibTorch lists a tied tensor under each name.
@@ -71,10 +85,21 @@ struct DistributedOptimizer::Parts {
   std::vector<FrozenTensor> frozen = {};
   std::unique_ptr<Replica> replica = nullptr;
   bool has_stepped = false;
+  bool has_had_gradient = false;
+  bool samples_ranks = false;
+  uint64_t rollbacks = 0;
+  Samples samples = {};
+  std::map<std::string, at::Tensor> masks = {};  // The buffers that are local for their infinities.
+  std::map<std::string, std::string> metadata = {};
 
   absl::Status Add(const std::string& name, const at::Tensor& tensor, bool buffer, Frozen policy) {
-    if (!tensor.defined() || !seen.insert(tensor.unsafeGetTensorImpl()).second)
-      return absl::OkStatus();
+    if (!tensor.defined()) return absl::OkStatus();
+    if (const auto tied = places.find(tensor.unsafeGetTensorImpl()); tied != places.end()) {
+      TensorSpec& spec = layout[tied->second];
+      if (spec.export_names.empty()) spec.export_names = {spec.name};
+      spec.export_names.push_back(name);
+    }
+    if (!seen.insert(tensor.unsafeGetTensorImpl()).second) return absl::OkStatus();
     const client::TensorFacts facts = {
         .name = name,
         .shape = tensor.sizes().vec(),
@@ -84,6 +109,7 @@ struct DistributedOptimizer::Parts {
         .finite = !buffer || !DTypeOf(tensor) || tensor.isfinite().all().item<bool>(),
         .held = held.contains(tensor.unsafeGetTensorImpl())};
     const client::Sharing sharing = client::SharingOf(facts, policy);
+    if (!facts.finite && policy == Frozen::kShared) masks[name] = tensor;
     if (sharing == client::Sharing::kFrozen) frozen.push_back({name, ChecksumOf(tensor)});
     if (sharing == client::Sharing::kFrozen || sharing == client::Sharing::kLocal)
       return absl::OkStatus();
@@ -130,6 +156,61 @@ struct DistributedOptimizer::Parts {
     return true;
   }
 
+  absl::Status CheckGetsGradient() {
+    if (has_had_gradient) return absl::OkStatus();
+    bool can_get_one = false;
+    for (const optim::OptimizerParamGroup& group : inner.param_groups()) {
+      for (const at::Tensor& parameter : group.params()) {
+        has_had_gradient |= parameter.grad().defined();
+        can_get_one |= parameter.requires_grad();
+      }
+    }
+    const auto has_one = [](const at::Tensor& parameter) { return parameter.grad().defined(); };
+    if (has_had_gradient || (can_get_one && std::ranges::none_of(model.parameters(), has_one)))
+      return absl::OkStatus();
+    return Invalid(
+        "no parameter that the optimizer holds gets a gradient, so nothing would train; make the "
+        "optimizer after the model's last change");
+  }
+
+  absl::Status ShareExtras() const {
+    if (masks.empty() && metadata.empty()) return absl::OkStatus();
+    Extras extras = {metadata};
+    std::vector<at::Tensor> hosts;
+    for (const auto& [name, mask] : masks) {
+      ABSL_ASSIGN_OR_RETURN(extras.tensors[name], BorrowArray(name, mask, hosts));
+    }
+    return replica->ShareExtras(extras);
+  }
+
+  // Says whether the gradients belong to other weights than the model now has.
+  absl::StatusOr<bool> Begin() {
+    if (has_stepped) return false;
+    ABSL_ASSIGN_OR_RETURN(const bool moved, WithSlots([&](std::span<Slot> slots) {
+                            for (size_t i = 0; i < slots.size(); ++i)
+                              slots[i].present = tensors[i].grad().defined();
+                            return replica->BeforeFirstStep(slots);
+                          }));
+    has_stepped = true;
+    // What the user has loaded so far has been offered as the first weights.
+    if (moved || replica->exchange().round() == 0)
+      samples.EndCall(*replica, tensors, /*stepped=*/false);
+    ABSL_RETURN_IF_ERROR(ShareExtras());
+    return moved;
+  }
+
+  // Runs `call`, and keeps what that does to the model apart from what the user has done before.
+  template <typename Call>
+  std::invoke_result_t<Call> Watched(bool steps, Call call) {
+    samples.BeginCall(*replica, tensors);
+    auto result = call();
+    samples.EndCall(*replica, tensors, steps);
+    if (std::exchange(rollbacks, replica->rollbacks()) != replica->rollbacks()) ClearMoments(inner);
+    return result;
+  }
+
+  absl::StatusOr<std::optional<RoundOutcome>> Step(std::optional<uint64_t> examples);
+
   // Runs `call` on the model's tensors as slots.
   template <typename Call>
   std::invoke_result_t<Call, std::span<Slot>> WithSlots(Call call) const {
@@ -152,7 +233,8 @@ DistributedOptimizer::~DistributedOptimizer() = default;
 absl::StatusOr<std::unique_ptr<DistributedOptimizer>> DistributedOptimizer::CreateUnsynced(
     optim::Optimizer& inner, torch::nn::Module& model, Group& group,
     const TrainingOptions& options) {
-  auto parts = std::make_unique<Parts>(inner);
+  auto parts = std::make_unique<Parts>(inner, model);
+  parts->samples_ranks = group.samples_ranks();
   for (const optim::OptimizerParamGroup& held : inner.param_groups()) {
     for (const at::Tensor& parameter : held.params())
       parts->held.insert(parameter.unsafeGetTensorImpl());
@@ -163,7 +245,9 @@ absl::StatusOr<std::unique_ptr<DistributedOptimizer>> DistributedOptimizer::Crea
   for (const auto& item : model.named_buffers()) {
     ABSL_RETURN_IF_ERROR(parts->Add(item.key(), item.value(), /*buffer=*/true, options.frozen));
   }
-  ABSL_ASSIGN_OR_RETURN(parts->replica, Replica::Create(group, parts->layout, options,
+  TrainingOptions named = options;
+  if (named.framework.empty()) named.framework = "LibTorch";
+  ABSL_ASSIGN_OR_RETURN(parts->replica, Replica::Create(group, parts->layout, named,
                                                         client::MomentumOf(FactsOf(inner)),
                                                         std::move(parts->frozen)));
   return std::unique_ptr<DistributedOptimizer>(new DistributedOptimizer(std::move(parts)));
@@ -177,50 +261,76 @@ absl::StatusOr<std::unique_ptr<DistributedOptimizer>> DistributedOptimizer::Crea
   return optimizer;
 }
 
-absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Step(uint64_t examples) {
-  if (!std::exchange(parts_->has_stepped, true)) {
-    ABSL_RETURN_IF_ERROR(parts_->WithSlots(
-        [&](std::span<Slot> slots) { return parts_->replica->BeforeFirstStep(slots); }));
-  }
-  if (parts_->replica->fused()) {
+absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Parts::Step(
+    std::optional<uint64_t> examples) {
+  if (replica->fused()) {
     bool fuses = false;
-    auto outcome = parts_->WithSlots([&](std::span<Slot> slots) {
-      fuses = parts_->AddGradients(slots) && parts_->replica->CanFuse(slots);
-      return fuses ? parts_->replica->AfterStep(slots, examples, at::get_num_threads())
+    auto outcome = WithSlots([&](std::span<Slot> slots) {
+      fuses = AddGradients(slots) && replica->CanFuse(slots);
+      return fuses ? replica->AfterStep(slots, examples, at::get_num_threads())
                    : std::optional<RoundOutcome>();
     });
     if (fuses) return outcome;
   }
-  if (parts_->replica->replaces_momentum()) {
-    StepWithoutMomentum(parts_->inner);
+  if (replica->replaces_momentum()) {
+    StepWithoutMomentum(inner);
   } else {
-    parts_->inner.step();
+    inner.step();
   }
-  if (!parts_->replica->needs_model()) {
-    std::vector<Slot> slots(parts_->tensors.size());
-    ABSL_RETURN_IF_ERROR(parts_->Describe(slots));
-    ABSL_RETURN_IF_ERROR(parts_->replica->AfterLocalStep(slots, examples));
+  if (!replica->needs_model()) {
+    std::vector<Slot> slots(tensors.size());
+    ABSL_RETURN_IF_ERROR(Describe(slots));
+    ABSL_RETURN_IF_ERROR(replica->AfterLocalStep(slots, examples));
     return std::nullopt;
   }
-  return parts_->WithSlots([&](std::span<Slot> slots) {
-    return parts_->replica->AfterStep(slots, examples, at::get_num_threads());
+  return WithSlots([&](std::span<Slot> slots) {
+    return replica->AfterStep(slots, examples, at::get_num_threads());
   });
 }
 
+absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Step(
+    std::optional<uint64_t> examples) {
+  ABSL_RETURN_IF_ERROR(parts_->replica->CheckExamples(examples));
+  ABSL_RETURN_IF_ERROR(parts_->CheckGetsGradient());
+  ABSL_ASSIGN_OR_RETURN(const bool outdated, parts_->Begin());
+  if (outdated) parts_->inner.zero_grad();
+  return parts_->Watched(/*steps=*/true, [&] { return parts_->Step(examples); });
+}
+
 absl::Status DistributedOptimizer::Sync() {
-  return parts_->WithSlots([&](std::span<Slot> slots) { return parts_->replica->Sync(slots); });
+  return parts_->Watched(/*steps=*/false, [&] {
+    return parts_->WithSlots([&](std::span<Slot> slots) { return parts_->replica->Sync(slots); });
+  });
 }
 
 absl::Status DistributedOptimizer::Finish() {
-  return parts_->WithSlots(
-      [&](std::span<Slot> slots) { return parts_->replica->Finish(slots, at::get_num_threads()); });
+  const std::vector<size_t> touched = parts_->samples.Touched(parts_->tensors);
+  ABSL_RETURN_IF_ERROR(parts_->Begin().status());
+  ABSL_RETURN_IF_ERROR(parts_->ShareExtras());
+  return parts_->Watched(/*steps=*/false, [&] {
+    return parts_->WithSlots([&](std::span<Slot> slots) -> absl::Status {
+      ABSL_RETURN_IF_ERROR(parts_->replica->HoldEdits(slots, touched));
+      return parts_->replica->Finish(slots, at::get_num_threads());
+    });
+  });
+}
+
+absl::Status DistributedOptimizer::Conclude() { return parts_->replica->Conclude(); }
+
+absl::Status DistributedOptimizer::SetExportMetadata(std::map<std::string, std::string> metadata) {
+  parts_->metadata = std::move(metadata);
+  return parts_->has_stepped ? parts_->ShareExtras() : absl::OkStatus();
 }
 
 std::optional<RoundPlan> DistributedOptimizer::plan() const { return parts_->replica->plan(); }
 
 absl::Status DistributedOptimizer::AwaitTurn(uint64_t until_round) {
-  return parts_->WithSlots([&](std::span<Slot> slots) {
-    return parts_->replica->exchange().AwaitTurn(slots, until_round);
+  ABSL_RETURN_IF_ERROR(parts_->Begin().status());
+  if (!parts_->samples_ranks) return absl::OkStatus();
+  return parts_->Watched(/*steps=*/false, [&] {
+    return parts_->WithSlots([&](std::span<Slot> slots) {
+      return parts_->replica->exchange().AwaitTurn(slots, until_round);
+    });
   });
 }
 

@@ -1,30 +1,17 @@
 #include "gradwire/torch/replay.h"
 
 #include <algorithm>
-#include <array>
 
 #include "ATen/ops/from_blob.h"
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
+#include "worker/torch/arrays.h"
 
 namespace gradwire {
 namespace {
 
 using experience::Experience;
 using experience::Value;
-
-// In the order of ElementType.
-constexpr std::array kScalarTypes = {at::kBool,          at::kByte,
-                                     at::kChar,          at::kShort,
-                                     at::kInt,           at::kLong,
-                                     at::kHalf,          at::kBFloat16,
-                                     at::kFloat,         at::kDouble,
-                                     at::kUInt16,        at::kUInt32,
-                                     at::kUInt64,        at::kComplexHalf,
-                                     at::kComplexFloat,  at::kComplexDouble,
-                                     at::kFloat8_e4m3fn, at::kFloat8_e4m3fnuz,
-                                     at::kFloat8_e5m2,   at::kFloat8_e5m2fnuz,
-                                     at::kFloat8_e8m0fnu};
 
 // Makes arrays that borrow from tensors, and keeps those alive.
 class Lowering {
@@ -56,14 +43,8 @@ class Lowering {
  private:
   absl::StatusOr<Value> Lower(const std::string& name, const at::Tensor& tensor) {
     if (!tensor.defined()) return Value();
-    const auto* type = std::ranges::find(kScalarTypes, tensor.scalar_type());
-    if (type == kScalarTypes.end() || tensor.layout() != at::kStrided || tensor.is_meta()) {
-      return Invalid(Quote(name), " must be a dense tensor of a plain dtype, with data");
-    }
-    const at::Tensor& host =
-        hosts_.emplace_back(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous());
-    return experience::Array{static_cast<experience::ElementType>(type - kScalarTypes.begin()),
-                             host.sizes().vec(), static_cast<const char*>(host.const_data_ptr())};
+    ABSL_ASSIGN_OR_RETURN(experience::Array array, BorrowArray(name, tensor, hosts_));
+    return Value(std::move(array));
   }
 
   std::vector<at::Tensor> hosts_;

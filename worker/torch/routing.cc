@@ -1,5 +1,6 @@
 #include "gradwire/torch/routing.h"
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <stdexcept>
@@ -7,6 +8,7 @@
 
 #include "ATen/ExpandUtils.h"
 #include "absl/status/status_macros.h"
+#include "c10/core/InferenceMode.h"
 #include "common/base/errors.h"
 #include "common/sinkhorn/gradients.h"
 #include "common/sinkhorn/route.h"
@@ -82,6 +84,9 @@ absl::StatusOr<at::Tensor> MaskTokens(const at::Tensor& logits, const at::Tensor
   if (!IsDenseFloats(logits) || !mask.defined() ||
       !at::is_expandable_to(mask.unsqueeze(-1).sizes(), logits.sizes()))
     return Invalid("the mask must have one entry for each token of the logits");
+  // An additive mask has zeros for the real tokens, and would be read the wrong way round.
+  if (!mask.eq(0).logical_or(mask.eq(1)).all().item<bool>())
+    return Invalid("the mask must hold 1 for each real token, and 0 for padding");
   return logits.masked_fill(mask.to(logits.device()).eq(0).unsqueeze(-1), -INFINITY);
 }
 
@@ -133,8 +138,13 @@ absl::StatusOr<Routed> Route(const at::Tensor& logits, Group* group, const Route
   std::vector<int64_t> shape = logits.sizes().vec();
   shape.back() = options.k;
   const at::Tensor experts = at::empty(shape, at::kLong);
+  RouteOptions in_mode = options;
+  if (c10::InferenceMode::is_enabled()) {
+    in_mode.least_tokens_an_expert =
+        std::max(options.least_tokens_an_expert, kLeastTokensAnExpertInInferenceMode);
+  }
   ABSL_ASSIGN_OR_RETURN(Balanced balanced,
-                        sinkhorn::Route(host.logits, options, ranks, IntegersOf(experts)));
+                        sinkhorn::Route(host.logits, in_mode, ranks, IntegersOf(experts)));
   GroupAccess::ReportLoadImbalance(group, balanced.load_imbalance);
   const auto k = static_cast<size_t>(options.k);
   const at::Tensor gates = at::empty(shape, logits.scalar_type());

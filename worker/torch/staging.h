@@ -26,14 +26,12 @@ inline bool IsDenseFloats(const at::Tensor& tensor) {
   return tensor.defined() && DTypeOf(tensor) && tensor.is_floating_point();
 }
 
-// The tensor itself where it is contiguous host memory of its exchanged type, and otherwise a copy.
+// The tensor itself where it is contiguous host memory, and otherwise a copy.
 // Requires a tensor that has a DTypeOf.
 class Staged {
  public:
   explicit Staged(const at::Tensor& tensor)
-      : original_(tensor.detach()),
-        host_(original_.to(at::kCPU, tensor.is_floating_point() ? tensor.scalar_type() : at::kLong)
-                  .contiguous()) {}
+      : original_(tensor.detach()), host_(original_.to(at::kCPU).contiguous()) {}
 
   const at::Tensor& host() const { return host_; }
 

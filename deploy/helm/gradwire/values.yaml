@@ -6,9 +6,12 @@ shards: 1
 # A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it. The certificate must cover
 # *.RELEASE.NAMESPACE.svc.
 tlsSecret: ""
-# A Secret whose key "token" is the servers' own token.
+# A Secret whose key "token" is the operator's token. Only the servers get it.
 tokenSecret: ""
-# In place of those two, on a network that you trust.
+# A Secret with the keys "worker.token", which the workers share, and "http.token", for the status
+# page and the metrics. Without it, the chart makes RELEASE-client-tokens.
+clientTokenSecret: ""
+# In place of those, on a network that you trust.
 insecure: false
 
 imagePullSecrets: []
@@ -33,7 +36,7 @@ workers:
   # Any program that calls gradwire.connect() finds the servers, its rank and its token.
   # A job keeps its world size, so another count takes another name.
   command: [gradwire-worker, train, "--job=demo-x$(GRADWIRE_WORLD_SIZE)", --timeout=600]
-  # A Secret with a site's own token, if the workers are not to have the servers'.
+  # A Secret whose key "token" is from `gradwire-jobs token add`, to keep the workers to one job.
   tokenSecret: ""
   env: []
   resources:

@@ -17,10 +17,9 @@ absl::StatusOr<at::Tensor> NeighborAllReduce(
     const std::optional<topology::Mixing>& mixing = std::nullopt);
 
 // See NeighborMixer.
-absl::StatusOr<std::unique_ptr<NeighborMixer>> CreateNeighborMixer(Group& group,
-                                                                   const at::Tensor& start,
-                                                                   const Compressor& compressor,
-                                                                   double rate);
+absl::StatusOr<std::unique_ptr<NeighborMixer>> CreateNeighborMixer(
+    Group& group, const at::Tensor& start, const Compressor& compressor,
+    std::optional<double> rate = std::nullopt);
 absl::StatusOr<at::Tensor> Mix(NeighborMixer& mixer, const at::Tensor& tensor);
 
 struct Diffused {

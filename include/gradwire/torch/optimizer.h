@@ -1,8 +1,7 @@
 // gradwire for LibTorch programs.
 //
 //   auto group = gradwire::Group::Connect({.server = "host:7070", .job = "mnist"}).value();
-//   auto optimizer = gradwire::DistributedOptimizer::Create(
-//       sgd, *model, *group, {.recipe = gradwire::Auto()}).value();
+//   auto optimizer = gradwire::DistributedOptimizer::Create(sgd, *model, *group).value();
 //   ...
 //   loss.backward();
 //   optimizer->Step().value();  // In place of sgd.step().
@@ -34,21 +33,21 @@ class Optimizer;
 
 namespace gradwire {
 
-// Steps any LibTorch optimizer, then exchanges the change that it made, so that all workers hold
-// the same weights after every round.
+// Steps any LibTorch optimizer, and shares the change that it made with the job's other workers.
 //
 // Unless `options.frozen` keeps some local, all the model's parameters and buffers are shared, a
-// tied one once. Buffers are averaged without loss, integer ones rounded; a buffer that starts with
+// tied one once. Buffers travel whole; a buffer that starts with
 // a non-finite value, as some masks do, stays local. Tensors that are not contiguous or not in host
 // memory are copied there and back. Not thread-safe.
 class DistributedOptimizer {
  public:
   // Joins the exchange, and overwrites the model with the job's weights; a new job takes rank 0's.
-  // `inner` and `model` must outlive the result.
+  // After a run has ended, the first Step begins the next from this model, unless a state is loaded
+  // before. `inner` and `model` must outlive the result.
   static absl::StatusOr<std::unique_ptr<DistributedOptimizer>> Create(
       torch::optim::Optimizer& inner, torch::nn::Module& model, Group& group,
       const TrainingOptions& options = {});
-  // The same without any request, so that LoadState can come before the first Sync.
+  // The same without taking the job's weights, so that LoadState can come before the first Sync.
   static absl::StatusOr<std::unique_ptr<DistributedOptimizer>> CreateUnsynced(
       torch::optim::Optimizer& inner, torch::nn::Module& model, Group& group,
       const TrainingOptions& options = {});
@@ -56,13 +55,17 @@ class DistributedOptimizer {
 
   // Steps the inner optimizer. Every `local_steps` calls it runs a round and gives its outcome, or
   // with overlap that of the round before.
-  // `examples` is this step's share of the worker's weight in a weighted mean.
-  absl::StatusOr<std::optional<RoundOutcome>> Step(uint64_t examples = 1);
+  // `examples` is the size of the batch, by which the workers are weighed. All give it, or none.
+  absl::StatusOr<std::optional<RoundOutcome>> Step(std::optional<uint64_t> examples = std::nullopt);
 
   // Finishes a round that was cut short or that overlap left running, and catches up with the job.
   absl::Status Sync();
   // Every rank calls it after its last step; see Replica::Finish.
   absl::Status Finish();
+  // See Replica::Conclude.
+  absl::Status Conclude();
+  // What the file of `gradwire-jobs export` is to have as its metadata.
+  absl::Status SetExportMetadata(std::map<std::string, std::string> metadata);
   // With partial participation, call this before each round's first batch. It waits until this
   // worker is sampled or `until_round` is finished.
   absl::Status AwaitTurn(uint64_t until_round);

@@ -4,6 +4,3 @@ project(consumer LANGUAGES CXX)
 find_package(gradwire REQUIRED)
 add_executable(consumer consumer.cc)
 target_link_libraries(consumer PRIVATE gradwire::torch)
-
-add_executable(released_paths released_paths.cc)
-target_link_libraries(released_paths PRIVATE gradwire::torch)

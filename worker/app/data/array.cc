@@ -75,6 +75,35 @@ size_t ColumnMajorPlace(std::span<const int64_t> shape, size_t index) {
   return place;
 }
 
+template <typename Value>
+absl::StatusOr<Array> UnpackAs(const StoredArray& stored) {
+  std::vector<Value> values(stored.data.size() / stored.width);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double x = ElementAt(stored, stored.column_major ? ColumnMajorPlace(stored.shape, i) : i);
+    if (!(std::fabs(x) <= FLT_MAX)) return Damaged("element ", i, " is not a finite float32: ", x);
+    values[i] = static_cast<Value>(x);
+  }
+  return Array{stored.shape, std::move(values)};
+}
+
+// A column such as a time stamp may vary only in the digits that float32 lacks.
+bool NeedsDoubles(const StoredArray& stored) {
+  if (stored.width < (stored.kind == 'f' ? 8 : 4) || !IsTable(stored.shape)) return false;
+  for (size_t i = 0; i < stored.data.size() / stored.width; ++i) {
+    const double x = ElementAt(stored, i);
+    if (std::fabs(x) <= FLT_MAX && static_cast<float>(x) != x) return true;
+  }
+  return false;
+}
+
+template <typename Value>
+void ReadInto(const Array& array, size_t begin, std::span<Value> out) {
+  const auto read = [&](const auto& all) {
+    for (size_t i = 0; i < out.size(); ++i) out[i] = static_cast<Value>(all[begin + i]);
+  };
+  std::visit(read, array.values);
+}
+
 absl::StatusOr<Array> Unpack(const StoredArray& stored) {
   if (stored.shape.size() > kMaxDimensions) return Damaged("it has too many dimensions");
   // In floating point, where a header that claims a huge array cannot overflow.
@@ -88,13 +117,7 @@ absl::StatusOr<Array> Unpack(const StoredArray& stored) {
   if (stored.kind == 'u' && stored.width == 1 && !stored.column_major) {
     return Array{stored.shape, std::vector<uint8_t>(stored.data.begin(), stored.data.end())};
   }
-  std::vector<float> values(stored.data.size() / stored.width);
-  for (size_t i = 0; i < values.size(); ++i) {
-    const double x = ElementAt(stored, stored.column_major ? ColumnMajorPlace(stored.shape, i) : i);
-    if (!(std::fabs(x) <= FLT_MAX)) return Damaged("element ", i, " is not a finite float32: ", x);
-    values[i] = static_cast<float>(x);
-  }
-  return Array{stored.shape, std::move(values)};
+  return NeedsDoubles(stored) ? UnpackAs<double>(stored) : UnpackAs<float>(stored);
 }
 
 }  // namespace
@@ -103,9 +126,19 @@ size_t Array::size() const {
   return std::visit([](const auto& all) { return all.size(); }, values);
 }
 
-void Array::Read(size_t begin, std::span<float> out) const {
-  std::visit([&](const auto& all) { std::copy_n(all.data() + begin, out.size(), out.data()); },
-             values);
+std::string_view Array::bytes() const {
+  const auto view = [](const auto& all) {
+    return std::string_view(reinterpret_cast<const char*>(all.data()), all.size() * sizeof(all[0]));
+  };
+  return std::visit(view, values);
+}
+
+void Array::Read(size_t begin, std::span<float> out) const { ReadInto(*this, begin, out); }
+void Array::Read(size_t begin, std::span<double> out) const { ReadInto(*this, begin, out); }
+
+bool IsTable(std::span<const int64_t> shape) {
+  const auto long_axis = [](int64_t extent) { return extent > 1; };
+  return shape.empty() || std::ranges::count_if(shape.subspan(1), long_axis) <= 1;
 }
 
 absl::StatusOr<Array> ParseArray(std::string_view bytes, uint64_t max_bytes) {

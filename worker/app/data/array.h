@@ -15,14 +15,20 @@ namespace gradwire::app {
 // The most that a data file may hold, once unpacked.
 inline constexpr uint64_t kMaxDataBytes = uint64_t{16} << 30;
 
-// Finite numbers in row-major order. Bytes stay bytes, which is a quarter of the memory.
+// Numbers in the range of float32, in row-major order. Bytes stay bytes, which is a quarter of the
+// memory, and only a table that float32 would round has doubles.
 struct Array {
   std::vector<int64_t> shape;
-  std::variant<std::vector<uint8_t>, std::vector<float>> values;
+  std::variant<std::vector<uint8_t>, std::vector<float>, std::vector<double>> values;
 
   size_t size() const;
+  std::string_view bytes() const;
   void Read(size_t begin, std::span<float> out) const;
+  void Read(size_t begin, std::span<double> out) const;
 };
+
+// Whether each row is a plain list of numbers, perhaps with further axes of length 1.
+bool IsTable(std::span<const int64_t> shape);
 
 // Tells the format, and whether it is gzipped, from the contents.
 absl::StatusOr<Array> ParseArray(std::string_view bytes, uint64_t max_bytes = kMaxDataBytes);

@@ -13,14 +13,15 @@ namespace gradwire::app {
 enum class Split : uint8_t {
   kIid,      // Equal random parts.
   kByClass,  // Equal parts of the examples sorted by label.
-  kNone,     // All of it, for workers that each have their own data.
+  kNone,     // All of it.
 };
 
 class DataPart {
  public:
-  // Workers that share a seed get parts that cover the set without overlap.
-  static absl::StatusOr<DataPart> Create(std::span<const int64_t> labels, Split split, int rank,
-                                         int world_size, uint64_t seed);
+  // Workers that share a seed get parts that cover the set without overlap. Under kNone, `part`
+  // only chooses the order.
+  static absl::StatusOr<DataPart> Create(std::span<const int64_t> labels, Split split, int part,
+                                         int parts, uint64_t seed);
 
   // The examples of step `step`. The part is read in a new random order each epoch, and a batch
   // depends on nothing but its step, so the round alone says where a restarted worker goes on.

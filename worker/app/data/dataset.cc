@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <set>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
@@ -12,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "common/base/errors.h"
 #include "common/base/file.h"
+#include "worker/app/data/digest.h"
 
 namespace gradwire::app {
 namespace {
@@ -108,39 +110,43 @@ absl::StatusOr<Examples> ReadExamples(const std::string& folder, const Words& se
   return examples;
 }
 
-void MeasureInputs(Dataset& data) {
-  std::visit(
-      [&](const auto& values) {
-        const auto count = static_cast<double>(values.size());
-        // Sums about the first value keep their precision when the mean is far from zero.
-        const double origin = values[0];
-        double sum = 0;
-        double squares = 0;
-        for (double value : values) {
-          sum += value - origin;
-          squares += (value - origin) * (value - origin);
-        }
-        data.mean = static_cast<float>(origin + sum / count);
-        const double variance = std::max(0.0, squares / count - sum * sum / (count * count));
-        const auto deviation = static_cast<float>(std::sqrt(variance));
-        data.deviation = deviation > 0 ? deviation : 1;
-      },
-      data.train.inputs.values);
+}  // namespace
+
+SiteData Dataset::Describe() const {
+  const std::string_view labels(reinterpret_cast<const char*>(train.labels.data()),
+                                train.size() * sizeof(int64_t));
+  return {.examples = Digest({absl::StrCat(train.features()), train.inputs.bytes(), labels}),
+          .sums = MomentSums(train.inputs, scaling),
+          .classes = static_cast<uint64_t>(classes)};
 }
 
-}  // namespace
+absl::Status Dataset::Adopt(const std::optional<Census>& census) {
+  if (!census) {
+    standardisation = Standardisation(MomentSums(train.inputs, Scaling::kWhole), Scaling::kWhole);
+    return absl::OkStatus();
+  }
+  if (std::cmp_less(census->classes, classes)) {
+    return Refused("this worker needs ", classes, " classes, and the run began with ",
+                   census->classes, "; begin a new run with --resume no --classes ", classes);
+  }
+  if (census->classes > kMaxClasses)
+    return OverLimit("another site has ", census->classes, " classes, over ", kMaxClasses);
+  classes = static_cast<int64_t>(census->classes);
+  standardisation = Standardisation(census->sums, scaling);
+  return absl::OkStatus();
+}
 
 void Dataset::Fill(const Examples& from, std::span<const uint32_t> indices, std::span<float> inputs,
                    std::span<int64_t> labels) const {
   const size_t features = from.features();
   for (size_t i = 0; i < indices.size(); ++i) {
-    from.inputs.Read(indices[i] * features, inputs.subspan(i * features, features));
+    standardisation.Read(from.inputs, indices[i] * features,
+                         inputs.subspan(i * features, features));
     labels[i] = from.labels[indices[i]];
   }
-  for (float& x : inputs) x = (x - mean) / deviation;
 }
 
-absl::StatusOr<Dataset> LoadDataset(const std::string& folder) {
+absl::StatusOr<Dataset> LoadDataset(const std::string& folder, Scaling of_tables) {
   ABSL_ASSIGN_OR_RETURN(const std::string found, folder.empty() ? FindFashionMnist() : folder);
   Dataset data;
   ABSL_ASSIGN_OR_RETURN(data.train, ReadExamples(found, {"train", "training"}));
@@ -152,7 +158,8 @@ absl::StatusOr<Dataset> LoadDataset(const std::string& folder) {
   }
   data.classes =
       1 + std::max(std::ranges::max(data.train.labels), std::ranges::max(data.test.labels));
-  MeasureInputs(data);
+  if (IsTable(data.train.inputs.shape) && data.train.features() <= kMaxColumns)
+    data.scaling = of_tables;
   return data;
 }
 

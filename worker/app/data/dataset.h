@@ -2,12 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "gradwire/runs.h"
 #include "worker/app/data/array.h"
+#include "worker/app/data/standardisation.h"
 
 namespace gradwire::app {
 
@@ -26,9 +29,14 @@ struct Dataset {
   Examples train;
   Examples test;
   int64_t classes = 0;
-  // Of all training inputs together. Models see (input - mean) / deviation.
-  float mean = 0;
-  float deviation = 1;
+  Scaling scaling = Scaling::kWhole;
+  Standardisation standardisation;
+
+  // What the other sites need to know of the training set. It reads all of that.
+  SiteData Describe() const;
+  // Takes the run's number of classes, and its statistics. A run without a census has one mean and
+  // one deviation, which are this site's own.
+  absl::Status Adopt(const std::optional<Census>& census);
 
   // The standardised inputs and the labels of the examples at `indices`.
   void Fill(const Examples& from, std::span<const uint32_t> indices, std::span<float> inputs,
@@ -36,7 +44,7 @@ struct Dataset {
 };
 
 // Finds the four files by the words in their names; see docs/training.md. An empty `folder` means
-// Fashion-MNIST.
-absl::StatusOr<Dataset> LoadDataset(const std::string& folder);
+// Fashion-MNIST. A table gets the scaling `of_tables`, and other inputs are scaled whole.
+absl::StatusOr<Dataset> LoadDataset(const std::string& folder, Scaling of_tables);
 
 }  // namespace gradwire::app

@@ -4,6 +4,7 @@
 #include "torch/nn.h"
 #include "torch/optim/adam.h"
 #include "worker/app/tasks/data_task.h"
+#include "worker/app/tasks/task_support.h"
 
 namespace gradwire::app {
 namespace {
@@ -41,64 +42,82 @@ class Denoiser : public torch::nn::Module {
   torch::nn::Linear output_;
 };
 
-TimestepSampler SamplerFor(const TaskSettings& settings, const Group& group,
+TimestepSampler SamplerFor(const TaskSettings& settings, int rank, int world_size,
                            std::string_view mode) {
   const Stratification stratification = mode == "off"   ? Stratification::kOff
                                         : mode == "any" ? Stratification::kAnyRanks
                                                         : Stratification::kWholeBands;
-  return TimestepSamplerFor(
-             group, {.count = kTimesteps, .stratification = stratification, .seed = settings.seed})
+  return TimestepSampler::Create({.count = kTimesteps,
+                                  .stratification = stratification,
+                                  .rank = rank,
+                                  .world_size = world_size,
+                                  .seed = settings.seed})
       .value();
 }
 
-torch::Tensor StepLoss(DataTask& task, Denoiser& model, const TimestepSampler& sampler,
-                       uint64_t step) {
-  const torch::Tensor clean = task.Batch(step).first;
+torch::Tensor BatchLoss(Denoiser& model, const torch::Tensor& clean, const TimestepSampler& sampler,
+                        uint64_t step) {
   return model.Loss(clean, DrawTimesteps(sampler, clean.size(0), step));
 }
 
-// The loss of many global batches, with the weights held still.
-absl::StatusOr<torch::Tensor> GlobalLosses(const TaskSettings& settings, DataTask& task,
-                                           Denoiser& model, std::string_view mode) {
+// The loss of many global batches, with the weights held still. This worker plays every rank on its
+// own examples, so that it waits for nobody after its last round.
+absl::StatusOr<torch::Tensor> GlobalLosses(const TaskSettings& settings, int world_size,
+                                           DataTask& task, Denoiser& model, std::string_view mode) {
   const torch::NoGradGuard no_gradients;
-  const TimestepSampler sampler = SamplerFor(settings, *task.group, mode);
-  const torch::Tensor losses = torch::empty(settings.denoise.variance_batches, torch::kDouble);
-  for (int64_t i = 0; i < losses.numel(); ++i) {
-    if (settings.group.interrupted()) return absl::CancelledError();
-    losses[i] = StepLoss(task, model, sampler, settings.rounds + static_cast<uint64_t>(i));
+  const torch::Tensor losses = torch::zeros(settings.denoise.variance_batches, torch::kDouble);
+  uint64_t batches = settings.rounds;
+  for (int rank = 0; rank < world_size; ++rank) {
+    const TimestepSampler sampler = SamplerFor(settings, rank, world_size, mode);
+    for (int64_t i = 0; i < losses.numel(); ++i) {
+      if (settings.group.interrupted()) return absl::CancelledError();
+      const uint64_t step = settings.rounds + static_cast<uint64_t>(i);
+      losses[i] += BatchLoss(model, task.Batch(batches++).first, sampler, step);
+    }
   }
-  return AllReduce(*task.group, losses);
+  return losses / world_size;
 }
 
 }  // namespace
 
 absl::Status RunDenoise(const TaskSettings& settings) {
-  ABSL_ASSIGN_OR_RETURN(DataTask task, DataTask::Start(settings));
-  Group& group = *task.group;
+  TaskRun run(settings);
+  ABSL_ASSIGN_OR_RETURN(DataTask task, DataTask::Start(settings, run));
+  Group& group = run.group();
+  const int ranks = group.world_size();
   Denoiser model(task.features());
   torch::optim::Adam adam(model.parameters(), settings.learning_rate);
   ABSL_ASSIGN_OR_RETURN(const auto optimizer,
-                        DistributedOptimizer::Create(adam, model, group, {settings.compressor}));
+                        DistributedOptimizer::Create(adam, model, group, run.entry().options));
   const Exchange& exchange = optimizer->exchange();
-  torch::manual_seed(SeededRandom(settings.seed, static_cast<uint64_t>(group.rank())).Next());
+  if (!run.AlreadyFinished(exchange.round()) && run.entry().needs_metadata())
+    ABSL_RETURN_IF_ERROR(optimizer->SetExportMetadata(task.data.standardisation.Metadata()));
+  torch::manual_seed(SeededRandom(settings.seed, static_cast<uint64_t>(group.rank())).Next() +
+                     exchange.round());
   const std::string& mode = settings.denoise.stratify;
-  const TimestepSampler sampler = SamplerFor(settings, group, mode);
-  TaskProgress progress(settings, group);
+  const TimestepSampler sampler = SamplerFor(settings, group.rank(), ranks, mode);
+  const auto examples = run.entry().StepExamples(exchange.spec().recipe, settings.batch_size);
+  // Guessing that there is no noise has a loss of 1.
+  DivergenceWatch watch(1, run.entry().portion.site_share);
   while (exchange.round() < settings.rounds) {
     adam.param_groups()[0].options().set_lr(
         CosineRate(settings.learning_rate, exchange.round(), settings.rounds));
     adam.zero_grad();
-    const torch::Tensor loss = StepLoss(task, model, sampler, exchange.round());
+    const torch::Tensor loss =
+        BatchLoss(model, task.Batch(exchange.round()).first, sampler, exchange.round());
     loss.backward();
     group.Report(Measure::kLoss, loss.item<double>());
-    ABSL_RETURN_IF_ERROR(AsDivergence(optimizer->Step().status()));
-    ABSL_RETURN_IF_ERROR(progress.Update(exchange.round(), loss.item<double>()));
+    watch.NoteStep(loss.item<double>());
+    ABSL_RETURN_IF_ERROR(AsDivergence(optimizer->Step(examples).status()));
+    ABSL_RETURN_IF_ERROR(run.NoteStep(exchange.round(), loss.item<double>()));
   }
-  ABSL_ASSIGN_OR_RETURN(const torch::Tensor plain, GlobalLosses(settings, task, model, "off"));
+  ABSL_ASSIGN_OR_RETURN(const torch::Tensor plain,
+                        GlobalLosses(settings, ranks, task, model, "off"));
+  ABSL_RETURN_IF_ERROR(watch.Judge({plain.mean().item<double>()}));
+  ABSL_RETURN_IF_ERROR(optimizer->Conclude());
   ABSL_ASSIGN_OR_RETURN(const torch::Tensor stratified,
-                        GlobalLosses(settings, task, model, mode == "off" ? "bands" : mode));
-  return FinishTask(settings, group,
-                    {{"rounds", exchange.round()},
+                        GlobalLosses(settings, ranks, task, model, mode == "off" ? "bands" : mode));
+  return run.Finish({{"rounds", exchange.round()},
                      {"loss", plain.mean().item<double>()},
                      {"loss_stratified", stratified.mean().item<double>()},
                      {"loss_variance", plain.var().item<double>()},

@@ -5,6 +5,7 @@
 #include "torch/nn.h"
 #include "torch/optim/sgd.h"
 #include "worker/app/tasks/data_task.h"
+#include "worker/app/tasks/task_support.h"
 #include "worker/client/session/group_access.h"
 
 namespace gradwire::app {
@@ -31,18 +32,22 @@ class Mixture : public torch::nn::Module {
 
   struct Output {
     torch::Tensor logits;
-    torch::Tensor loads;  // This rank's examples, by expert.
+    std::vector<double> loads;  // This rank's examples, by expert.
   };
+
+  // All ranks must balance from the same start, which a restarted one does not know.
+  void ForgetBalance() { options_.balance.start = {}; }
 
   // Balances over `group`, or within this batch if that is null.
   absl::StatusOr<Output> Forward(const torch::Tensor& inputs, Group* group) {
     const torch::Tensor hidden = torch::relu(trunk_(inputs));
     ABSL_ASSIGN_OR_RETURN(const Routed routed, Choose(router_(hidden), group));
-    Output output = {torch::zeros({inputs.size(0), classes_}), torch::zeros(std::ssize(experts_))};
+    Output output = {torch::zeros({inputs.size(0), classes_}),
+                     std::vector<double>(experts_.size())};
     for (int64_t i = 0; i < std::ssize(experts_); ++i) {
       const torch::Tensor chosen = routed.experts == i;
       const torch::Tensor rows = chosen.any(1).nonzero().squeeze(1);
-      output.loads[i] = rows.numel();
+      output.loads[i] = static_cast<double>(rows.numel());
       if (rows.numel() == 0) continue;
       const torch::Tensor gates = routed.gates.masked_select(chosen).unsqueeze(1);
       output.logits = output.logits.index_add(
@@ -70,48 +75,93 @@ class Mixture : public torch::nn::Module {
   std::vector<torch::nn::Sequential> experts_;
 };
 
-}  // namespace
+class MixtureTraining {
+ public:
+  MixtureTraining(const TaskSettings& settings, TaskRun& run, DataTask task)
+      : settings_(settings),
+        run_(run),
+        task_(std::move(task)),
+        model_(settings, task_.features(), task_.data.classes),
+        sgd_(model_.parameters(), settings.learning_rate),
+        watch_(task_.WatchClassifier(run)) {}
 
-absl::Status RunExperts(const TaskSettings& settings) {
-  ABSL_RETURN_IF_ERROR(sinkhorn::CheckRouteOptions({settings.experts.k},
-                                                   static_cast<size_t>(settings.experts.count)));
-  ABSL_ASSIGN_OR_RETURN(DataTask task, DataTask::Start(settings));
-  Group& group = *task.group;
-  Mixture model(settings, task.features(), task.data.classes);
-  torch::optim::SGD sgd(model.parameters(), settings.learning_rate);
-  ABSL_ASSIGN_OR_RETURN(const auto optimizer,
-                        DistributedOptimizer::Create(sgd, model, group, {settings.compressor}));
-  const Exchange& exchange = optimizer->exchange();
-  TaskProgress progress(settings, group);
-  std::vector<double> imbalances;
-  while (exchange.round() < settings.rounds) {
-    const auto [inputs, labels] = task.Batch(exchange.round());
-    sgd.param_groups()[0].options().set_lr(
-        CosineRate(settings.learning_rate, exchange.round(), settings.rounds));
-    sgd.zero_grad();
-    const auto output = model.Forward(inputs, &group);
+  absl::Status Run() {
+    ABSL_RETURN_IF_ERROR(run_.KeepInStep([this] { return Train(); }));
+    const auto forward = [&](const auto& inputs) {
+      return model_.Forward(inputs, nullptr).value().logits;
+    };
+    ABSL_RETURN_IF_ERROR(watch_.Judge(MeasureFit(task_.data, forward)));
+    ABSL_RETURN_IF_ERROR(optimizer_->Conclude());
+    TaskResults results = {{"rounds", round()},
+                           {"test_accuracy", Test(task_.data, forward).accuracy},
+                           {"weights_sha256", optimizer_->exchange().WeightsSha256()}};
+    if (!imbalances_.empty())
+      results.emplace_back("load_imbalance", torch::tensor(imbalances_).mean().item<double>());
+    return run_.Finish(results);
+  }
+
+ private:
+  uint64_t round() const { return optimizer_->exchange().round(); }
+
+  absl::Status Train() {
+    ABSL_ASSIGN_OR_RETURN(
+        optimizer_, DistributedOptimizer::Create(sgd_, model_, run_.group(), run_.entry().options));
+    if (run_.AlreadyFinished(round())) return absl::OkStatus();
+    if (run_.entry().needs_metadata())
+      ABSL_RETURN_IF_ERROR(optimizer_->SetExportMetadata(task_.data.standardisation.Metadata()));
+    ABSL_RETURN_IF_ERROR(run_.AnswerRollCall());
+    ABSL_RETURN_IF_ERROR(optimizer_->Sync());
+    model_.ForgetBalance();
+    while (round() < settings_.rounds) ABSL_RETURN_IF_ERROR(TrainRound());
+    return absl::OkStatus();
+  }
+
+  // Its last call is the round, so nobody waits for a worker that finds the job finished.
+  absl::Status TrainRound() {
+    Group& group = run_.group();
+    const auto [inputs, labels] = task_.Batch(round());
+    const Recipe& recipe = optimizer_->exchange().spec().recipe;
+    const double rate = recipe.uplink.method == Method::kSignSgd ? settings_.experts.sign_rate
+                                                                 : settings_.learning_rate;
+    sgd_.param_groups()[0].options().set_lr(CosineRate(rate, round(), settings_.rounds));
+    sgd_.zero_grad();
+    auto output = model_.Forward(inputs, &group);
     ABSL_RETURN_IF_ERROR(AsDivergence(output.status()));
     const torch::Tensor loss = torch::cross_entropy_loss(output->logits, labels);
     // With too little capacity, all of a rank's examples may have been dropped.
     if (loss.requires_grad()) loss.backward();
     ReportBatch(group, loss, output->logits, labels);
-    ABSL_RETURN_IF_ERROR(AsDivergence(optimizer->Step().status()));
+    watch_.NoteStep(loss.item<double>());
     // Counted from the dispatch itself, in the same way with and without balancing.
-    ABSL_ASSIGN_OR_RETURN(const torch::Tensor loads, AllReduce(group, output->loads));
-    imbalances.push_back((loads.max() / loads.mean()).item<double>());
-    if (!settings.experts.balance)
-      client::GroupAccess::ReportLoadImbalance(&group, imbalances.back());
-    ABSL_RETURN_IF_ERROR(progress.Update(exchange.round(), loss.item<double>()));
+    ABSL_RETURN_IF_ERROR(SumOverRanks(group, output->loads));
+    const torch::Tensor loads = torch::tensor(output->loads);
+    imbalances_.push_back((loads.max() / loads.mean()).item<double>());
+    if (!settings_.experts.balance)
+      client::GroupAccess::ReportLoadImbalance(&group, imbalances_.back());
+    const std::optional<uint64_t> examples =
+        run_.entry().StepExamples(recipe, settings_.batch_size);
+    ABSL_RETURN_IF_ERROR(AsDivergence(optimizer_->Step(examples).status()));
+    return run_.NoteStep(round(), loss.item<double>());
   }
-  const TestScore score = Test(
-      task.data, [&](const auto& inputs) { return model.Forward(inputs, nullptr).value().logits; });
-  TaskResults results = {{"rounds", exchange.round()},
-                         {"test_accuracy", score.accuracy},
-                         {"weights_sha256", exchange.WeightsSha256()}};
-  if (!imbalances.empty()) {
-    results.emplace_back("load_imbalance", torch::tensor(imbalances).mean().item<double>());
-  }
-  return FinishTask(settings, group, results);
+
+  const TaskSettings& settings_;
+  TaskRun& run_;
+  DataTask task_;
+  Mixture model_;
+  torch::optim::SGD sgd_;
+  DivergenceWatch watch_;
+  std::unique_ptr<DistributedOptimizer> optimizer_;
+  std::vector<double> imbalances_;
+};
+
+}  // namespace
+
+absl::Status RunExperts(const TaskSettings& settings) {
+  ABSL_RETURN_IF_ERROR(sinkhorn::CheckRouteOptions({settings.experts.k},
+                                                   static_cast<size_t>(settings.experts.count)));
+  TaskRun run(settings);
+  ABSL_ASSIGN_OR_RETURN(DataTask task, DataTask::Start(settings, run));
+  return MixtureTraining(settings, run, std::move(task)).Run();
 }
 
 }  // namespace gradwire::app

@@ -5,6 +5,9 @@
 #include "common/base/random.h"
 #include "gradwire/torch/optimizer.h"
 #include "torch/optim/adam.h"
+#include "worker/app/data/digest.h"
+#include "worker/app/run/divergence.h"
+#include "worker/app/tasks/task_run.h"
 #include "worker/app/tasks/task_support.h"
 #include "worker/app/tasks/token_policy.h"
 
@@ -14,59 +17,71 @@ namespace {
 class PolicyTraining {
  public:
   // A worker that is alone plays both parts.
-  PolicyTraining(const TaskSettings& settings, Group& group, int actors)
+  PolicyTraining(const TaskSettings& settings, TaskRun& run, int actors)
       : settings_(settings),
-        group_(group),
+        run_(run),
         actors_(actors),
-        learners_(std::max(1, group.world_size() - actors)),
-        learner_(group.rank() - (group.world_size() - learners_)),
-        adam_(policy_.parameters(), settings.learning_rate),
-        progress_(settings, group) {}
+        learners_(std::max(1, run.group().world_size() - actors)),
+        learner_(run.group().rank() - (run.group().world_size() - learners_)),
+        adam_(policy_.parameters(), settings.learning_rate) {}
 
   absl::Status Run() {
-    // The limit makes each wave of rollouts push out the last.
-    const int64_t items = actors_ * settings_.rlhf.rollouts;
-    const auto batch_size = static_cast<int>(settings_.batch_size);
-    ABSL_ASSIGN_OR_RETURN(
-        buffer_, ReplayBuffer::Open(
-                     group_, "rollouts",
-                     {.sample_batch_size = batch_size, .limit = items, .seed = settings_.seed}));
-    ABSL_ASSIGN_OR_RETURN(
-        optimizer_, DistributedOptimizer::Create(adam_, policy_, group_,
-                                                 {.compressor = settings_.compressor,
-                                                  .aggregation = Aggregation::kWeightedMean}));
-    torch::manual_seed(SeededRandom(settings_.seed, static_cast<uint64_t>(group_.rank())).Next());
-    std::vector<double> rewards;
-    while (round() < settings_.rounds) {
-      ABSL_ASSIGN_OR_RETURN(rewards.emplace_back(), Collect());
-      ABSL_RETURN_IF_ERROR(Learn(static_cast<size_t>((items - 1) / learners_ / batch_size + 1)));
-    }
+    ABSL_RETURN_IF_ERROR(run_.KeepInStep([this] { return Train(); }));
+    // The rewards are from 0 to 1, and so is the error of a critic that knows nothing.
+    constexpr int64_t kRollouts = 256;
+    ABSL_RETURN_IF_ERROR(DivergenceWatch(1).Judge({policy_.CriticError(kRollouts)}));
+    ABSL_RETURN_IF_ERROR(optimizer_->Conclude());
     TaskResults results = {{"rounds", round()},
                            {"role", learner_ < 0 ? "actor" : "learner"},
                            {"chance", 1.0 / TokenPolicy::kVocabulary},
-                           {"rewards", rewards},
+                           {"rewards", rewards_},
                            {"weights_sha256", optimizer_->exchange().WeightsSha256()}};
-    if (!rewards.empty()) results.emplace_back("reward", rewards.back());
-    return FinishTask(settings_, group_, results);
+    if (!rewards_.empty()) results.emplace_back("reward", rewards_.back());
+    return run_.Finish(results);
   }
 
  private:
   uint64_t round() const { return optimizer_->exchange().round(); }
 
-  // Fills the table and normalises it. Returns the actors' mean reward.
-  absl::StatusOr<double> Collect() {
-    torch::Tensor reward = torch::zeros({});
-    if (group_.rank() < actors_) {
+  // It starts with a wave of rollouts, which the limit makes push out all that were there.
+  absl::Status Train() {
+    Group& group = run_.group();
+    ABSL_ASSIGN_OR_RETURN(
+        optimizer_, DistributedOptimizer::Create(adam_, policy_, group, run_.entry().options));
+    if (run_.AlreadyFinished(round())) return absl::OkStatus();
+    const int64_t items = actors_ * settings_.rlhf.rollouts;
+    const auto batch_size = static_cast<int>(settings_.batch_size);
+    // A table keeps its limit, and a later run of the job may need another.
+    ABSL_ASSIGN_OR_RETURN(
+        buffer_, ReplayBuffer::Open(
+                     group, absl::StrCat("rollouts-", items),
+                     {.sample_batch_size = batch_size, .limit = items, .seed = settings_.seed}));
+    ABSL_RETURN_IF_ERROR(run_.AnswerRollCall());
+    ABSL_RETURN_IF_ERROR(optimizer_->Sync());
+    torch::manual_seed(SeededRandom(settings_.seed, static_cast<uint64_t>(group.rank())).Next() +
+                       round());
+    while (round() < settings_.rounds) {
+      ABSL_RETURN_IF_ERROR(Collect());
+      ABSL_RETURN_IF_ERROR(Learn(static_cast<size_t>((items - 1) / learners_ / batch_size + 1)));
+    }
+    return absl::OkStatus();
+  }
+
+  // Fills the table and normalises it, and notes the actors' mean reward.
+  absl::Status Collect() {
+    Group& group = run_.group();
+    double reward = 0;
+    if (group.rank() < actors_) {
       const Batch batch = policy_.Rollout(settings_.rlhf.rollouts);
       ABSL_RETURN_IF_ERROR(AsDivergence(Append(*buffer_, batch).status()));
-      reward = batch.info.at("reward").mean();
-      group_.Report(Measure::kReward, reward.item<double>());
+      reward = batch.info.at("reward").mean().item<double>();
+      group.Report(Measure::kReward, reward);
     }
-    // The two all-reduces also keep the learners from starting too soon.
-    ABSL_ASSIGN_OR_RETURN(const torch::Tensor mean, AllReduce(group_, reward));
+    // The sum also keeps the learners from starting too soon.
+    ABSL_RETURN_IF_ERROR(SumOverRanks(group, {&reward, 1}));
+    rewards_.push_back(reward / actors_);
     if (learner_ == 0) ABSL_RETURN_IF_ERROR(buffer_->Normalize("advantages"));
-    ABSL_RETURN_IF_ERROR(AllReduce(group_, reward).status());
-    return mean.item<double>() * group_.world_size() / actors_;
+    return AwaitAllRanks(group);
   }
 
   // One pass over the table, a round for each batch.
@@ -84,22 +99,22 @@ class PolicyTraining {
         if (sampled.ids.empty()) return Refused("another program has changed the table");
         const torch::Tensor loss = policy_.Loss(ToBatch(sampled.batch));
         loss.backward();
-        group_.Report(Measure::kLoss, loss_value = loss.item<double>());
+        run_.group().Report(Measure::kLoss, loss_value = loss.item<double>());
       }
       ABSL_RETURN_IF_ERROR(AsDivergence(optimizer_->Step(batches[step].size()).status()));
-      ABSL_RETURN_IF_ERROR(progress_.Update(round(), loss_value));
+      ABSL_RETURN_IF_ERROR(run_.NoteStep(round(), loss_value));
     }
     return absl::OkStatus();
   }
 
   const TaskSettings& settings_;
-  Group& group_;
+  TaskRun& run_;
   int actors_;
   int learners_;
   int learner_;  // Negative for an actor.
   TokenPolicy policy_;
   torch::optim::Adam adam_;
-  TaskProgress progress_;
+  std::vector<double> rewards_;
   std::unique_ptr<ReplayBuffer> buffer_;
   std::unique_ptr<DistributedOptimizer> optimizer_;
 };
@@ -115,8 +130,11 @@ absl::Status RunRlhf(const TaskSettings& settings) {
   }
   torch::set_num_threads(settings.threads);
   torch::manual_seed(settings.seed);
-  ABSL_ASSIGN_OR_RETURN(const auto group, Group::Connect(options));
-  return PolicyTraining(settings, *group, actors).Run();
+  TaskRun run(settings);
+  ABSL_RETURN_IF_ERROR(run.Join());
+  // The actors make the data, so there is none to divide, and the seeds may differ.
+  ABSL_RETURN_IF_ERROR(run.Enter({.examples = Digest({"rollouts"}), .sums = {1}}));
+  return PolicyTraining(settings, run, actors).Run();
 }
 
 }  // namespace gradwire::app

@@ -2,9 +2,11 @@
 
 #include <map>
 
+#include "absl/strings/str_format.h"
 #include "common/base/file.h"
 #include "common/compression/method.h"
 #include "common/rpc/connection_flags.h"
+#include "worker/app/run/resume_flag.h"
 #include "worker/app/train/progress.h"
 
 namespace gradwire::app {
@@ -27,6 +29,16 @@ void AddChoice(CLI::App& app, const char* flag, T& value,
       ->default_str(names[0]);
 }
 
+// Without the run's length, so that a run can be extended. Jobs store a hash of this text, so a new
+// setting is to add to it only when it is given.
+std::string IdentityOf(const std::string& task, const TaskSettings& settings) {
+  const auto& experts = settings.experts;
+  return absl::StrFormat("%s %.17g %d %d %d %d %d %.17g %d %s", task, settings.learning_rate,
+                         settings.batch_size, settings.rlhf.actors, settings.rlhf.rollouts,
+                         experts.count, experts.k, experts.capacity_factor, experts.balance,
+                         settings.denoise.stratify);
+}
+
 }  // namespace
 
 TaskFlags::Command& TaskFlags::Add(CLI::App& app, const char* name, const char* help,
@@ -42,7 +54,7 @@ TaskFlags::Command& TaskFlags::Add(CLI::App& app, const char* name, const char* 
   flags.add_option("--seed", settings.seed)->check(CLI::Range(int64_t{0}, INT64_MAX));
   flags.add_option("--summary", settings.summary, "Write the results here as JSON");
   flags.add_flag("--quiet", settings.quiet, "Print only errors");
-  AddConnectionFlags(flags, settings.group, command.token_file);
+  AddConnectionFlags(flags, settings.group, command.token_file, "this worker's");
   flags.option_defaults()->group("Task");
   return command;
 }
@@ -51,14 +63,26 @@ void TaskFlags::AddLearning(Command& command, double learning_rate, double densi
   TaskSettings& settings = command.settings;
   CLI::App& flags = *command.app;
   settings.learning_rate = learning_rate;
-  command.density = density;
-  flags.add_option("--compressor", command.compressor, "none, dgc, stc or signsgd");
-  flags.add_option("--density", command.density, "The share of entries that dgc or stc sends");
+  command.usual_density = density;
+  flags.add_option("--compressor", command.compressor, "none, dgc, stc (the default) or signsgd");
+  flags.add_option(
+      "--density", command.density,
+      absl::StrCat("The share of entries that dgc or stc sends; by default ", density));
   flags.add_option("--learning-rate,--lr", settings.learning_rate)->check(kPositive);
   flags.add_option("--batch-size", settings.batch_size, "Examples a step on this worker")
       ->check(kCount);
   flags.add_option("--threads", settings.threads, "For the model's arithmetic")
       ->check(CLI::Range(1, 1024));
+}
+
+void TaskFlags::AddRun(Command& command) {
+  command.trains_on_server = true;
+  AddResumeFlag(*command.app, command.settings.resume);
+  command.app
+      ->add_option("--guard", command.guard,
+                   "No push counts for more than this many times the usual norm. By default only "
+                   "gross outliers are stopped; 0 is off")
+      ->group("Job");
 }
 
 void TaskFlags::AddData(Command& command, const std::string& split) {
@@ -68,7 +92,7 @@ void TaskFlags::AddData(Command& command, const std::string& split) {
       {"iid", Split::kIid}, {"by-class", Split::kByClass}, {"none", Split::kNone}};
   std::ranges::stable_partition(splits, [&](const auto& choice) { return choice.first == split; });
   AddChoice(*command.app, "--split", command.settings.split, splits,
-            "How the workers share the training set");
+            "How workers that hold the same examples divide them");
 }
 
 void TaskFlags::AddGraph(Command& command, const std::string& usual) {
@@ -111,7 +135,9 @@ void TaskFlags::AddRegression(Command& command) {
                                            "An IDX or .npy file, an example a row; else seeded");
   flags.add_option("--targets", regress.targets, "One number an example")->needs(features);
   features->needs("--targets");
-  flags.add_flag("--own-data", regress.own_data, "Use all the rows, and not this rank's block")
+  flags
+      .add_flag("--own-data", regress.own_data,
+                "Use all the rows, even if other ranks hold the same")
       ->needs(features);
   flags.add_option("--examples", regress.examples, "Of a seeded problem, on each rank")
       ->check(kCount);
@@ -123,6 +149,8 @@ void TaskFlags::AddRegression(Command& command) {
 TaskFlags::TaskFlags(CLI::App& app) {
   Command& rlhf =
       Add(app, "rlhf", "Train a token policy with PPO through a replay table", RunRlhf, 400);
+  rlhf.settings.split = Split::kNone;
+  AddRun(rlhf);
   AddLearning(rlhf, 0.01, 0.05);
   rlhf.app->add_option("--actors", rlhf.settings.rlhf.actors, "The first ranks; 0 takes half")
       ->check(CLI::NonNegativeNumber);
@@ -132,6 +160,7 @@ TaskFlags::TaskFlags(CLI::App& app) {
   Command& experts =
       Add(app, "experts", "Train a mixture of experts, routed over the group", RunExperts, 2000);
   auto& mixture = experts.settings.experts;
+  AddRun(experts);
   AddLearning(experts, 0.2, 0.01);
   AddData(experts, "by-class");
   experts.app->add_option("--experts", mixture.count)->check(CLI::Range(1, 1024));
@@ -142,6 +171,7 @@ TaskFlags::TaskFlags(CLI::App& app) {
 
   Command& denoise =
       Add(app, "denoise", "Train a denoising model with stratified timesteps", RunDenoise, 1000);
+  AddRun(denoise);
   AddLearning(denoise, 0.001, 0.02);
   AddData(denoise, "iid");
   denoise.app->add_option("--stratify", denoise.settings.denoise.stratify)
@@ -156,12 +186,13 @@ TaskFlags::TaskFlags(CLI::App& app) {
   AddLearning(gossip, 0.03, 0.02);
   AddData(gossip, "iid");
   AddGraph(gossip, "ring");
-  gossip.app->add_option("--model", gossip.settings.gossip.model)
+  gossip.app->add_option("--model", gossip.settings.model)
       ->check(CLI::IsMember({"logistic", "mlp", "cnn", "lstm"}));
   gossip.app->add_option("--momentum", gossip.settings.gossip.momentum)
       ->check(CLI::Range(0.0, kMaxMomentum));
-  gossip.app->add_option("--mix-rate", gossip.settings.gossip.mix_rate,
-                         "How far a compressed average moves, in (0, 1]");
+  gossip.app->add_option(
+      "--mix-rate", gossip.settings.gossip.mix_rate,
+      "How far a compressed average moves, in (0, 1]; by default the density, up to 0.3");
 
   Command& regress =
       Add(app, "regress", "Solve a regression by averaging with neighbours", RunRegress, 2000);
@@ -169,22 +200,43 @@ TaskFlags::TaskFlags(CLI::App& app) {
   AddRegression(regress);
 }
 
+absl::StatusOr<TrainingOptions> TaskFlags::OptionsOf(const Command& command,
+                                                     const std::optional<Recipe>& stored) {
+  Compressor compressor = {.method = stored ? stored->uplink.method : Method::kStc};
+  if (command.compressor) {
+    ABSL_ASSIGN_OR_RETURN(compressor.method, ParseMethod(*command.compressor));
+  }
+  const bool inherits = stored && stored->uplink.method == compressor.method;
+  const double density =
+      command.density.value_or(inherits ? stored->uplink.density : command.usual_density);
+  ABSL_RETURN_IF_ERROR(Validate(Stc(density)));
+  if (FindMethod(compressor.method)->sparse()) compressor.density = density;
+  TrainingOptions options = {.compressor = compressor, .guard = command.guard};
+  // An actor's push has no gradient, and must weigh nothing.
+  if (command.run == RunRlhf) options.aggregation = Aggregation::kWeightedMean;
+  // Neighbours need a run only for its census, and leave alone any model that the job has.
+  if (!command.trains_on_server) options.name = "neighbors";
+  return options;
+}
+
 absl::Status TaskFlags::Run(const std::function<bool()>& interrupted) {
   Command& command =
       *std::ranges::find_if(commands_, [](const Command& each) { return each.app->parsed(); });
   TaskSettings& settings = command.settings;
-  ABSL_ASSIGN_OR_RETURN(settings.compressor.method, ParseMethod(command.compressor));
-  ABSL_RETURN_IF_ERROR(Validate(Stc(command.density)));
-  if (FindMethod(settings.compressor.method)->sparse())
-    settings.compressor.density = command.density;
+  settings.options = [&command](const auto& stored) { return OptionsOf(command, stored); };
+  ABSL_ASSIGN_OR_RETURN(const TrainingOptions options, settings.options(std::nullopt));
+  ABSL_RETURN_IF_ERROR(ChooseRecipe(options, {}).status());
+  if (command.run == RunExperts && command.app->count("--learning-rate") > 0)
+    settings.experts.sign_rate = settings.learning_rate;
+  if (settings.regress.own_data) settings.split = Split::kNone;
+  settings.identity = IdentityOf(command.app->get_name(), settings);
   ABSL_RETURN_IF_ERROR(ApplyTokenFile(command.token_file, settings.group));
   settings.group.interrupted = interrupted;
   if (!settings.quiet) settings.group.on_wait = ShowWait;
   for (const std::string& path : {settings.summary, settings.regress.trace}) {
     if (!path.empty()) ABSL_RETURN_IF_ERROR(CheckWritable(path));
   }
-  absl::Status status = command.run(settings);
-  return absl::IsCancelled(status) ? absl::CancelledError("stopped by a signal") : status;
+  return command.run(settings);
 }
 
 }  // namespace gradwire::app

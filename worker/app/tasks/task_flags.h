@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <optional>
 #include <string>
 
 #include "CLI/CLI.hpp"
@@ -26,16 +27,22 @@ class TaskFlags {
     absl::Status (*run)(const TaskSettings&);
     TaskSettings settings = {};
     std::string token_file = "";
-    std::string compressor = "stc";
-    double density = 1;
+    std::optional<std::string> compressor = std::nullopt;
+    std::optional<double> density = std::nullopt;
+    double usual_density = 1;
+    std::optional<double> guard = std::nullopt;
+    bool trains_on_server = false;
   };
 
   Command& Add(CLI::App& app, const char* name, const char* help,
                absl::Status (*run)(const TaskSettings&), uint64_t rounds);
   static void AddLearning(Command& command, double learning_rate, double density);
+  static void AddRun(Command& command);
   static void AddData(Command& command, const std::string& split);
   static void AddGraph(Command& command, const std::string& usual);
   static void AddRegression(Command& command);
+  static absl::StatusOr<TrainingOptions> OptionsOf(const Command& command,
+                                                   const std::optional<Recipe>& stored);
 
   std::list<Command> commands_;
 };

@@ -1,18 +1,15 @@
 #include "worker/app/tasks/task_support.h"
 
-#include <iostream>
+#include <algorithm>
+#include <array>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
-#include "common/base/file.h"
-#include "nlohmann/json.hpp"
+#include "worker/client/session/group_access.h"
 
 namespace gradwire::app {
 namespace {
-
-uint64_t UpdateBytes(const Traffic& traffic) {
-  return traffic.round_bytes + traffic.neighbor_bytes + traffic.relay_bytes;
-}
 
 absl::StatusOr<topology::Graph> NamedGraph(const std::string& name, int size) {
   using topology::Graph;
@@ -36,36 +33,34 @@ absl::Status SetGraph(const TaskSettings& settings, Group& group) {
   return group.SetTopology(graph, /*weighted=*/true);
 }
 
+absl::Status SumOverRanks(Group& group, std::span<double> numbers) {
+  while (!numbers.empty()) {
+    const std::span part = numbers.first(std::min(numbers.size(), sinkhorn::kMaxShareValues));
+    ABSL_ASSIGN_OR_RETURN(const sinkhorn::Share sum,
+                          client::GroupAccess::routing(&group).Combine(
+                              {{.experts = 1}, 0, {part.begin(), part.end()}}));
+    std::ranges::copy(sum.values, part.begin());
+    numbers = numbers.subspan(part.size());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AwaitAllRanks(Group& group) {
+  std::array<double, 1> nothing = {};
+  return SumOverRanks(group, nothing);
+}
+
+absl::StatusOr<double> RelativeWeight(Group& group, uint64_t examples) {
+  std::vector<double> by_rank(group.world_size());
+  by_rank.at(group.rank()) = static_cast<double>(examples);
+  ABSL_RETURN_IF_ERROR(SumOverRanks(group, by_rank));
+  return static_cast<double>(examples) / std::ranges::max(by_rank);
+}
+
 absl::Status AsDivergence(const absl::Status& status) {
   if (!absl::IsInvalidArgument(status)) return status;
   return Refused("training cannot go on: ", status.message(),
                  "; if it diverged, try a lower rate or step size");
-}
-
-absl::Status TaskProgress::Update(uint64_t round, double loss) {
-  const Stats stats = group_.stats();
-  if (!settings_.quiet)
-    progress_.Update(round, loss, UpdateBytes(stats.up) + UpdateBytes(stats.down));
-  return settings_.group.interrupted() ? absl::CancelledError() : absl::OkStatus();
-}
-
-absl::Status FinishTask(const TaskSettings& settings, Group& group, const TaskResults& results) {
-  group.Close();
-  const Stats stats = group.stats();
-  nlohmann::ordered_json json = {{"rank", group.rank()}};
-  for (const auto& result : results) {
-    std::visit([&](const auto& value) { json[result.first] = value; }, result.second);
-    if (const auto* number = std::get_if<double>(&result.second); number && !settings.quiet) {
-      std::cout << result.first << " " << *number << "\n";
-    }
-  }
-  json["bytes_up"] = UpdateBytes(stats.up);
-  json["bytes_down"] = UpdateBytes(stats.down);
-  json["dense_bytes"] = stats.up.bits.dense_bits / 8 + stats.neighbor_dense_bytes;
-  json["replay_bytes"] = stats.up.replay_bytes + stats.down.replay_bytes;
-  json["routing_bytes"] = stats.up.routing_bytes + stats.down.routing_bytes;
-  if (settings.summary.empty()) return absl::OkStatus();
-  return WriteFileAtomically(settings.summary, json.dump(2) + "\n");
 }
 
 }  // namespace gradwire::app

@@ -3,14 +3,15 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "common/topology/regression.h"
-#include "gradwire/compression.h"
 #include "gradwire/group_options.h"
 #include "gradwire/topology.h"
+#include "gradwire/training.h"
 #include "worker/app/data/data_part.h"
 
 namespace gradwire::app {
@@ -23,10 +24,15 @@ struct TaskSettings {
   std::string summary;
   bool quiet = false;
 
-  Compressor compressor;
+  // See Entrant for these three.
+  std::optional<bool> resume;
+  std::string identity;
+  std::function<absl::StatusOr<TrainingOptions>(const std::optional<Recipe>& stored)> options;
+
   double learning_rate = 0;
   size_t batch_size = 32;
   int threads = 1;
+  std::string model = "mlp";
   std::string data;
   Split split = Split::kIid;
 
@@ -40,6 +46,7 @@ struct TaskSettings {
     int k = 1;
     double capacity_factor = 1;
     bool balance = true;
+    double sign_rate = 0.001;  // The learning rate under signsgd, which moves every weight by it.
   } experts;
 
   struct {
@@ -54,9 +61,8 @@ struct TaskSettings {
   } graph;
 
   struct {
-    std::string model = "mlp";
     double momentum = 0.9;
-    double mix_rate = 0.3;
+    std::optional<double> mix_rate = std::nullopt;
   } gossip;
 
   struct {

@@ -53,6 +53,13 @@ class TokenPolicy : public torch::nn::Module {
     return (error / 2 - gain).masked_select(acting).mean();
   }
 
+  // The mean squared error of the values in that many new rollouts.
+  double CriticError(int64_t count) {
+    const Batch batch = Rollout(count);
+    const torch::Tensor& acting = batch.tensors.at("action_mask");
+    return batch.tensors.at("advantages").masked_select(acting).square().mean().item<double>();
+  }
+
  private:
   // At each place: from its token, and the mean of the tokens up to it that are not padding.
   torch::Tensor Hidden(const torch::Tensor& tokens) {

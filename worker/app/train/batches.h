@@ -10,8 +10,11 @@
 #include "torch/types.h"
 #include "torch/utils.h"
 #include "worker/app/data/dataset.h"
+#include "worker/app/run/divergence.h"
 
 namespace gradwire::app {
+
+inline constexpr size_t kTestBatch = 250;
 
 // The flattened, standardised inputs, and the labels.
 inline std::pair<torch::Tensor, torch::Tensor> LoadBatch(const Dataset& data, const Examples& from,
@@ -32,7 +35,6 @@ struct TestScore {
 // `forward` gives the logits of a batch.
 template <typename Forward>
 TestScore Test(const Dataset& data, Forward forward) {
-  constexpr size_t kTestBatch = 250;
   const torch::NoGradGuard no_gradients;
   std::vector<uint32_t> all(data.test.size());
   std::iota(all.begin(), all.end(), 0);
@@ -46,6 +48,31 @@ TestScore Test(const Dataset& data, Forward forward) {
   }
   const auto count = static_cast<double>(all.size());
   return {sums.accuracy / count, sums.loss / count};
+}
+
+// The loss of the best guess that knows only how common each of these labels is.
+inline double LabelEntropy(const torch::Tensor& labels) {
+  const torch::Tensor shares = labels.bincount().to(torch::kDouble) / labels.numel();
+  return -shares.xlogy(shares).sum().item<double>();
+}
+
+template <typename Forward>
+Fit MeasureFit(const Dataset& data, Forward forward) {
+  constexpr size_t kMostExamples = 500;
+  constexpr double kNearlyAll = 0.9;
+  const torch::NoGradGuard no_gradients;
+  const auto [inputs, labels] =
+      LoadBatch(data, data.train, DrawForFit(data.train.size(), kMostExamples));
+  std::vector<torch::Tensor> parts;
+  for (const torch::Tensor& batch : inputs.split(kTestBatch)) parts.push_back(forward(batch));
+  const torch::Tensor logits = torch::cat(parts);
+  const auto changes = [](const torch::Tensor& rows) {
+    return rows.slice(0, 1).ne(rows.slice(0, 0, -1)).any(1).sum().item<double>();
+  };
+  const auto loss = torch::cross_entropy_loss(logits, labels).item<double>();
+  const double entropy = LabelEntropy(labels);
+  return {loss, changes(logits) < (1 - kNearlyAll) * changes(inputs) && entropy > 0 &&
+                    loss > kNearlyAll * entropy};
 }
 
 // Falls from `rate` to 0 over `rounds`; 0 rounds keep it constant.

@@ -22,6 +22,7 @@ std::string EncodeCheckpoint(const Checkpoint& checkpoint) {
   run.set_warmup_bytes_up(checkpoint.warmup_bytes_up);
   run.set_steps(checkpoint.steps);
   run.set_finished(checkpoint.finished);
+  run.set_fingerprint(checkpoint.fingerprint);
   const std::string record = run.SerializeAsString();
   std::vector<std::string_view> parts = {record, checkpoint.replica, checkpoint.optimizer};
   if (!checkpoint.model.empty()) parts.push_back(checkpoint.model);
@@ -42,7 +43,8 @@ absl::StatusOr<Checkpoint> DecodeCheckpoint(std::string_view bytes) {
                     run.warmup_bytes_up(),
                     std::string(parts.size() == 4 ? parts[3] : ""),
                     run.steps(),
-                    run.finished()};
+                    run.finished(),
+                    run.fingerprint()};
 }
 
 }  // namespace gradwire::app

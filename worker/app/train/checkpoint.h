@@ -22,6 +22,8 @@ struct Checkpoint {
   std::string model = "";  // The LibTorch module's archive.
   uint64_t steps = 0;
   bool finished = false;
+
+  uint64_t fingerprint = 0;  // Of the worker's data and settings; 0 from an earlier release.
 };
 
 std::string EncodeCheckpoint(const Checkpoint& checkpoint);

@@ -3,10 +3,13 @@
 #include <cmath>
 #include <utility>
 
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "common/base/errors.h"
 #include "common/compression/method.h"
 #include "common/rpc/connection_flags.h"
 #include "worker/app/data/dataset.h"
+#include "worker/app/run/resume_flag.h"
 
 namespace gradwire::app {
 namespace {
@@ -52,7 +55,7 @@ TrainFlags::TrainFlags(CLI::App& command) : command_(command) {
                   "Rounds between checkpoints; one is also written on stopping")
       ->check(UpTo(1, INT32_MAX));
   command.add_flag("--quiet", settings_.quiet, "Print only errors");
-  AddConnectionFlags(command, settings_.group, token_file_);
+  AddConnectionFlags(command, settings_.group, token_file_, "this worker's");
 }
 
 void TrainFlags::AddJobFlags(CLI::App& command) {
@@ -63,12 +66,14 @@ void TrainFlags::AddJobFlags(CLI::App& command) {
   command.add_option("--steps", settings_.steps, "In place of --rounds: the steps of each worker")
       ->check(UpTo(0, INT32_MAX))
       ->excludes("--rounds");
+  AddResumeFlag(command, settings_.resume);
   command.add_option("--min-workers", group.min_workers,
                      "The pushes that a round needs; 0 for all");
   command.add_option("--straggler-seconds", group.straggler_seconds,
                      "How long a round that has them waits for other live workers");
   command.add_option("--guard", settings_.training.guard,
-                     "No push counts for more than this many times the usual norm; 0 is off");
+                     "No push counts for more than this many times the usual norm. By default only "
+                     "gross outliers are stopped; 0 is off");
   command.add_option("--participation", group.participation,
                      "The share of the workers that each round samples");
 }
@@ -89,9 +94,11 @@ void TrainFlags::AddLearningFlags(CLI::App& command) {
   command.add_option(
       "--data", settings_.data,
       "A folder of IDX or .npy files, else Fashion-MNIST; for the transformer, a text file");
-  command.add_option("--split", split_, "How the workers share the training set")
+  command.add_option("--split", split_, "How workers that hold the same examples divide them")
       ->check(CLI::IsMember({"iid", "by-class", "none"}));
-  command.add_option("--classes", settings_.classes, "The number of classes; 0 counts them")
+  command
+      .add_option("--classes", settings_.classes,
+                  "The number of classes; 0 counts those of all sites")
       ->check(UpTo(0, kMaxClasses));
   command.add_option("--seed", settings_.seed, "Of the first weights and the data order")
       ->check(UpTo(0, INT64_MAX));
@@ -139,76 +146,98 @@ void TrainFlags::AddRecipeFlags(CLI::App& command) {
 }
 
 void TrainFlags::AddCompressionFlags(CLI::App& command) {
-  Compressor& uplink = settings_.training.compressor;
   command.option_defaults()->group("Compression");
-  command.add_option("--compressor", compressor_, "none, dgc, stc or signsgd");
+  command.add_option("--compressor", compressor_, "none, dgc, stc (the default) or signsgd");
   command.add_option("--density", density_,
                      "The share of entries sent: by default 0.0025 for stc and 0.001 for dgc");
   command.add_option("--down-compressor", down_compressor_,
                      "For the server's answer: by default the same, but none for dgc");
   command.add_option("--down-density", down_density_, "By default the same as --density");
-  command.add_option("--aggregation", aggregation_, "By default vote for signsgd, else mean")
+  command
+      .add_option("--aggregation", aggregation_,
+                  "By default vote for signsgd, else a mean in which each site weighs as much as "
+                  "its examples; mean weighs all ranks alike")
       ->check(CLI::IsMember({"mean", "weighted-mean", "vote"}));
-  command.add_option("--sample-fraction", uplink.sample_fraction,
+  command.add_option("--sample-fraction", sample_fraction_,
                      "Below 1, estimate the threshold from this share of the entries");
-  command.add_option("--value-bits", uplink.value_bits, "dgc: 32, 16 or 2 bits a value");
-  command.add_option("--clip-norm", uplink.clip_norm, "dgc: clip gradients to this norm; 0 is off");
+  command.add_option("--value-bits", value_bits_, "dgc: 32 (the default), 16 or 2 bits a value");
+  command.add_option("--clip-norm", clip_norm_, "dgc: clip gradients to this norm; 0 is off");
   command.add_option("--warmup-rounds", warmup_rounds_,
                      "Rounds in each warm-up stage: by default 40 for dgc and 0 for stc");
 }
 
-absl::StatusOr<TrainingOptions> TrainFlags::ResolveCompression() const {
-  TrainingOptions training = settings_.training;
-  Compressor& uplink = training.compressor;
-  ABSL_ASSIGN_OR_RETURN(uplink.method, ParseMethod(compressor_));
-  const Compressor usual = DefaultsOf(uplink.method).compressor;
-  const bool sparse = FindMethod(uplink.method)->sparse();
+std::vector<const CLI::Option*> TrainFlags::GivenCompressionFlags() const {
+  return command_.get_options([](const CLI::Option* flag) {
+    return flag->count() > 0 &&
+           (flag->get_group() == "Compression" || flag->get_name().starts_with("--outer-"));
+  });
+}
+
+bool TrainFlags::ChoosesAuto(const std::optional<Recipe>& stored) const {
+  if (!recipe_.empty() || auto_.ratio || command_.count("--max-lag-steps") > 0) return true;
+  return GivenCompressionFlags().empty() && (stored ? stored->automatic() : settings_.language());
+}
+
+absl::StatusOr<Compressor> TrainFlags::ResolveUplink(const std::optional<Recipe>& stored) const {
+  Method method = stored ? stored->uplink.method : Method::kStc;
+  if (command_.count("--compressor") > 0) {
+    ABSL_ASSIGN_OR_RETURN(method, ParseMethod(compressor_));
+  }
+  Compressor uplink =
+      stored && stored->uplink.method == method ? stored->uplink : DefaultsOf(method).compressor;
+  uplink.momentum = 0;  // It takes the optimizer's.
   // Scripts that try each compressor pass one density to all, so the dense ones only check it.
   ABSL_RETURN_IF_ERROR(Validate(Stc(density_.value_or(1))));
-  uplink.density = sparse ? density_.value_or(usual.density) : 1;
-  uplink.warmup_rounds = warmup_rounds_.value_or(usual.warmup_rounds);
+  if (FindMethod(method)->sparse()) uplink.density = density_.value_or(uplink.density);
+  uplink.sample_fraction = sample_fraction_.value_or(uplink.sample_fraction);
+  uplink.value_bits = value_bits_.value_or(uplink.value_bits);
+  uplink.clip_norm = clip_norm_.value_or(uplink.clip_norm);
+  uplink.warmup_rounds = warmup_rounds_.value_or(uplink.warmup_rounds);
+  return uplink;
+}
 
+absl::StatusOr<Compressor> TrainFlags::ResolveDownlink(const Compressor& uplink,
+                                                       const std::optional<Recipe>& stored) const {
+  const bool inherits = stored && FindMethod(stored->downlink.method)->sparse();
+  Compressor downlink = {.method = inherits ? stored->downlink.method : uplink.method};
+  if (!down_compressor_.empty()) {
+    ABSL_ASSIGN_OR_RETURN(downlink.method, ParseMethod(down_compressor_));
+  }
+  if (FindMethod(downlink.method)->sparse()) {
+    downlink.density = density_.value_or(DefaultsOf(downlink.method).compressor.density);
+    downlink.warmup_rounds = uplink.warmup_rounds;
+  }
+  if (downlink.method == uplink.method) downlink.value_bits = uplink.value_bits;
+  if (inherits && stored->downlink.method == downlink.method) downlink = stored->downlink;
+  downlink.density = down_density_.value_or(downlink.density);
+  return downlink;
+}
+
+absl::StatusOr<TrainingOptions> TrainFlags::ResolveCompression(
+    const std::optional<Recipe>& stored) const {
+  TrainingOptions training = settings_.training;
+  ABSL_ASSIGN_OR_RETURN(const Compressor uplink, ResolveUplink(stored));
+  training.compressor = uplink;
   if (!down_compressor_.empty() || down_density_) {
-    Compressor downlink = {.method = uplink.method};
-    if (!down_compressor_.empty()) {
-      ABSL_ASSIGN_OR_RETURN(downlink.method, ParseMethod(down_compressor_));
-    }
-    if (FindMethod(downlink.method)->sparse()) {
-      downlink.density = density_.value_or(DefaultsOf(downlink.method).compressor.density);
-      downlink.warmup_rounds = uplink.warmup_rounds;
-    }
-    if (downlink.method == uplink.method) downlink.value_bits = uplink.value_bits;
-    downlink.density = down_density_.value_or(downlink.density);
-    training.downlink = downlink;
+    ABSL_ASSIGN_OR_RETURN(training.downlink, ResolveDownlink(uplink, stored));
   }
   if (!aggregation_.empty()) {
     training.aggregation = aggregation_ == "mean"   ? Aggregation::kMean
                            : aggregation_ == "vote" ? Aggregation::kVote
                                                     : Aggregation::kWeightedMean;
   }
-  ABSL_RETURN_IF_ERROR(ChooseRecipe(training, {}).status());
   return training;
 }
 
-absl::StatusOr<TrainingOptions> TrainFlags::ResolveRecipe() const {
-  const auto given = command_.get_options([](const CLI::Option* flag) {
-    return flag->count() > 0 &&
-           (flag->get_group() == "Compression" || flag->get_name().starts_with("--outer-"));
-  });
-  if (recipe_.empty() && !auto_.ratio && command_.count("--max-lag-steps") == 0 &&
-      !(settings_.language() && given.empty())) {
-    return ResolveCompression();
-  }
-  if (!given.empty()) {
+absl::StatusOr<TrainingOptions> TrainFlags::ResolveAuto() const {
+  if (const auto given = GivenCompressionFlags(); !given.empty()) {
     return Invalid(given[0]->get_name(),
                    " cannot be given with the recipe auto, which chooses for itself");
   }
-  TrainingOptions training = {.local_steps = settings_.training.local_steps,
-                              .recipe = auto_,
-                              .guard = settings_.training.guard,
-                              .coding = settings_.training.coding};
-  ABSL_RETURN_IF_ERROR(ChooseRecipe(training, {}).status());
-  return training;
+  return TrainingOptions{.local_steps = settings_.training.local_steps,
+                         .recipe = auto_,
+                         .guard = settings_.training.guard,
+                         .coding = settings_.training.coding};
 }
 
 // How many steps a round of Auto has is not known beforehand, so its runs usually count steps.
@@ -225,24 +254,19 @@ absl::Status TrainFlags::ResolveLength(TrainSettings& settings) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<TrainSettings> TrainFlags::Resolve() const {
-  TrainSettings settings = settings_;
-  ABSL_ASSIGN_OR_RETURN(settings.training, ResolveRecipe());
-  ABSL_RETURN_IF_ERROR(ResolveLength(settings));
-  MethodDefaults usual = DefaultsOf(settings.training.compressor.method);
-  if (settings.language()) {
-    if (settings.data.empty()) return Invalid("the transformer needs a text file as --data");
-    if (settings.width % kHeadWidth != 0)
-      return Invalid("--width must be a multiple of ", kHeadWidth, ", not ", settings.width);
-    usual = {usual.compressor, 0.04 / std::sqrt(settings.width), 0.9};
-  }
+absl::Status TrainFlags::ResolveOptimizer(const std::optional<Recipe>& stored,
+                                          TrainSettings& settings) const {
+  const Compressor uplink = settings.training.compressor.value_or(Stc());
+  MethodDefaults usual = DefaultsOf(uplink.method);
+  // Such a recipe holds the momentum, in place of the optimizer.
+  if (stored && stored->uplink.method == Method::kDgc && uplink.method == Method::kDgc &&
+      uplink.density < 1 && settings.training.local_steps == 1)
+    usual.momentum = stored->uplink.momentum;
+  if (settings.language()) usual = {uplink, 0.04 / std::sqrt(settings.width), 0.9};
   // A single layer has steeper gradients, which signs do not feel.
-  const bool gentler = settings.model == "logistic" && usual.compressor.method != Method::kSignSgd;
+  const bool gentler = settings.model == "logistic" && uplink.method != Method::kSignSgd;
   settings.learning_rate = learning_rate_.value_or(usual.learning_rate * (gentler ? 0.1 : 1));
   settings.momentum = momentum_.value_or(usual.momentum);
-  settings.split = split_ == "iid"    ? Split::kIid
-                   : split_ == "none" ? Split::kNone
-                                      : Split::kByClass;
   if (!(settings.learning_rate > 0 && std::isfinite(settings.learning_rate))) {
     return Invalid("--learning-rate must be above 0, not ", settings.learning_rate);
   }
@@ -252,8 +276,45 @@ absl::StatusOr<TrainSettings> TrainFlags::Resolve() const {
   if (!(settings.weight_decay >= 0 && std::isfinite(settings.weight_decay))) {
     return Invalid("--weight-decay must not be negative, not ", settings.weight_decay);
   }
-  ABSL_RETURN_IF_ERROR(ApplyTokenFile(token_file_, settings.group));
+  return absl::OkStatus();
+}
+
+// It leaves out the run's length, so that a run can be extended. Under Auto only a checkpoint knows
+// how many steps a run has had, so without one other --steps are another run. Jobs store a hash of
+// this text, so a new setting is to add to it only when it is given.
+std::string TrainFlags::Identity() const {
+  const auto given = [](const auto& value) {
+    return value ? absl::StrFormat("%.17g", static_cast<double>(*value)) : "-";
+  };
+  const TrainSettings& flags = settings_;
+  return absl::StrFormat("train %s %s %d %d %d %d %d %s %s %.17g %s %d %d %d %s %s", flags.model,
+                         absl::StrJoin(flags.hidden, ","), flags.width, flags.layers, flags.context,
+                         flags.classes, flags.batch_size, given(learning_rate_), given(momentum_),
+                         flags.weight_decay, given(decay_rounds_), flags.training.local_steps,
+                         flags.training.overlap, aggregation_ == "mean", given(auto_.ratio),
+                         given(ChoosesAuto(std::nullopt) ? flags.steps : std::nullopt));
+}
+
+absl::StatusOr<TrainSettings> TrainFlags::Resolve(const std::optional<Recipe>& stored) const {
+  TrainSettings settings = settings_;
+  const std::optional<Recipe> followed = stored && !stored->automatic() ? stored : std::nullopt;
+  ABSL_ASSIGN_OR_RETURN(settings.training,
+                        ChoosesAuto(stored) ? ResolveAuto() : ResolveCompression(followed));
+  if (!stored) ABSL_RETURN_IF_ERROR(ChooseRecipe(settings.training, {}).status());
+  ABSL_RETURN_IF_ERROR(ResolveLength(settings));
+  if (settings.language()) {
+    if (settings.data.empty()) return Invalid("the transformer needs a text file as --data");
+    if (settings.width % kHeadWidth != 0)
+      return Invalid("--width must be a multiple of ", kHeadWidth, ", not ", settings.width);
+  }
+  ABSL_RETURN_IF_ERROR(ResolveOptimizer(followed, settings));
+  settings.split = split_ == "iid"    ? Split::kIid
+                   : split_ == "none" ? Split::kNone
+                                      : Split::kByClass;
+  settings.identity = Identity();
   return settings;
 }
+
+absl::Status TrainFlags::ReadTokenFile() { return ApplyTokenFile(token_file_, settings_.group); }
 
 }  // namespace gradwire::app

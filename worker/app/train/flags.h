@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/status/statusor.h"
@@ -17,17 +18,27 @@ class TrainFlags {
   TrainFlags(const TrainFlags&) = delete;
   TrainFlags& operator=(const TrainFlags&) = delete;
 
-  // After parsing. Bad usage gives kInvalidArgument.
-  absl::StatusOr<TrainSettings> Resolve() const;
+  // Once, after parsing.
+  absl::Status ReadTokenFile();
+  // After that. Flags that are not given follow `stored`, the recipe of a run that is to go on.
+  // Bad usage gives kInvalidArgument.
+  absl::StatusOr<TrainSettings> Resolve(const std::optional<Recipe>& stored) const;
 
  private:
   void AddJobFlags(CLI::App& command);
   void AddLearningFlags(CLI::App& command);
   void AddCompressionFlags(CLI::App& command);
   void AddRecipeFlags(CLI::App& command);
-  absl::StatusOr<TrainingOptions> ResolveCompression() const;
-  absl::StatusOr<TrainingOptions> ResolveRecipe() const;
+  bool ChoosesAuto(const std::optional<Recipe>& stored) const;
+  std::vector<const CLI::Option*> GivenCompressionFlags() const;
+  absl::StatusOr<Compressor> ResolveUplink(const std::optional<Recipe>& stored) const;
+  absl::StatusOr<Compressor> ResolveDownlink(const Compressor& uplink,
+                                             const std::optional<Recipe>& stored) const;
+  absl::StatusOr<TrainingOptions> ResolveCompression(const std::optional<Recipe>& stored) const;
+  absl::StatusOr<TrainingOptions> ResolveAuto() const;
   absl::Status ResolveLength(TrainSettings& settings) const;
+  absl::Status ResolveOptimizer(const std::optional<Recipe>& stored, TrainSettings& settings) const;
+  std::string Identity() const;
 
   const CLI::App& command_;
   std::string recipe_;
@@ -35,11 +46,14 @@ class TrainFlags {
   TrainSettings settings_;
   std::string token_file_;
   std::string split_ = "iid";
-  std::string compressor_ = "stc";
+  std::string compressor_;
   std::string down_compressor_;
   std::string aggregation_;
   std::optional<double> density_;
   std::optional<double> down_density_;
+  std::optional<double> sample_fraction_;
+  std::optional<int> value_bits_;
+  std::optional<double> clip_norm_;
   std::optional<int64_t> warmup_rounds_;
   std::optional<double> learning_rate_;
   std::optional<double> momentum_;

@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "torch/nn.h"
 #include "torch/optim/adamw.h"
+#include "worker/app/data/digest.h"
 #include "worker/app/data/text.h"
 #include "worker/app/train/learner.h"
 
@@ -79,23 +80,32 @@ class Transformer : public torch::nn::Module {
 
 class LanguageLearner : public Learner {
  public:
-  LanguageLearner(const TrainSettings& settings, Text text)
-      : settings_(settings),
-        text_(std::move(text)),
-        model_(std::make_shared<Transformer>(settings.width, settings.layers, settings.context)),
-        adamw_(model_->parameters(), torch::optim::AdamWOptions(settings.learning_rate)
-                                         .betas({settings.momentum, 0.95})
-                                         .weight_decay(settings.weight_decay)) {}
+  explicit LanguageLearner(Text text) : text_(std::move(text)) {}
+
+  SiteData DescribeData() const override {
+    return {.examples = Digest({absl::StrCat(text_.passage_bytes, " "), text_.bytes}),
+            .sums = {static_cast<double>(text_.train.size())}};
+  }
+
+  absl::Status Prepare(const TrainSettings& settings,
+                       const std::optional<Census>& /*census*/) override {
+    settings_ = settings;
+    model_ = std::make_shared<Transformer>(settings.width, settings.layers, settings.context);
+    adamw_ = std::make_unique<torch::optim::AdamW>(
+        model_->parameters(), torch::optim::AdamWOptions(settings.learning_rate)
+                                  .betas({settings.momentum, 0.95})
+                                  .weight_decay(settings.weight_decay));
+    return absl::OkStatus();
+  }
 
   std::shared_ptr<torch::nn::Module> model() const override { return model_; }
-  torch::optim::Optimizer& optimizer() override { return adamw_; }
+  torch::optim::Optimizer& optimizer() override { return *adamw_; }
   std::span<const int64_t> labels() const override { return text_.train; }
+  int64_t classes() const override { return kByteValues; }
   uint64_t warmup_steps() const override { return 32; }
 
   double Backward(std::span<const uint32_t> examples, Group& group) override {
-    std::vector<int64_t> numbers;
-    for (uint32_t example : examples) numbers.push_back(text_.train[example]);
-    const auto [logits, bytes] = model_->Predict(Passages(numbers));
+    const auto [logits, bytes] = model_->Predict(Passages(NumbersOf(examples)));
     const torch::Tensor loss = torch::cross_entropy_loss(logits, bytes);
     loss.backward();
     torch::nn::utils::clip_grad_norm_(model_->parameters(), 1);
@@ -103,18 +113,11 @@ class LanguageLearner : public Learner {
     return loss.item<double>();
   }
 
-  TestScore Score() override {
-    const torch::NoGradGuard no_gradients;
-    TestScore score;
-    const auto count = static_cast<double>(text_.test.size() * settings_.context);
-    for (const torch::Tensor& passages :
-         Passages(text_.test).split(std::min<int64_t>(64, settings_.batch_size))) {
-      const auto [logits, bytes] = model_->Predict(passages);
-      score.accuracy += logits.argmax(1).eq(bytes).sum().item<double>() / count;
-      score.loss +=
-          torch::cross_entropy_loss(logits, bytes, {}, at::Reduction::Sum).item<double>() / count;
-    }
-    return score;
+  TestScore Score() override { return ScoreOn(text_.test); }
+
+  Fit FinalFit() override {
+    constexpr size_t kMostPassages = 64;
+    return {ScoreOn(NumbersOf(DrawForFit(text_.train.size(), kMostPassages))).loss};
   }
 
   std::map<std::string, std::string> Metadata() const override {
@@ -124,6 +127,12 @@ class LanguageLearner : public Learner {
   }
 
  private:
+  std::vector<int64_t> NumbersOf(std::span<const uint32_t> examples) const {
+    std::vector<int64_t> numbers;
+    for (const uint32_t example : examples) numbers.push_back(text_.train[example]);
+    return numbers;
+  }
+
   torch::Tensor Passages(std::span<const int64_t> numbers) const {
     std::string bytes;
     for (int64_t number : numbers) bytes += text_.Passage(number);
@@ -132,17 +141,31 @@ class LanguageLearner : public Learner {
         .to(torch::kLong);
   }
 
-  const TrainSettings& settings_;
+  TestScore ScoreOn(std::span<const int64_t> numbers) {
+    const torch::NoGradGuard no_gradients;
+    TestScore score;
+    const auto count = static_cast<double>(numbers.size() * settings_.context);
+    for (const torch::Tensor& passages :
+         Passages(numbers).split(std::min<int64_t>(64, settings_.batch_size))) {
+      const auto [logits, bytes] = model_->Predict(passages);
+      score.accuracy += logits.argmax(1).eq(bytes).sum().item<double>() / count;
+      score.loss +=
+          torch::cross_entropy_loss(logits, bytes, {}, at::Reduction::Sum).item<double>() / count;
+    }
+    return score;
+  }
+
+  TrainSettings settings_;
   Text text_;
   std::shared_ptr<Transformer> model_;
-  torch::optim::AdamW adamw_;
+  std::unique_ptr<torch::optim::AdamW> adamw_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Learner>> MakeLanguageLearner(const TrainSettings& settings) {
   ABSL_ASSIGN_OR_RETURN(Text text, LoadText(settings.data, settings.context + 1));
-  return std::make_unique<LanguageLearner>(settings, std::move(text));
+  return std::make_unique<LanguageLearner>(std::move(text));
 }
 
 }  // namespace gradwire::app

@@ -1,11 +1,10 @@
 #include "worker/app/train/models.h"
 
 #include <cmath>
-#include <functional>
-#include <numeric>
 #include <utility>
 #include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
 #include "common/base/errors.h"
 #include "torch/nn.h"
@@ -87,31 +86,40 @@ class RowLstm : public Classifier {
   nn::Linear fc_;
 };
 
-}  // namespace
+bool ReadsImages(std::string_view name) { return name == "cnn" || name == "lstm"; }
 
-absl::StatusOr<std::shared_ptr<Classifier>> MakeClassifier(std::string_view name,
-                                                           std::span<const int64_t> example_shape,
-                                                           int64_t classes,
-                                                           std::vector<int64_t> hidden) {
-  std::vector<int64_t> shape(example_shape.begin(), example_shape.end());
-  const int64_t features = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-  if (name == "logistic") return std::make_shared<Perceptron>(std::vector{features, classes});
-  if (name == "mlp") {
-    hidden.insert(hidden.begin(), features);
-    hidden.push_back(classes);
-    return std::make_shared<Perceptron>(hidden);
-  }
-  // Square images often come flattened, or with an axis for their one channel.
-  const int64_t side = std::llround(std::sqrt(features));
-  if (shape.size() == 1 && side * side == features) shape = {side, side};
+// Square images often come flattened, or with an axis for their one channel.
+std::vector<int64_t> ImageShape(const Examples& examples) {
+  std::vector<int64_t> shape(examples.example_shape().begin(), examples.example_shape().end());
+  const int64_t side = std::llround(std::sqrt(examples.features()));
+  if (shape.size() == 1 && side * side == shape[0]) shape = {side, side};
   if (shape.size() == 3 && shape[0] == 1) shape.erase(shape.begin());
   if (shape.size() == 3 && shape[2] == 1) shape.pop_back();
-  if (shape.size() != 2 && shape.size() != 3) {
+  return shape;
+}
+
+}  // namespace
+
+absl::StatusOr<Dataset> LoadDatasetFor(std::string_view name, const std::string& folder) {
+  if (!ReadsImages(name)) return LoadDataset(folder, Scaling::kByColumn);
+  ABSL_ASSIGN_OR_RETURN(Dataset data, LoadDataset(folder, Scaling::kWhole));
+  if (const auto shape = ImageShape(data.train); shape.size() != 2 && shape.size() != 3) {
     return Refused("the model ", name, " needs examples with rows and columns, not of shape [",
                    absl::StrJoin(shape, ", "), "]");
   }
-  if (name == "cnn") return std::make_shared<ConvNet>(shape, classes);
-  return std::make_shared<RowLstm>(features / shape[0], classes);
+  return data;
+}
+
+std::shared_ptr<Classifier> MakeClassifier(std::string_view name, const Dataset& data,
+                                           std::vector<int64_t> hidden) {
+  const auto features = static_cast<int64_t>(data.train.features());
+  if (name == "cnn") return std::make_shared<ConvNet>(ImageShape(data.train), data.classes);
+  if (name == "lstm")
+    return std::make_shared<RowLstm>(features / ImageShape(data.train)[0], data.classes);
+  if (name == "logistic") hidden.clear();
+  hidden.insert(hidden.begin(), features);
+  hidden.push_back(data.classes);
+  return std::make_shared<Perceptron>(hidden);
 }
 
 }  // namespace gradwire::app

@@ -24,11 +24,13 @@ struct TrainSettings {
   int64_t context = 48;
   std::string data;
   Split split = Split::kIid;
-  int64_t classes = 0;  // 0 takes the number from the data.
+  int64_t classes = 0;  // 0 takes the number from the sites' data.
 
   uint64_t rounds = 2000;
   // Under Auto, the run may have this length instead. The schedule then counts steps too.
   std::optional<uint64_t> steps;
+  std::optional<bool> resume;
+  std::string identity;  // The settings that define a run; see Entrant.
   uint64_t seed = 0;
   size_t batch_size = 32;
   double learning_rate = 0;

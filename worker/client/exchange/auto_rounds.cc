@@ -13,7 +13,7 @@ namespace gradwire::client {
 namespace {
 
 std::unique_ptr<Pacer> PacerFor(Rule rule, const TrainingOptions& options) {
-  const Auto& recipe = options.recipe.value();
+  const Auto recipe = options.recipe.value_or(Auto());
   if (recipe.ratio) return std::make_unique<RatioPacer>(rule, *recipe.ratio, options.local_steps);
   return std::make_unique<LinkPacer>(rule, options.local_steps, recipe.max_lag_steps);
 }
@@ -25,6 +25,15 @@ Whole Saturated(double value) {
 }
 
 bool DiffersMarkedly(double a, double b) { return std::max(a, b) > 2 * std::min(a, b); }
+// What the buffers add to a payload.
+uint64_t BytesOfBuffers(const SharedBytes& payload, const Layout& layout) {
+  auto tensors = payload ? DecodePayload(payload, layout).value_or(std::vector<CompressedTensor>())
+                         : std::vector<CompressedTensor>();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (layout[i].role != Role::kBuffer) tensors[i] = {tensors[i].size, AbsentForm{}};
+  }
+  return EncodePayload(tensors).size() - 1 - tensors.size();
+}
 
 }  // namespace
 
@@ -32,10 +41,12 @@ AutoRounds::AutoRounds(Participant& participant, const TrainingOptions& options,
                        std::function<void(std::string_view)> on_choice)
     : participant_(participant),
       rule_(participant.spec().recipe.rule),
-      repeatable_(options.recipe.value().ratio.has_value()),
+      repeatable_(options.recipe && options.recipe->ratio),
+      examples_optional_(options.examples_optional),
       coding_(options.coding),
       pacer_(PacerFor(rule_, options)),
-      on_choice_(std::move(on_choice)) {}
+      on_choice_(std::move(on_choice)),
+      limit_(options.local_steps) {}
 
 void AutoRounds::NoteStep(std::span<const Slot> model) {
   for (size_t i = 0; i < model.size(); ++i) {
@@ -59,7 +70,18 @@ Demand AutoRounds::DemandOf(uint64_t steps) const {
 }
 
 bool AutoRounds::Due(uint64_t steps) const {
-  return pacer_->Due(DemandOf(steps), participant_.landed());
+  const bool landed = participant_.landed();
+  if (yielded_) return landed;
+  return (landed && limit_.Reached(steps)) ||
+         pacer_->Due(DemandOf(steps), landed && limit_.Suffice(steps));
+}
+
+absl::Status AutoRounds::KeepInStep(uint64_t steps) {
+  if (yielded_ || !limit_.Reached(steps + 1) || participant_.landed()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(participant_.Linger(limit_.patience()));
+  if (!participant_.landed()) limit_.NoteWaitInVain();
+  step_began_ = SteadyNow();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> AutoRounds::Sync(std::span<Slot> model, bool has_steps) {
@@ -75,16 +97,29 @@ absl::StatusOr<bool> AutoRounds::Sync(std::span<Slot> model, bool has_steps) {
   return true;
 }
 
-absl::Status AutoRounds::AwaitTurn(std::span<const Slot> model, bool last) {
-  absl::Status status = Await(model);
+absl::StatusOr<bool> AutoRounds::AwaitTurn(std::span<const Slot> model, bool last) {
+  const bool may_yield = !last && !repeatable_;
+  absl::Status status = may_yield ? participant_.AwaitLanding() : absl::OkStatus();
+  yielded_ = may_yield && status.ok() && !participant_.landed();
+  if (status.ok() && !yielded_) status = Await(model);
   state_.set_overdue(!status.ok() && !last);
-  return status;
+  ABSL_RETURN_IF_ERROR(status);
+  return !yielded_;
 }
 
 absl::Status AutoRounds::Await(std::span<const Slot> model) {
   ABSL_RETURN_IF_ERROR(participant_.Accept(model));
-  ABSL_ASSIGN_OR_RETURN(const std::optional<RoundCost> cost, participant_.AwaitRound());
-  if (cost) pacer_->NoteRound(*cost);
+  ABSL_ASSIGN_OR_RETURN(std::optional<RoundCost> cost, participant_.AwaitRound());
+  yielded_ = false;
+  if (!cost) return absl::OkStatus();
+  limit_.NoteRound(*cost);
+  // An export must not change the course of a run that is to be repeatable.
+  if (state_.buffers_unpaid() && repeatable_) {
+    cost->bytes_up -= BytesOfBuffers(cost->push, participant_.spec().layout);
+    cost->bytes_down -= BytesOfBuffers(cost->result, participant_.spec().layout);
+  }
+  state_.set_buffers_wanted(cost->wants_buffers);
+  pacer_->NoteRound(*cost);
   return absl::OkStatus();
 }
 
@@ -99,15 +134,23 @@ TurnPlan AutoRounds::Plan(std::span<const Slot> model, Steps steps, bool last) {
       pacer_->ContextCodingPays(participant_.world_size()) ? Coding::kContext : Coding::kGolomb);
   Allowance allowance = pacer_->Allow(demand, coding);
 
-  // An eighth of the bytes is put by for buffers. They go when enough would remain for finishing.
-  const bool with_buffers = last || state_.buffer_savings() >= 2 * buffer_bytes;
-  if (with_buffers) {
+  // An eighth of the bytes is put by for buffers, and a quarter where they would otherwise grow
+  // stale. They go when enough would remain for finishing.
+  const bool paid = last || state_.buffer_savings() >= 2 * buffer_bytes;
+  if (paid) {
     state_.set_buffer_savings(last ? 0 : std::min(state_.buffer_savings(), buffer_bytes));
   } else {
-    const double saved = std::max(0.0, allowance.up) / 8;
+    constexpr double kStaleSteps = 128;
+    const double eighth = std::max(0.0, allowance.up) / 8;
+    const bool stale =
+        repeatable_ && buffer_bytes * static_cast<double>(steps.count) > kStaleSteps * eighth;
+    const double saved = stale ? 2 * eighth : eighth;
     state_.set_buffer_savings(state_.buffer_savings() + saved);
     allowance = {allowance.up - saved, allowance.down - saved, allowance.usual};
   }
+  const bool with_buffers = paid || state_.buffers_wanted();
+  state_.set_buffers_unpaid(with_buffers && !paid);
+  state_.clear_buffers_wanted();
 
   const Sparsity sparsity = SparsityWithin(demand.sizes, Saturated<uint64_t>(allowance.up),
                                            MostDensity(rule_, demand.elements, steps.count, last));
@@ -131,6 +174,9 @@ TurnPlan AutoRounds::Plan(std::span<const Slot> model, Steps steps, bool last) {
                        whole ? participant_.store().shares().residual : ResidualDecay(rule_, tempo),
                    .shares = AnchorSharesFor(rule_, tempo)};
   plan.head.set_examples(state_.examples());
+  plan.head.set_counts_examples(steps.counted);
+  plan.head.set_neutral(steps.count == 0 || (steps.counted && examples_optional_));
+  plan.head.set_without_buffers(!with_buffers);
   plan.head.set_context_coding(coding == Coding::kContext);
   plan.head.set_last(last);
   plan.head.set_idle(demand.idle);
@@ -139,6 +185,7 @@ TurnPlan AutoRounds::Plan(std::span<const Slot> model, Steps steps, bool last) {
   pace.set_steps(Saturated<uint32_t>(static_cast<double>(steps.count)));
   pace.set_cycle_steps(static_cast<uint32_t>(tempo.cycle_steps));
   pace.set_whole(whole && !demand.idle);
+  pace.set_follows_link(!repeatable_);
   plan.head.set_timed(!repeatable_);
   if (allowance.usual || (last && !plan_)) {
     Announce({steps.count, sparsity.density, static_cast<int>(BitsPerValue(sparsity.coding)),
@@ -180,6 +227,8 @@ absl::StatusOr<std::optional<RoundOutcome>> AutoRounds::Turn(std::span<Slot> mod
 absl::Status AutoRounds::Finish(std::span<Slot> model, int threads) {
   while (participant_.finishing() != Finishing::kAllShared) {
     ABSL_RETURN_IF_ERROR(Await(model));
+    if (participant_.finishing() != Finishing::kPushed && participant_.TakeDeclined())
+      participant_.ResumeTraining();
     ABSL_RETURN_IF_ERROR(participant_.finishing() == Finishing::kPushed
                              ? participant_.Land(model, /*answer_only=*/true)
                              : Turn(model, {}, threads, /*last=*/true).status());

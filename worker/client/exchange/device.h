@@ -22,7 +22,8 @@ enum class Vector : uint8_t {
   kMomentum,
   kSpare,
   kAnchor,  // See Anchor. It is computed, like the next.
-  kChange,  // The model minus the anchor, which is first rounded to the model's type.
+  kChange,  // The model minus the anchor, which is first rounded to the model's type. Of integers,
+            // 1 where they differ.
 };
 
 // Ascending, or none for every entry.
@@ -60,6 +61,10 @@ struct MoveAnchor {
   AnchorShares shares;
   std::optional<Entries> push;
 };
+// The type that the tensor is held in from now on.
+struct HoldAs {
+  DType dtype;
+};
 // Takes the published weights, and perhaps what is unsent, from the checkpoint that is being
 // loaded.
 struct Restore {
@@ -95,8 +100,9 @@ class Device {
   struct Order {
     size_t tensor;
     std::variant<operation::Copy, operation::Accumulate, operation::Clear, operation::Put,
-                 operation::Add, operation::MoveAnchor, operation::Restore, operation::Read,
-                 operation::ReadAt, operation::Peak, operation::SquaredNorm, operation::Select>
+                 operation::Add, operation::MoveAnchor, operation::HoldAs, operation::Restore,
+                 operation::Read, operation::ReadAt, operation::Peak, operation::SquaredNorm,
+                 operation::Select>
         operation;
   };
 

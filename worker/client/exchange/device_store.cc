@@ -1,6 +1,7 @@
 #include "worker/client/exchange/device_store.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -27,6 +28,9 @@ class DeviceStore::DeviceWriter final : public Writer {
   void Apply(std::span<const CompressedTensor> result) override {
     PrepareModel();
     store_.weights_.Apply(result);
+    for (size_t i = 0; steps_aside_ && i < result.size(); ++i) {
+      if (result[i].replaces) store_.vectors_.Order(i, operation::Clear{Vector::kSpare});
+    }
   }
 
   absl::Status Replace(std::string_view snapshot) override {
@@ -36,22 +40,28 @@ class DeviceStore::DeviceWriter final : public Writer {
   }
 
   ModelState Finish() override {
-    for (size_t i = 0; steps_aside_ && i < store_.all_.size(); ++i) {
+    for (const size_t i : steps_aside_ ? Parameters() : std::vector<size_t>()) {
       store_.vectors_.Order(i, operation::Accumulate{Vector::kSpare, 1, Vector::kPublished, 1});
-      store_.vectors_.Order(i, operation::Copy{Vector::kModel, Vector::kSpare});
+      if (!store_.leaves_alone(i))
+        store_.vectors_.Order(i, operation::Copy{Vector::kModel, Vector::kSpare});
       store_.vectors_.Order(i, operation::Clear{Vector::kSpare});
     }
     store_.vectors_.Run();
     if (state_ != ModelState::kUnknown) return state_;
-    store_.Copy(store_.all_, Vector::kModel, Vector::kPublished);
+    store_.Copy(store_.Where([&](size_t i) { return !store_.leaves_alone(i); }), Vector::kModel,
+                Vector::kPublished);
     return ModelState::kPublished;
   }
 
  private:
+  std::vector<size_t> Parameters() const {
+    return store_.Where([&](size_t i) { return store_.is_parameter(i); });
+  }
+
   void PrepareModel() {
     if (state_ == ModelState::kPublished) state_ = ModelState::kUnknown;
     if (state_ == ModelState::kLocalSteps && !std::exchange(steps_aside_, true))
-      store_.Copy(store_.all_, Vector::kSpare, Vector::kChange);
+      store_.Copy(Parameters(), Vector::kSpare, Vector::kChange);
   }
 
   DeviceStore& store_;
@@ -68,6 +78,9 @@ DeviceStore::DeviceStore(const ExchangeSpec& spec, int world_size, std::unique_p
       weights_(layout_, vectors_),
       trains_(layout_.size()) {
   std::iota(all_.begin(), all_.end(), 0);
+  for (const size_t i : all_) {
+    if (!IsFloat(layout_[i].dtype)) vectors_.Order(i, operation::HoldAs{HeldAs(layout_[i].dtype)});
+  }
 }
 
 absl::Status DeviceStore::CheckFits(Model model) const {
@@ -120,7 +133,8 @@ absl::StatusOr<std::vector<bool>> DeviceStore::CheckChanges(std::span<const size
   const std::vector<double> peaks = vectors_.Peaks(tensors, Vector::kChange);
   std::vector<bool> changed(layout_.size());
   for (size_t n = 0; n < tensors.size(); ++n) {
-    const absl::Status status = CheckPeak(peaks.at(n), kMaxUpdateMagnitude);
+    const absl::Status status =
+        CheckPeak(peaks.at(n), is_parameter(tensors[n]) ? kMaxUpdateMagnitude : DBL_MAX);
     if (!status.ok()) return AsBadUpdate(InTensor(layout_[tensors[n]], status));
     changed[tensors[n]] = peaks[n] != 0;
   }
@@ -184,7 +198,16 @@ CompressedTensor DeviceStore::CompressWhole(size_t tensor, const RoundSettings& 
 
 CompressedTensor DeviceStore::CompressBufferAt(size_t tensor, bool changed) {
   if (!changed) return {layout_[tensor].size(), SparseForm{}};
-  return CompressBuffer({vectors_.Read(tensor, Vector::kChange).view()});
+  return ReadModel({}, tensor);
+}
+
+CompressedTensor DeviceStore::ReadModel(Model /*model*/, size_t tensor) {
+  return Replacement(vectors_.Read(tensor, Vector::kModel).view(), HeldAs(layout_[tensor].dtype));
+}
+
+double DeviceStore::SquaredWeights(std::span<const size_t> tensors) {
+  const std::vector<double> norms = vectors_.SquaredNorms(tensors, Vector::kPublished);
+  return std::accumulate(norms.begin(), norms.end(), 0.0);
 }
 
 absl::StatusOr<SharedBytes> DeviceStore::Compress(Model model, uint64_t round,
@@ -227,7 +250,7 @@ absl::Status DeviceStore::TakeBack(const SharedBytes& payload, bool /*skipped*/)
   if (!payload || payload->empty() || MethodOf(compressor_).sends_signs()) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(payload, layout_));
   for (const size_t i : all_) {
-    if (!is_parameter(i) || sent[i].absent()) continue;
+    if (!is_parameter(i) || sent[i].absent() || sent[i].replaces) continue;
     vectors_.Add(i, Vector::kResidual, sent[i], 1);
     NoteTrained(i);
   }
@@ -236,12 +259,15 @@ absl::Status DeviceStore::TakeBack(const SharedBytes& payload, bool /*skipped*/)
 }
 
 void DeviceStore::ForgetUnsent() {
-  for (const size_t i : all_) {
-    vectors_.Order(i, operation::Clear{Vector::kResidual});
-    vectors_.Order(i, operation::Clear{Vector::kMomentum});
-    trains_[i] = false;
-  }
+  for (const size_t i : all_) ForgetUnsent(i);
   vectors_.Run();
+}
+
+// The device hears of it with the next orders.
+void DeviceStore::ForgetUnsent(size_t tensor) {
+  vectors_.Order(tensor, operation::Clear{Vector::kResidual});
+  vectors_.Order(tensor, operation::Clear{Vector::kMomentum});
+  trains_[tensor] = false;
 }
 
 double DeviceStore::SquaredResidual() {
@@ -263,14 +289,14 @@ void DeviceStore::ClearWhereChanged() {
 absl::Status DeviceStore::TakeSteps(Model /*model*/, float residual_decay, int /*threads*/) {
   const auto read = Where([&](size_t i) { return trains(i) || !is_parameter(i); });
   ABSL_RETURN_IF_ERROR(CheckChanges(read).status());
-  for (const size_t i : Where([&](size_t i) { return trains(i); }))
+  for (const size_t i : Where([&](size_t i) { return trains(i) && !leaves_alone(i); }))
     vectors_.Order(i, operation::Accumulate{Vector::kResidual, residual_decay, Vector::kChange, 1});
   vectors_.Run();
   return absl::OkStatus();
 }
 
 std::vector<size_t> DeviceStore::ChangedBuffers() {
-  return Edited({}, Where([&](size_t i) { return !is_parameter(i); }));
+  return Edited({}, Where([&](size_t i) { return !is_parameter(i) && !leaves_alone(i); }));
 }
 
 uint64_t DeviceStore::BufferBytes(Model /*model*/) {
@@ -288,7 +314,8 @@ SharedBytes DeviceStore::EncodeResidual(Model /*model*/, Sparsity sparsity, bool
   if (with_buffers) {
     const std::vector<size_t> changed = ChangedBuffers();
     for (const size_t i : all_) {
-      if (!is_parameter(i)) sent[i] = CompressBufferAt(i, std::ranges::binary_search(changed, i));
+      if (!is_parameter(i) && !leaves_alone(i))
+        sent[i] = CompressBufferAt(i, std::ranges::binary_search(changed, i));
     }
   }
   return Share(EncodePayload(sent));
@@ -302,7 +329,7 @@ absl::Status DeviceStore::MoveAnchor(const SharedBytes& push, AnchorShares share
   shares_ = shares;
   for (const size_t i : Where([&](size_t i) { return is_parameter(i); })) {
     operation::MoveAnchor move = {shares, std::nullopt};
-    if (!sent[i].absent() && shares.push != 0)
+    if (!sent[i].absent() && !sent[i].replaces && shares.push != 0)
       move.push = EntriesOf(sent[i], HeldAs(layout_[i].dtype), shares.push);
     vectors_.Order(i, std::move(move));
   }
@@ -311,12 +338,13 @@ absl::Status DeviceStore::MoveAnchor(const SharedBytes& push, AnchorShares share
 }
 
 void DeviceStore::WriteAnchor(Model /*model*/, int /*threads*/) {
-  Copy(Where([&](size_t i) { return trains(i); }), Vector::kModel, Vector::kAnchor);
+  Copy(Where([&](size_t i) { return trains(i) && !leaves_alone(i); }), Vector::kModel,
+       Vector::kAnchor);
 }
 
 void DeviceStore::WriteUntrained(Model /*model*/) {
-  Copy(Where([&](size_t i) { return !trains(i) && is_parameter(i); }), Vector::kModel,
-       Vector::kPublished);
+  Copy(Where([&](size_t i) { return !trains(i) && is_parameter(i) && !leaves_alone(i); }),
+       Vector::kModel, Vector::kPublished);
 }
 
 std::shared_ptr<const CompressorState> DeviceStore::Unsent() {

@@ -14,7 +14,8 @@ class DeviceStore final : public ModelStore {
   DeviceStore(const ExchangeSpec& spec, int world_size, std::unique_ptr<Device> device);
 
   bool sharded() const { return vectors_.sharded(); }
-  DeviceWeights& weights() { return weights_; }
+  // It must not be used afterwards.
+  std::unique_ptr<Device> TakeDevice() { return vectors_.TakeDevice(); }
   // Load for a checkpoint that the shards hold. Without `trained`, it leaves out what is unsent.
   void Restore(std::optional<std::vector<bool>> trained);
 
@@ -32,6 +33,13 @@ class DeviceStore final : public ModelStore {
     weights_.AppendBytes(stretches, out);
   }
 
+  absl::StatusOr<Weights> CopyWeights() override { return weights_.Copy(); }
+  double SquaredWeights(std::span<const size_t> tensors) override;
+  CompressedTensor ReadModel(Model model, size_t tensor) override;
+  void Revert(Model /*model*/, size_t tensor) override {
+    Copy({&tensor, 1}, Vector::kModel, Vector::kAnchor);
+  }
+
   std::vector<size_t> Edited(Model model, std::span<const size_t> tensors) override;
   bool EditedThroughout(Model model, size_t tensor, size_t parts) override;
   double SquaredChange(Model model, size_t tensor) override;
@@ -40,6 +48,7 @@ class DeviceStore final : public ModelStore {
                                        ModelState& state) override;
   absl::Status TakeBack(const SharedBytes& payload, bool skipped) override;
   void ForgetUnsent() override;
+  void ForgetUnsent(size_t tensor) override;
   double SquaredResidual() override;
   void MarkWeights() override { Copy(all_, Vector::kSpare, Vector::kPublished); }
   void ClearWhereChanged() override;

@@ -50,11 +50,14 @@ class DeviceVectors {
   std::vector<double> Peaks(std::span<const size_t> tensors, Vector vector);
   std::vector<double> SquaredNorms(std::span<const size_t> tensors, Vector vector);
 
+  // It must not be used afterwards.
+  std::unique_ptr<Device> TakeDevice() { return std::move(device_); }
+
  private:
   DType TypeOf(size_t tensor, Vector vector) const;
 
   const Layout& layout_;
-  const std::unique_ptr<Device> device_;
+  std::unique_ptr<Device> device_;
   std::vector<Device::Order> orders_;
 };
 

@@ -28,7 +28,6 @@ void DeviceWeights::Reset(bool present) {
   present_ = present;
   checksum_.reset();
   hashes_.assign(layout_.size(), std::nullopt);
-  host_copy_.reset();
 }
 
 void DeviceWeights::Put(size_t tensor, TensorView values) {
@@ -44,19 +43,20 @@ absl::Status DeviceWeights::Replace(std::string_view snapshot) {
     Expand(tensors[i], values.mutable_view());
     Put(i, values.view());
   }
-  if (host_copy_) {
-    ABSL_ASSIGN_OR_RETURN(host_copy_, Weights::Decode(layout_, snapshot));
-  }
   return absl::OkStatus();
 }
 
 // The host adds a sparse result to the entries that it has read, so their hash stays known.
 void DeviceWeights::Apply(std::span<const CompressedTensor> result) {
-  if (host_copy_) host_copy_->Apply(result);
   checksum_.reset();
   std::vector<std::pair<size_t, Entries>> sparse;
   for (size_t i = 0; i < result.size(); ++i) {
-    if (std::holds_alternative<DenseForm>(result[i].form)) {
+    if (result[i].replaces) {
+      Tensor values = result[i].kept != 0 ? vectors_.Read(i, Vector::kPublished)
+                                          : Tensor(layout_[i].size(), HeldAs(layout_[i].dtype));
+      ApplyTo(result[i], values.mutable_view());
+      Put(i, values.view());
+    } else if (std::holds_alternative<DenseForm>(result[i].form)) {
       vectors_.Add(i, Vector::kPublished, result[i], 1);
       hashes_[i].reset();
     } else if (!result[i].absent()) {
@@ -112,18 +112,16 @@ std::string DeviceWeights::Encode() {
 
 void DeviceWeights::AppendBytes(std::span<const WeightBlocks::Stretch> stretches,
                                 std::string& out) {
-  if (host_copy_) return host_copy_->AppendBytes(stretches, out);
   for (const auto& [tensor, begin, count] : stretches)
     vectors_.Order(tensor, operation::Read{Vector::kPublished, begin, count});
   for (const Entries& stretch : vectors_.Run()) out.append(stretch.values.view().bytes());
 }
 
-absl::Status DeviceWeights::KeepHostCopy() {
+absl::StatusOr<Weights> DeviceWeights::Copy() {
   std::vector<Tensor> tensors;
   tensors.reserve(layout_.size());
   for (size_t i = 0; i < layout_.size(); ++i) tensors.push_back(ReadAndHash(i));
-  ABSL_ASSIGN_OR_RETURN(host_copy_, Weights::FromTensors(std::move(tensors)));
-  return absl::OkStatus();
+  return Weights::FromTensors(std::move(tensors));
 }
 
 }  // namespace gradwire::client

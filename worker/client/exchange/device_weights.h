@@ -35,10 +35,7 @@ class DeviceWeights {
   std::string Encode();
   void AppendBytes(std::span<const WeightBlocks::Stretch> stretches, std::string& out);
 
-  // While there is a copy on the host, AppendBytes does not use the device, and so may be called by
-  // another thread.
-  absl::Status KeepHostCopy();
-  void DropHostCopy() { host_copy_.reset(); }
+  absl::StatusOr<Weights> Copy();
 
  private:
   Tensor ReadAndHash(size_t tensor);
@@ -48,7 +45,6 @@ class DeviceWeights {
   bool present_ = false;
   std::optional<uint32_t> checksum_;
   std::vector<std::optional<uint32_t>> hashes_;
-  std::optional<Weights> host_copy_;
 };
 
 }  // namespace gradwire::client

@@ -7,6 +7,7 @@
 #include "common/base/sha256.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
+#include "worker/client/exchange/enrolment.h"
 #include "worker/client/exchange/exchange_access.h"
 #include "worker/client/exchange/io_thread.h"
 #include "worker/client/exchange/participant.h"
@@ -16,8 +17,17 @@ namespace gradwire {
 
 absl::StatusOr<std::unique_ptr<Exchange>> Exchange::Create(Group& group, const std::string& name,
                                                            ExchangeSpec spec) {
+  const std::shared_ptr<client::Session>& session = client::GroupAccess::session(group);
+  ABSL_ASSIGN_OR_RETURN(auto participant, client::ExchangeAccess::MakeParticipant(
+                                              session, name, std::move(spec), std::nullopt));
+  return client::ExchangeAccess::Wrap(session, std::move(participant));
+}
+
+absl::StatusOr<std::unique_ptr<client::Participant>> client::ExchangeAccess::MakeParticipant(
+    const std::shared_ptr<Session>& session, const std::string& name, ExchangeSpec spec,
+    std::optional<uint32_t> run) {
   constexpr size_t kMaxSpecBytes = kMaxMessageBytes - 1024;
-  ABSL_RETURN_IF_ERROR(group.status());
+  ABSL_RETURN_IF_ERROR(session->Check());
   ABSL_RETURN_IF_ERROR(ValidateName("exchange", name));
   if (spec.layout.empty()) return Invalid("the layout has no tensors");
   ABSL_RETURN_IF_ERROR(Validate(spec));
@@ -25,7 +35,6 @@ absl::StatusOr<std::unique_ptr<Exchange>> Exchange::Create(Group& group, const s
     return Invalid("the tensors' names and shapes take ", bytes, " bytes; the limit is ",
                    kMaxSpecBytes);
   }
-  const std::shared_ptr<client::Session>& session = client::GroupAccess::session(group);
   const client::ParticipantContext context = {
       session->join(),
       session->meter(),
@@ -36,9 +45,25 @@ absl::StatusOr<std::unique_ptr<Exchange>> Exchange::Create(Group& group, const s
       },
       [session](const v1::Open& open, client::ReadPiece read) {
         return std::make_unique<client::WeightsSupplier>(session, open, std::move(read));
-      }};
-  return client::ExchangeAccess::Wrap(
-      session, std::make_unique<client::Participant>(context, name, std::move(spec)));
+      },
+      run};
+  return std::make_unique<client::Participant>(context, name, std::move(spec));
+}
+
+absl::StatusOr<std::unique_ptr<Exchange>> client::ExchangeAccess::Enrol(
+    Group& group, Layout layout, const TrainingOptions& options) {
+  const std::shared_ptr<Session>& session = GroupAccess::session(group);
+  Enrolment enrolment(session, {ExchangeKind::kReduce, std::move(layout)}, options, {});
+  ABSL_ASSIGN_OR_RETURN(Place seen, enrolment.Look());
+  ABSL_ASSIGN_OR_RETURN(std::optional<Place> moved, enrolment.Decide(0));
+  Place& place = moved ? *moved : seen;
+  ABSL_ASSIGN_OR_RETURN(auto participant,
+                        MakeParticipant(session, options.name, std::move(place.spec), place.run));
+  return Wrap(session, std::move(participant));
+}
+
+void client::ExchangeAccess::Replace(Exchange& exchange, std::unique_ptr<Participant> participant) {
+  exchange.participant_ = std::move(participant);
 }
 
 std::unique_ptr<Exchange> client::ExchangeAccess::Wrap(std::shared_ptr<Session> session,

@@ -39,9 +39,17 @@ absl::StatusOr<SharedBytes> HostStore::Compress(Model model, uint64_t round,
   const bool rewinds = encoder_.sparse() && mirror_.CanRewind(model);
   ABSL_ASSIGN_OR_RETURN(SharedBytes payload,
                         encoder_.Encode(mirror_.UpdatesOf(model, rewinds), round, options));
-  if (rewinds) mirror_.RewindAbsent(model);
+  for (size_t i = 0; rewinds && i < model.size(); ++i) {
+    if (!model[i].present && !leaves_alone(i)) Convert(weights().tensor(i), model[i].values);
+  }
   state = rewinds ? ModelState::kPublished : ModelState::kUnknown;
   return payload;
+}
+
+double HostStore::SquaredWeights(std::span<const size_t> tensors) {
+  double sum = 0;
+  for (const size_t i : tensors) sum += Update{weights().tensor(i)}.SquaredNorm();
+  return sum;
 }
 
 double HostStore::SquaredResidual() {
@@ -59,7 +67,7 @@ void HostStore::ClearWhereChanged() {
 
 void HostStore::WriteUntrained(Model model) {
   for (size_t i = 0; i < model.size(); ++i) {
-    if (!trains(i) && layout_[i].role == Role::kParameter)
+    if (!trains(i) && !leaves_alone(i) && layout_[i].role == Role::kParameter)
       Convert(weights().tensor(i), model[i].values);
   }
 }

@@ -12,7 +12,7 @@ class HostStore final : public ModelStore {
  public:
   // `spec` outlives it.
   HostStore(const ExchangeSpec& spec, const v1::Join& join)
-      : layout_(spec.layout), encoder_(spec, join), anchor_(layout_, mirror_, encoder_) {}
+      : layout_(spec.layout), encoder_(spec, join), anchor_(*this, layout_, mirror_, encoder_) {}
 
   const ModelMirror& mirror() const { return mirror_; }
   const UpdateEncoder& encoder() const { return encoder_; }
@@ -27,7 +27,7 @@ class HostStore final : public ModelStore {
   bool has_weights() const override { return mirror_.weights().has_value(); }
   absl::Status Publish(Model model) override;
   std::unique_ptr<Writer> Write(Model model, ModelState state) override {
-    return std::make_unique<ModelMirror::Writer>(mirror_, layout_, model, state);
+    return std::make_unique<ModelMirror::Writer>(mirror_, *this, layout_, model, state);
   }
   uint32_t Checksum() override { return weights().Checksum(); }
   uint32_t BaseChecksum() override { return weights().BaseChecksum(); }
@@ -35,6 +35,15 @@ class HostStore final : public ModelStore {
   bool Contradicts(uint32_t checksum) override { return checksum != Checksum(); }
   void ReadWeights(std::span<const WeightBlocks::Stretch> stretches, std::string& out) override {
     weights().AppendBytes(stretches, out);
+  }
+
+  absl::StatusOr<Weights> CopyWeights() override { return weights(); }
+  double SquaredWeights(std::span<const size_t> tensors) override;
+  CompressedTensor ReadModel(Model model, size_t tensor) override {
+    return Replacement(model[tensor].values, HeldAs(layout_[tensor].dtype));
+  }
+  void Revert(Model model, size_t tensor) override {
+    anchor_.CopyTensor(tensor, model[tensor].values);
   }
 
   std::vector<size_t> Edited(Model model, std::span<const size_t> tensors) override;
@@ -49,6 +58,7 @@ class HostStore final : public ModelStore {
     return encoder_.TakeBack(payload, skipped);
   }
   void ForgetUnsent() override { encoder_.SetState(encoder_.EmptyState()); }
+  void ForgetUnsent(size_t tensor) override { encoder_.state().Clear(tensor); }
   double SquaredResidual() override;
   void MarkWeights() override { marked_ = mirror_.weights(); }
   void ClearWhereChanged() override;

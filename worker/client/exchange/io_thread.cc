@@ -7,6 +7,7 @@ namespace gradwire::client {
 IoThread::IoThread(std::shared_ptr<Session> session, RoundClient& client)
     : session_(std::move(session)),
       client_(client),
+      exchange_(client.open().exchange()),
       connection_(session_->endpoint(), client, absl::Seconds(session_->options().timeout_seconds),
                   session_->lease(), [this] { return session_->round_trip(); }) {}
 
@@ -76,15 +77,32 @@ void IoThread::Disconnect() {
   failure_ = absl::OkStatus();
 }
 
-absl::Status IoThread::Wait() {
+absl::Status IoThread::Linger(absl::Duration longest) {
+  const absl::Time start = SteadyNow();
+  const auto idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return state_ == State::kIdle; };
+  Deadline deadline = session_->NewDeadline([] { return "keeping in step with a slower rank"; },
+                                            absl::ToDoubleSeconds(longest), exchange_);
+  const auto ends = [&] {
+    const absl::MutexLock lock(mutex_);
+    return mutex_.AwaitWithTimeout(absl::Condition(&idle), deadline.Slice());
+  };
+  while (!ends() && deadline.Continue()) {
+  }
+  session_->meter().CountWait(SecondsSince(start));
+  return deadline.timed_out() ? absl::OkStatus() : deadline.ended();
+}
+
+absl::Status IoThread::Run(bool yields) {
   const absl::Time start = SteadyNow();
   Pause();
   absl::Status status = Poll();
   status.Update(session_->Check());
-  Deadline deadline = session_->NewDeadline([this] {
-    return absl::StrCat("round ", client_.version() + 1, ": ", connection_.Describe());
-  });
-  if (status.ok()) status = connection_.Run(deadline);
+  Deadline deadline = session_->NewDeadline(
+      [this] {
+        return absl::StrCat("round ", client_.version() + 1, ": ", connection_.Describe());
+      },
+      std::nullopt, exchange_);
+  if (status.ok()) status = connection_.Run(deadline, yields);
   if (deadline.timed_out()) {
     status = absl::DeadlineExceededError(
         absl::StrCat("timed out after ", session_->options().timeout_seconds, " s in round ",
@@ -92,6 +110,7 @@ absl::Status IoThread::Wait() {
                      connection_.ExplainTimeout()));
   }
   if (!status.ok()) Disconnect();
+  if (status.ok() && yields && !client_.done()) Begin();
   session_->meter().CountWait(SecondsSince(start));
   return status;
 }

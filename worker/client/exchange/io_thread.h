@@ -23,7 +23,9 @@ class IoThread : public Transport {
   void Begin() override;
   absl::Status Poll() override;
   bool done() override;
-  absl::Status Wait() override;
+  absl::Status Wait() override { return Run(/*yields=*/false); }
+  absl::Status WaitOrYield() override { return Run(/*yields=*/true); }
+  absl::Status Linger(absl::Duration longest) override;
   void Pause() override;
   void Disconnect() override;
   absl::Status Check() const override { return session_->Check(); }
@@ -33,9 +35,12 @@ class IoThread : public Transport {
   enum class State : uint8_t { kIdle, kRunning, kPausing, kEnding };
 
   void Work();
+  // On the caller's thread.
+  absl::Status Run(bool yields);
 
   const std::shared_ptr<Session> session_;
   RoundClient& client_;
+  const std::string exchange_;
   ExchangeConnection connection_;
 
   absl::Mutex mutex_;

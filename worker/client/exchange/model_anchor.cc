@@ -14,7 +14,7 @@ void ModelAnchor::NoteTrained(size_t tensor) {
 Anchor ModelAnchor::AnchorOf(size_t tensor) {
   if (!trains(tensor)) return {weights().tensor(tensor), {}};
   return {weights().tensor(tensor), encoder_.state().feedback[tensor].mutable_residual(),
-          push_.empty() ? nullptr : &push_[tensor], shares_};
+          push_.empty() || push_[tensor].replaces ? nullptr : &push_[tensor], shares_};
 }
 
 absl::Status ModelAnchor::TakeSteps(std::span<const Slot> model, float residual_decay,
@@ -22,11 +22,14 @@ absl::Status ModelAnchor::TakeSteps(std::span<const Slot> model, float residual_
   for (size_t i = 0; i < model.size(); ++i) {
     if (!trains(i) && layout_[i].role == Role::kParameter) continue;
     const absl::Status status =
-        weights().ChangeOf(i, model[i].values).Check(kMaxUpdateMagnitude, threads);
+        layout_[i].role == Role::kBuffer
+            ? CheckBuffer(model[i].values)
+            : weights().ChangeOf(i, model[i].values).Check(kMaxUpdateMagnitude, threads);
     if (!status.ok()) return AsBadUpdate(InTensor(layout_[i], status));
   }
   for (size_t i = 0; i < model.size(); ++i) {
-    if (trains(i)) AnchorOf(i).TakeSteps(model[i].values, residual_decay, threads);
+    if (trains(i) && !store_.leaves_alone(i))
+      AnchorOf(i).TakeSteps(model[i].values, residual_decay, threads);
   }
   return absl::OkStatus();
 }
@@ -34,8 +37,8 @@ absl::Status ModelAnchor::TakeSteps(std::span<const Slot> model, float residual_
 uint64_t ModelAnchor::BufferBytes(std::span<const Slot> model) const {
   uint64_t bytes = 0;
   for (size_t i = 0; i < model.size(); ++i) {
-    if (layout_[i].role == Role::kBuffer &&
-        weights().ChangeOf(i, model[i].values).SquaredNorm() != 0)
+    if (layout_[i].role == Role::kBuffer && !store_.leaves_alone(i) &&
+        !EqualsRounded(weights().tensor(i), model[i].values))
       bytes += weights().tensor(i).bytes().size();
   }
   return bytes;
@@ -52,8 +55,8 @@ SharedBytes ModelAnchor::Encode(std::span<const Slot> model, Sparsity sparsity, 
            .max_magnitude = LargestFinite(layout_[i].dtype),
            .threads = threads,
            .coding = sparsity.coding});
-    } else if (with_buffers && layout_[i].role == Role::kBuffer) {
-      sent = CompressBuffer(weights().ChangeOf(i, model[i].values));
+    } else if (with_buffers && layout_[i].role == Role::kBuffer && !store_.leaves_alone(i)) {
+      sent = CompressBuffer(model[i].values, weights().tensor(i));
     }
     AppendRecord(sent, payload);
   }
@@ -71,17 +74,19 @@ absl::Status ModelAnchor::Move(const SharedBytes& push, AnchorShares shares) {
 
 void ModelAnchor::CopyTo(std::span<const Slot> model, int threads) {
   for (size_t i = 0; i < model.size(); ++i) {
-    if (trains(i)) AnchorOf(i).CopyTo(model[i].values, threads);
+    if (trains(i) && !store_.leaves_alone(i)) AnchorOf(i).CopyTo(model[i].values, threads);
   }
 }
 
 bool ModelAnchor::Matches(size_t tensor, TensorView values, size_t parts, uint64_t part) {
   const DefaultFloatMode float_mode;
+  if (layout_[tensor].role == Role::kBuffer) return EqualsRounded(weights().tensor(tensor), values);
   return AnchorOf(tensor).Matches(values, parts, part);
 }
 
 void ModelAnchor::CopyTensor(size_t tensor, MutableTensorView out) {
   const DefaultFloatMode float_mode;
+  if (layout_[tensor].role == Role::kBuffer) return Convert(weights().tensor(tensor), out);
   AnchorOf(tensor).CopyTo(out, 1);
 }
 

@@ -2,7 +2,7 @@
 // and the model back to its Anchor.
 //
 // Buffers have no anchor. A rank keeps its own until it finishes, and the published ones are a mean
-// of the ranks'. Adding late changes to them instead could make a variance negative.
+// of the ranks'.
 #pragma once
 
 #include <span>
@@ -20,8 +20,9 @@ namespace gradwire::client {
 class ModelAnchor {
  public:
   // The arguments outlive it.
-  ModelAnchor(const Layout& layout, const ModelMirror& mirror, UpdateEncoder& encoder)
-      : layout_(layout), mirror_(mirror), encoder_(encoder) {}
+  ModelAnchor(const ModelStore& store, const Layout& layout, const ModelMirror& mirror,
+              UpdateEncoder& encoder)
+      : store_(store), layout_(layout), mirror_(mirror), encoder_(encoder) {}
 
   // Whether the tensor is a parameter that has had a gradient, on this rank or another.
   bool trains(size_t tensor) const { return !encoder_.state().feedback[tensor].residual().empty(); }
@@ -53,6 +54,7 @@ class ModelAnchor {
   Anchor AnchorOf(size_t tensor);
   const Weights& weights() const { return mirror_.weights().value(); }
 
+  const ModelStore& store_;  // It says which tensors to leave alone.
   const Layout& layout_;
   const ModelMirror& mirror_;
   UpdateEncoder& encoder_;

@@ -39,12 +39,6 @@ bool ModelMirror::CanRewind(std::span<const Slot> model) const {
   return weights_ && std::ranges::adjacent_find(extents, meet) == extents.end();
 }
 
-void ModelMirror::RewindAbsent(std::span<const Slot> model) const {
-  for (size_t i = 0; i < model.size(); ++i) {
-    if (!model[i].present) Convert(weights_->tensor(i), model[i].values);
-  }
-}
-
 bool ModelMirror::CanFuse(std::span<const Slot> model, uint64_t turn) const {
   if (!CanRewind(model)) return false;
   for (size_t i = 0; i < model.size(); ++i) {
@@ -53,22 +47,36 @@ bool ModelMirror::CanFuse(std::span<const Slot> model, uint64_t turn) const {
   return true;
 }
 
-ModelMirror::Writer::Writer(ModelMirror& mirror, const Layout& layout, std::span<const Slot> model,
-                            ModelState state)
-    : mirror_(mirror), layout_(layout), model_(ViewsOf(model)), state_(state) {}
+ModelMirror::Writer::Writer(ModelMirror& mirror, const ModelStore& store, const Layout& layout,
+                            std::span<const Slot> model, ModelState state)
+    : mirror_(mirror), store_(store), layout_(layout), model_(ViewsOf(model)), state_(state) {}
+
+std::vector<MutableTensorView> ModelMirror::Writer::Writable() const {
+  std::vector<MutableTensorView> views = model_;
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (store_.leaves_alone(i)) views[i].size = 0;
+  }
+  return views;
+}
 
 void ModelMirror::Writer::SetLocalStepsAside() {
   if (state_ != ModelState::kLocalSteps || !local_steps_.empty()) return;
+  local_steps_.resize(model_.size());
   for (size_t i = 0; i < model_.size(); ++i) {
-    Tensor& steps = local_steps_.emplace_back(model_[i].size, HeldAs(model_[i].dtype));
-    mirror_.weights_->ChangeOf(i, model_[i]).CopyTo(steps.mutable_view());
+    if (layout_[i].role == Role::kBuffer) continue;
+    local_steps_[i] = Tensor(model_[i].size, HeldAs(model_[i].dtype));
+    mirror_.weights_->ChangeOf(i, model_[i]).CopyTo(local_steps_[i].mutable_view());
   }
 }
 
 void ModelMirror::Writer::Apply(std::span<const CompressedTensor> result) {
   SetLocalStepsAside();
   mirror_.weights_->Apply(result);
-  if (state_ == ModelState::kPublished) mirror_.weights_->CopyChanged(result, model_);
+  for (size_t i = 0; i < local_steps_.size(); ++i) {
+    if (result[i].replaces)
+      local_steps_[i] = Tensor(local_steps_[i].size(), local_steps_[i].view().dtype);
+  }
+  if (state_ == ModelState::kPublished) mirror_.weights_->CopyChanged(result, Writable());
 }
 
 absl::Status ModelMirror::Writer::Replace(std::string_view snapshot) {
@@ -81,8 +89,9 @@ absl::Status ModelMirror::Writer::Replace(std::string_view snapshot) {
 
 ModelState ModelMirror::Writer::Finish() {
   const Weights& weights = *mirror_.weights_;
-  if (state_ == ModelState::kUnknown) weights.CopyTo(model_);
+  if (state_ == ModelState::kUnknown) weights.CopyTo(Writable());
   for (size_t i = 0; i < local_steps_.size(); ++i) {
+    if (layout_[i].role == Role::kBuffer || store_.leaves_alone(i)) continue;
     AddTo({model_[i].size, DenseForm{weights.tensor(i), nullptr}}, 1,
           local_steps_[i].mutable_view());
     Convert(local_steps_[i].view(), model_[i]);

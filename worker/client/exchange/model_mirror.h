@@ -16,17 +16,20 @@ class ModelMirror {
  public:
   class Writer final : public ModelStore::Writer {
    public:
-    Writer(ModelMirror& mirror, const Layout& layout, std::span<const Slot> model,
-           ModelState state);
+    Writer(ModelMirror& mirror, const ModelStore& store, const Layout& layout,
+           std::span<const Slot> model, ModelState state);
 
     void Apply(std::span<const CompressedTensor> result) override;
     absl::Status Replace(std::string_view snapshot) override;
     ModelState Finish() override;
 
    private:
+    // The model's tensors, with empty views for those that the store leaves alone.
+    std::vector<MutableTensorView> Writable() const;
     void SetLocalStepsAside();
 
     ModelMirror& mirror_;
+    const ModelStore& store_;
     const Layout& layout_;
     const std::vector<MutableTensorView> model_;
     ModelState state_;
@@ -42,8 +45,6 @@ class ModelMirror {
   std::vector<TensorUpdate> UpdatesOf(std::span<const Slot> model, bool rewind) const;
   // Whether that is possible. Parameters that were tied through their data would lose their change.
   bool CanRewind(std::span<const Slot> model) const;
-  // Rewinds the slots that had no update.
-  void RewindAbsent(std::span<const Slot> model) const;
   // See Exchange::CanFuse. `turn` chooses the part that is compared.
   bool CanFuse(std::span<const Slot> model, uint64_t turn) const;
 

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -26,7 +27,7 @@ namespace gradwire::client {
 enum class ModelState : uint8_t {
   kUnknown,     // It is to be overwritten.
   kPublished,   // It equals them, so only the entries that change need writing.
-  kLocalSteps,  // It has changes that are still to be pushed, and keeps them.
+  kLocalSteps,  // It has changes that are still to be pushed, and keeps them and its buffers.
   kAnchored,    // WriteAnchor is about to write it.
 };
 
@@ -46,6 +47,11 @@ class ModelStore {
   };
 
   virtual ~ModelStore() = default;
+  // From now on, rounds write none of these tensors of the model, and take no steps from them.
+  void LeaveAlone(std::vector<bool> tensors) { left_alone_ = std::move(tensors); }
+  bool leaves_alone(size_t tensor) const {
+    return tensor < left_alone_.size() && left_alone_[tensor];
+  }
 
   virtual absl::Status CheckFits(Model model) const = 0;
 
@@ -61,6 +67,12 @@ class ModelStore {
   virtual bool Contradicts(uint32_t checksum) = 0;
   // Appends the bytes of these weights, in the types that they are held in.
   virtual void ReadWeights(std::span<const WeightBlocks::Stretch> stretches, std::string& out) = 0;
+  virtual absl::StatusOr<Weights> CopyWeights() = 0;
+  virtual double SquaredWeights(std::span<const size_t> tensors) = 0;
+  // A replacement with the model's values.
+  virtual CompressedTensor ReadModel(Model model, size_t tensor) = 0;
+  // Gives one tensor of the model the values of its anchor.
+  virtual void Revert(Model model, size_t tensor) = 0;
 
   // Those of `tensors` in which the model differs from its anchor.
   virtual std::vector<size_t> Edited(Model model, std::span<const size_t> tensors) = 0;
@@ -75,6 +87,7 @@ class ModelStore {
                                                const StepOptions& options, ModelState& state) = 0;
   virtual absl::Status TakeBack(const SharedBytes& payload, bool skipped) = 0;
   virtual void ForgetUnsent() = 0;
+  virtual void ForgetUnsent(size_t tensor) = 0;
   virtual double SquaredResidual() = 0;
   // ClearWhereChanged zeroes what is unsent wherever the weights have changed since MarkWeights.
   virtual void MarkWeights() = 0;
@@ -96,6 +109,9 @@ class ModelStore {
   // For checkpoints. The pointer may be valid only until the next call.
   virtual std::shared_ptr<const CompressorState> Unsent() = 0;
   virtual void Load(std::optional<Weights> weights, CompressorState unsent) = 0;
+
+ private:
+  std::vector<bool> left_alone_;
 };
 
 }  // namespace gradwire::client

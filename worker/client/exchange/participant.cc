@@ -20,18 +20,61 @@ Participant::Participant(const ParticipantContext& context, const std::string& e
       host_(spec_, context.join),
       client_(context.join, exchange, spec_, meter_),
       transport_(context.make_transport(client_)),
-      missed_rounds_(context.timeout) {}
+      missed_rounds_(context.timeout) {
+  if (context.run) client_.mutable_open().set_run(*context.run);
+}
+
+absl::Status Participant::PublishOwn(std::span<const Slot> slots) {
+  if (!holds_weights() || store().has_weights()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(store().Publish(slots));
+  if (fingerprint() == 0) set_fingerprint(store().Checksum());
+  return absl::OkStatus();
+}
+
+void Participant::UpdateLeftAlone() {
+  std::vector<bool> alone(loaded_.empty() && !keeps_buffers_ ? 0 : spec_.layout.size());
+  for (size_t i = 0; i < alone.size(); ++i)
+    alone[i] = loaded_.holds(i) || (keeps_buffers_ && spec_.layout[i].role == Role::kBuffer);
+  store().LeaveAlone(std::move(alone));
+}
+
+void Participant::KeepBuffers(bool keep) {
+  keeps_buffers_ = keep;
+  UpdateLeftAlone();
+}
+
+void Participant::HoldLoaded(size_t tensor, bool rewound) {
+  // What is unsent of the tensor belongs to the values that it had.
+  store().ForgetUnsent(tensor);
+  if (spec_.recipe.automatic()) store().NoteTrained(tensor);
+  loaded_.Hold(tensor, rewound);
+  UpdateLeftAlone();
+}
+
+void Participant::ReleaseNonFinite(std::span<const Slot> slots) {
+  loaded_.ReleaseNonFinite(store(), slots);
+  UpdateLeftAlone();
+}
+
+void Participant::DropLoaded() {
+  loaded_.Clear();
+  KeepBuffers(false);
+}
+
+void Participant::ReleaseDeclined(std::span<const Slot> slots) {
+  if (loaded_.empty()) return;
+  declined_ |= loaded_.ReleaseDeclined(store(), slots);
+  UpdateLeftAlone();
+}
 
 absl::Status Participant::UseDevice(std::unique_ptr<Device> device) {
   ABSL_RETURN_IF_ERROR(transport_->Check());
   if (device_ || !holds_weights()) return Invalid("the exchange cannot move to a device");
   const Call call(*this);
-  const bool supplied = supplier_ != nullptr;
-  StopSupplier();
   transport_->Pause();
   device_ = std::make_unique<DeviceStore>(spec_, world_size_, std::move(device));
   ABSL_RETURN_IF_ERROR(host_.MoveTo(*device_));
-  if (supplied) ABSL_RETURN_IF_ERROR(SupplyIfLacking());
+  UpdateLeftAlone();
   if (ahead_) transport_->Begin();
   return absl::OkStatus();
 }
@@ -58,6 +101,7 @@ OutgoingPush Participant::EmptyPush(std::optional<std::string> skip_reason) {
   v1::Push head;
   if (skip_reason) head.set_skip_reason(PlainLine(*skip_reason));
   if (spec_.recipe.automatic()) head.mutable_pace();
+  head.set_neutral(true);
   NameBase(head);
   return client_
       .MakePush(std::move(head), skip_reason ? Share("") : EncodeNothing(spec_.layout),
@@ -102,13 +146,18 @@ absl::Status Participant::Absorb(const Whole<v1::RunResponse>& arrival,
   if (head.has_snapshot()) {
     ABSL_RETURN_IF_ERROR(writer.Replace(arrival.bytes()));
     version_ = head.snapshot().version();
+    loaded_.Heed({}, {});
   } else if (head.has_result()) {
+    std::vector<CompressedTensor> result;
     if (!head.result().has_skip_reason()) {
-      ABSL_ASSIGN_OR_RETURN(const auto result, client_.DecodeResult(arrival.payload, spec_.layout));
-      writer.Apply(result);
-      for (size_t i = 0; spec_.recipe.automatic() && i < result.size(); ++i) {
-        if (!result[i].absent()) store().NoteTrained(i);
-      }
+      ABSL_ASSIGN_OR_RETURN(result, client_.DecodeResult(arrival.payload, spec_.layout));
+    }
+    loaded_.Heed(head.result(), result);
+    UpdateLeftAlone();
+    if (!result.empty()) writer.Apply(result);
+    for (size_t i = 0; i < result.size(); ++i) {
+      if (result[i].replaces && spec_.layout[i].role == Role::kParameter) store().ForgetUnsent(i);
+      if (spec_.recipe.automatic() && !result[i].absent()) store().NoteTrained(i);
     }
     version_ = head.result().round();
     if (head.result().last()) last_round_ = version_;
@@ -165,19 +214,22 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::CompleteRound(Call& cal
   ABSL_RETURN_IF_ERROR(Wait(call));
   const absl::Duration waited = SteadyNow() - start;
   const bool rolled_back = client_.TakeRollback();
-  if (client_.rebased() || rolled_back) state = ModelState::kUnknown;
+  if (client_.rebased() || rolled_back) {
+    state = ModelState::kUnknown;
+    DropLoaded();
+  }
   if (rolled_back) last_round_.reset();
   // What the client has handed over cannot be had again, so a failure here is for good.
   std::vector<Whole<v1::RunResponse>> arrivals = client_.TakeArrivals();
-  if (supplier_ && supplier_->done()) StopSupplier();
+  if (supplier_ && supplier_->done()) supplier_.reset();
   const std::unique_ptr<ModelStore::Writer> writer = store().Write(slots, state);
   for (Whole<v1::RunResponse>& arrival : arrivals) {
-    const absl::MutexLock lock(weights_mutex_);
     diverged_ = holds_weights() ? Absorb(std::exchange(arrival, {}), *writer)
                                 : AbsorbAggregate(arrival, slots);
     ABSL_RETURN_IF_ERROR(diverged_);
   }
   if (holds_weights()) state = writer->Finish();
+  if (!spec_.recipe.automatic()) ReleaseDeclined(slots);
   if (rolled_back) LeaveAbandonedRounds();
   const std::optional<AnsweredPush> answer = client_.TakeAnswer();
   if (!answer) return std::nullopt;

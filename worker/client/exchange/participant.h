@@ -9,10 +9,12 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "worker/client/exchange/device_store.h"
 #include "worker/client/exchange/host_store.h"
+#include "worker/client/exchange/loaded_tensors.h"
 #include "worker/client/exchange/missed_rounds.h"
 #include "worker/client/exchange/transport.h"
 #include "worker/client/exchange/weights_supplier.h"
@@ -30,6 +32,14 @@ struct ParticipantContext {
   // Without this, the first weights go whole, before the first round.
   std::function<std::unique_ptr<WeightsSupplier>(const v1::Open&, ReadPiece)> make_supplier =
       nullptr;
+  // As in Open.
+  std::optional<uint32_t> run = std::nullopt;
+};
+
+// What Step takes besides StepOptions.
+struct StepFacts {
+  bool last = false;     // No step follows.
+  bool neutral = false;  // As in Push.
 };
 
 // How far a rank has come with finishing.
@@ -50,6 +60,8 @@ struct TurnPlan {
   int threads = 1;
 };
 
+absl::Status ExamplesInVote();
+
 // The calls are Exchange's, which has their contracts. Not thread-safe.
 class Participant {
  public:
@@ -61,15 +73,23 @@ class Participant {
   // Requires a valid spec with a layout.
   Participant(const ParticipantContext& context, const std::string& exchange, ExchangeSpec spec);
 
+  // Takes the model for the published weights, if there are none yet. It makes no request.
+  absl::Status PublishOwn(std::span<const Slot> slots);
+  // As in Open. By default it is the checksum of those weights.
+  uint64_t fingerprint() const { return client_.open().fingerprint(); }
+  void set_fingerprint(uint64_t fingerprint) {
+    client_.mutable_open().set_fingerprint(fingerprint);
+  }
+  const v1::Open& open() const { return client_.open(); }
+
   // With kLocalSteps, the model keeps what it has beyond the published weights, unless that has
   // been pushed by a later process of this rank.
   absl::StatusOr<Synced> Sync(std::span<Slot> slots, ModelState state = ModelState::kUnknown);
-  // `last` says that no step follows.
   absl::StatusOr<RoundOutcome> Step(std::span<Slot> slots, const StepOptions& options,
-                                    bool last = false);
+                                    StepFacts facts = {});
   absl::StatusOr<std::optional<RoundOutcome>> StepAhead(std::span<Slot> slots,
                                                         const StepOptions& options,
-                                                        bool last = false);
+                                                        StepFacts facts = {});
   absl::StatusOr<RoundOutcome> Skip(std::span<Slot> slots, const std::string& reason);
   // If no round has begun and other weights have been loaded, makes the next Sync offer the model
   // as the job's first weights. Says whether it did.
@@ -92,16 +112,31 @@ class Participant {
   bool ahead() const { return ahead_; }
   bool unfinished() const;
   bool job_finished() const { return !ahead_ && last_round_ == version_; }
-  void CountOptimizerStep() { meter_.CountOptimizerStep(); }
+  void CountOptimizerStep() {
+    meter_.CountOptimizerStep();
+    loaded_.CountStep();
+  }
   int world_size() const { return world_size_; }
   bool samples_ranks() const { return samples_ranks_; }
+  bool awaits_all() const { return awaits_all_; }
   Finishing finishing() const { return finishing_; }
   void ResumeTraining() { finishing_ = Finishing::kTraining; }
   const ExchangeSpec& spec() const { return spec_; }
+  bool failed() const { return !diverged_.ok(); }
+  uint64_t followed_rollbacks() const { return followed_rollbacks_; }
+
+  // See LoadedTensors.
+  const LoadedTensors& loaded() const { return loaded_; }
+  void HoldLoaded(size_t tensor, bool rewound);
+  void ReleaseNonFinite(std::span<const Slot> slots);
+  // Whether loaded values have turned into an ordinary change since the last call.
+  bool TakeDeclined() { return std::exchange(declined_, false); }
 
   // Moves the weights and what is unsent to that device, which has the model from now on. It is for
   // a weights exchange, once.
   absl::Status UseDevice(std::unique_ptr<Device> device);
+  // Null if there is none. The participant must not be used afterwards.
+  std::unique_ptr<Device> TakeDevice() { return device_ ? device_->TakeDevice() : nullptr; }
   ModelStore& store() { return device_ ? static_cast<ModelStore&>(*device_) : host_; }
   // These are empty after UseDevice.
   ModelAnchor& anchor() { return host_.anchor(); }
@@ -114,6 +149,10 @@ class Participant {
   //
   // Whether AwaitRound would return at once.
   bool landed() const { return !ahead_ || transport_->done(); }
+  // Waits for that, but for no longer than `longest`.
+  absl::Status Linger(absl::Duration longest) { return transport_->Linger(longest); }
+  // Waits for that, unless a rank that holds up the round is waiting for something else.
+  absl::Status AwaitLanding();
   // Waits for the round in flight, and applies nothing.
   absl::StatusOr<std::optional<RoundCost>> AwaitRound();
   // Follows AwaitRound. Moves the model's steps to the residual, applies the round, starts the next
@@ -132,7 +171,13 @@ class Participant {
 
   // In participant_state.cc.
   std::string SaveState();
-  absl::Status LoadState(std::string_view bytes, OtherJob other_job);
+  // With `any_recipe`, another job's state may be of other explicit settings.
+  absl::Status LoadState(std::string_view bytes, OtherJob other_job, bool any_recipe = false);
+  // Whether the state was saved in this participant's run.
+  absl::StatusOr<bool> IsOwnRun(std::string_view bytes) const;
+  // For a state that is not loaded, because the worker has been training. Says so if it is of
+  // another run.
+  absl::Status PassOverState(std::string_view bytes);
 
  private:
   // Where this worker's version and weights come from.
@@ -167,8 +212,8 @@ class Participant {
   absl::Status CheckCanStep() const;
   absl::Status MeetServer(Call& call, bool repeatable = false);
   // Compresses once. `state` becomes the model's.
-  absl::StatusOr<OutgoingPush> Compress(std::span<const Slot> slots, const StepOptions& options,
-                                        ModelState& state);
+  absl::StatusOr<OutgoingPush> Compress(std::span<Slot> slots, const StepOptions& options,
+                                        StepFacts facts, ModelState& state);
   OutgoingPush EmptyPush(std::optional<std::string> skip_reason = std::nullopt);
   void NameBase(v1::Push& head);
   void Submit(OutgoingPush push, bool keep_payload = true);
@@ -183,6 +228,11 @@ class Participant {
   absl::Status AbsorbAggregate(const Whole<v1::RunResponse>& arrival, std::span<Slot> slots);
   absl::Status Settle(const AnsweredPush& answer);
   void MeasureResidual();
+  // Tells the store what to leave alone: the loaded tensors, and the buffers while they are kept.
+  void UpdateLeftAlone();
+  void KeepBuffers(bool keep);
+  void DropLoaded();
+  void ReleaseDeclined(std::span<const Slot> slots);
 
   // In participant_oversight.cc.
   absl::Status WatchForMisses(const RoundOutcome& outcome, absl::Duration waited);
@@ -196,9 +246,8 @@ class Participant {
   // In participant_supply.cc.
   bool sharded() const { return device_ && device_->sharded(); }
   // Whether first weights go in pieces, which spares a sharded site gathering them.
-  bool promises() const { return make_supplier_ && (spec_.recipe.automatic() || sharded()); }
+  bool promises() const;
   absl::Status SupplyIfLacking();
-  void StopSupplier();
 
   const ExchangeSpec spec_;
   const bool samples_ranks_;
@@ -234,8 +283,12 @@ class Participant {
   bool set_aside_ = false;
   absl::Time next_measure_ = absl::InfinitePast();
 
-  // The supplier's thread reads the published weights and version_, which change under this lock.
-  absl::Mutex weights_mutex_;
+  LoadedTensors loaded_;
+  bool declined_ = false;
+  // With overlap, a result's buffers are a round older than the model's own.
+  bool keeps_buffers_ = false;
+  uint64_t followed_rollbacks_ = 0;
+
   std::unique_ptr<WeightsSupplier> supplier_;
   bool supply_broke_off_ = false;  // A sharded site's, which has no thread to try again.
 };

@@ -15,12 +15,17 @@ absl::StatusOr<std::optional<RoundCost>> Participant::AwaitRound() {
   return client_.TakeCost();
 }
 
+absl::Status Participant::AwaitLanding() {
+  return landed() ? absl::OkStatus() : transport_->WaitOrYield();
+}
+
 absl::Status Participant::PushResidual(std::span<const Slot> slots, const TurnPlan& plan) {
   v1::Push head = plan.head;
   NameBase(head);
   SharedBytes payload =
       head.idle() ? EncodeNothing(spec_.layout)
                   : store().EncodeResidual(slots, plan.sparsity, plan.with_buffers, plan.threads);
+  ABSL_RETURN_IF_ERROR(loaded_.AddTo(head, payload, store(), slots, spec_.layout));
   ABSL_RETURN_IF_ERROR(store().MoveAnchor(payload, plan.shares));
   ABSL_ASSIGN_OR_RETURN(OutgoingPush push,
                         client_.MakePush(std::move(head), std::move(payload), spec_.layout));
@@ -33,12 +38,14 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::Turn(std::span<Slot> sl
                                                               const TurnPlan& plan) {
   Call call(*this);
   const absl::Status usable = store().TakeSteps(slots, plan.residual_decay, plan.threads);
+  if (!usable.ok()) DropLoaded();
   ABSL_RETURN_IF_ERROR(store().MoveAnchor(nullptr, plan.shares));
   ModelState state = usable.ok() ? ModelState::kAnchored : ModelState::kUnknown;
   auto outcome = CompleteRound(call, slots, state);
   absl::Status status = outcome.ok() ? PushResidual(slots, plan) : outcome.status();
   // Even after an error, because the steps are in the residual now.
   store().WriteAnchor(slots, plan.threads);
+  ReleaseDeclined(slots);
   status.Update(usable);
   ABSL_RETURN_IF_ERROR(status);
   return outcome;
@@ -48,6 +55,7 @@ absl::Status Participant::LandInto(Call& call, std::span<Slot> slots, ModelState
   ABSL_RETURN_IF_ERROR(store().MoveAnchor(nullptr, store().shares()));
   absl::Status status = CompleteRound(call, slots, state).status();
   store().WriteAnchor(slots, 1);
+  ReleaseDeclined(slots);
   return status;
 }
 
@@ -58,6 +66,7 @@ absl::Status Participant::Land(std::span<Slot> slots, bool answer_only) {
     ABSL_RETURN_IF_ERROR(Wait(call));
   }
   absl::Status usable = store().TakeSteps(slots, 1, 1);
+  if (!usable.ok()) DropLoaded();
   ABSL_RETURN_IF_ERROR(
       LandInto(call, slots, usable.ok() ? ModelState::kAnchored : ModelState::kUnknown));
   return usable;
@@ -66,6 +75,7 @@ absl::Status Participant::Land(std::span<Slot> slots, bool answer_only) {
 void Participant::DropAnchor(std::span<Slot> slots) {
   const Call call(*this);
   store().MoveAnchor(nullptr, {}).IgnoreError();
+  DropLoaded();
   store().Write(slots, ModelState::kUnknown)->Finish();
 }
 

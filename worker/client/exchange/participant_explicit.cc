@@ -13,6 +13,12 @@ absl::Status OnlyForReplica() {
 
 }  // namespace
 
+absl::Status ExamplesInVote() {
+  return Invalid(
+      "a vote gives every rank one voice, whatever its examples; leave those out, or choose "
+      "another aggregation");
+}
+
 absl::Status Participant::CheckCanStep() const {
   if (spec_.recipe.automatic()) return OnlyForReplica();
   if (ahead_ || unfinished())
@@ -23,16 +29,25 @@ absl::Status Participant::CheckCanStep() const {
 }
 
 bool Participant::CanFuse(std::span<const Slot> slots) const {
-  return !device_ && !unfinished() && host_.CheckFits(slots).ok() &&
+  return !device_ && !unfinished() && loaded_.empty() && host_.CheckFits(slots).ok() &&
          host_.mirror().CanFuse(slots, version_);
 }
 
-absl::StatusOr<OutgoingPush> Participant::Compress(std::span<const Slot> slots,
-                                                   const StepOptions& options, ModelState& state) {
+absl::StatusOr<OutgoingPush> Participant::Compress(std::span<Slot> slots,
+                                                   const StepOptions& options, StepFacts facts,
+                                                   ModelState& state) {
+  const Aggregation aggregation = spec_.recipe.aggregation;
+  if (options.examples && aggregation == Aggregation::kVote) return ExamplesInVote();
+  for (const uint32_t i : loaded_.list()) slots[i].present = false;
   const uint64_t round = earlier_rounds_ + version_ + (ahead_ ? 2 : 1);
   ABSL_ASSIGN_OR_RETURN(SharedBytes payload, store().Compress(slots, round, options, state));
   v1::Push head;
-  if (spec_.recipe.aggregation == Aggregation::kWeightedMean) head.set_examples(options.examples);
+  head.set_examples(
+      options.examples.value_or(aggregation == Aggregation::kWeightedMean ? options.weight : 0));
+  head.set_counts_examples(options.examples.has_value());
+  head.set_last(facts.last);
+  head.set_neutral(facts.neutral);
+  ABSL_RETURN_IF_ERROR(loaded_.AddTo(head, payload, store(), slots, spec_.layout));
   if (options.model_checksum && !holds_weights()) head.set_model_checksum(*options.model_checksum);
   head.set_context_coding(options.coding == Coding::kContext);
   NameBase(head);
@@ -45,13 +60,15 @@ absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, Mod
   Call call(*this);
   transport_->Pause();
   ahead_ = false;
-  if (holds_weights() && !store().has_weights()) ABSL_RETURN_IF_ERROR(store().Publish(slots));
+  ABSL_RETURN_IF_ERROR(PublishOwn(slots));
   ABSL_RETURN_IF_ERROR(MeetServer(call));
   const bool overtaken = restored_.overtaken && holds_weights();
   if (overtaken) {
     store().MarkWeights();
     state = ModelState::kUnknown;
+    DropLoaded();
   }
+  KeepBuffers(restored_.ahead && (queued_ || client_.push()));
   Synced synced;
   // A process that was stopped within StepAhead completes that call. Otherwise Sync starts no
   // round.
@@ -63,6 +80,7 @@ absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, Mod
         store().TakeBack(std::exchange(queued_, std::nullopt)->payload, /*skipped=*/false));
   }
   const bool runs_ahead = restored_.ahead && client_.push();
+  KeepBuffers(runs_ahead);
   if (runs_ahead) {
     state = store().Write(slots, state)->Finish();
   } else {
@@ -81,13 +99,13 @@ absl::StatusOr<Participant::Synced> Participant::Sync(std::span<Slot> slots, Mod
 }
 
 absl::StatusOr<RoundOutcome> Participant::Step(std::span<Slot> slots, const StepOptions& options,
-                                               bool last) {
+                                               StepFacts facts) {
   ABSL_RETURN_IF_ERROR(Accept(slots));
   ABSL_RETURN_IF_ERROR(CheckCanStep());
+  KeepBuffers(false);
   Call call(*this);
   ModelState state = ModelState::kUnknown;
-  ABSL_ASSIGN_OR_RETURN(OutgoingPush push, Compress(slots, options, state));
-  push.head.set_last(last);
+  ABSL_ASSIGN_OR_RETURN(OutgoingPush push, Compress(slots, options, facts, state));
   Submit(std::move(push), /*keep_payload=*/false);
   ABSL_ASSIGN_OR_RETURN(const std::optional<RoundOutcome> outcome,
                         CompleteRound(call, slots, state));
@@ -96,7 +114,7 @@ absl::StatusOr<RoundOutcome> Participant::Step(std::span<Slot> slots, const Step
 
 absl::StatusOr<std::optional<RoundOutcome>> Participant::StepAhead(std::span<Slot> slots,
                                                                    const StepOptions& options,
-                                                                   bool last) {
+                                                                   StepFacts facts) {
   ABSL_RETURN_IF_ERROR(Accept(slots));
   if (!holds_weights() || options.undo_if_skipped || samples_ranks_) {
     return Invalid("overlap needs a weights exchange in which every rank takes part in each round");
@@ -105,8 +123,8 @@ absl::StatusOr<std::optional<RoundOutcome>> Participant::StepAhead(std::span<Slo
   Call call(*this);
   // First, because the update is the change from the weights that the last round is about to move.
   ModelState state = ModelState::kUnknown;
-  ABSL_ASSIGN_OR_RETURN(queued_, Compress(slots, options, state));
-  queued_->head.set_last(last);
+  ABSL_ASSIGN_OR_RETURN(queued_, Compress(slots, options, facts, state));
+  KeepBuffers(true);
   ABSL_ASSIGN_OR_RETURN(std::optional<RoundOutcome> before, CompleteRound(call, slots, state));
   Submit(*std::exchange(queued_, std::nullopt));
   RunAhead();
@@ -118,6 +136,7 @@ absl::StatusOr<RoundOutcome> Participant::Skip(std::span<Slot> slots, const std:
   if (!ahead_ || spec_.recipe.automatic()) ABSL_RETURN_IF_ERROR(CheckCanStep());
   Call call(*this);
   ModelState state = ModelState::kUnknown;
+  KeepBuffers(false);
   if (ahead_) ABSL_RETURN_IF_ERROR(CompleteRound(call, slots, state).status());
   Submit(EmptyPush(reason));
   ABSL_ASSIGN_OR_RETURN(const std::optional<RoundOutcome> outcome,
@@ -132,6 +151,9 @@ absl::Status Participant::Idle(std::span<Slot> slots) {
   OutgoingPush push = EmptyPush();
   push.head.set_last(true);
   push.head.set_idle(true);
+  ABSL_RETURN_IF_ERROR(loaded_.AddTo(push.head, push.payload, store(), slots, spec_.layout));
+  ABSL_ASSIGN_OR_RETURN(
+      push, client_.MakePush(std::move(push.head), std::move(push.payload), spec_.layout));
   Submit(std::move(push));
   ModelState state = ModelState::kUnknown;
   return CompleteRound(call, slots, state).status();

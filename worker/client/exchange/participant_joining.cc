@@ -1,6 +1,8 @@
 // How a participant takes its place in the rounds: at its start, from a checkpoint, or with other
 // first weights.
 #include <algorithm>
+#include <cfloat>
+#include <cmath>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -11,9 +13,18 @@ namespace gradwire::client {
 // Learns how far the job and this rank have come, before anything is sent.
 absl::Status Participant::MeetServer(Call& call, bool repeatable) {
   if (provenance_ == Provenance::kServer || restored_.checked) return absl::OkStatus();
+  if (holds_weights() && spec_.recipe.lenient_guard) {
+    std::vector<size_t> trained;
+    for (size_t i = 0; i < spec_.layout.size(); ++i) {
+      if (spec_.layout[i].role == Role::kParameter && spec_.layout[i].trained) trained.push_back(i);
+    }
+    client_.mutable_open().set_weights_norm(
+        static_cast<float>(std::min<double>(FLT_MAX, std::sqrt(store().SquaredWeights(trained)))));
+  }
   client_.Open();
   ABSL_RETURN_IF_ERROR(Wait(call));
   const v1::Opened& opened = client_.opened();
+  if (!opened.notice().empty()) transport_->Tell(PlainLine(opened.notice()));
   restored_.checked = true;
   if (client_.rolled_back()) {
     restored_ = {.checked = true, .foreign = true};
@@ -69,16 +80,23 @@ absl::StatusOr<bool> Participant::OfferFirstWeights(std::span<const Slot> slots)
   // Loading weights changes a tensor throughout. A smaller edit is shared as part of the step.
   constexpr size_t kParts = 16;
   std::vector<size_t> parameters;
+  std::vector<size_t> of_others;  // Another optimizer may have stepped these already.
+  double their_change = 0;
   for (size_t i = 0; i < slots.size(); ++i) {
-    if (spec_.layout[i].role == Role::kParameter) parameters.push_back(i);
+    if (spec_.layout[i].role != Role::kParameter) continue;
+    const bool of_another = slots[i].present && !spec_.layout[i].trained;
+    (of_another ? of_others : parameters).push_back(i);
+    if (of_another) their_change += store().SquaredChange(slots, i);
   }
+  constexpr double kGreatestStep = 0.1;  // As a share of the weights' norm.
+  if (their_change > 0 &&
+      their_change > kGreatestStep * kGreatestStep * store().SquaredWeights(of_others))
+    parameters.insert(parameters.end(), of_others.begin(), of_others.end());
   const auto loaded = [&](size_t i) { return store().EditedThroughout(slots, i, kParts); };
   if (std::ranges::none_of(store().Edited(slots, parameters), loaded)) return false;
-  StopSupplier();
-  if (absl::Status published = store().Publish(slots); !published.ok()) {
-    ABSL_RETURN_IF_ERROR(SupplyIfLacking());
-    return published;
-  }
+  ABSL_RETURN_IF_ERROR(store().Publish(slots));
+  supplier_.reset();
+  DropLoaded();
   transport_->Disconnect();
   store().ForgetUnsent();
   provenance_ = Provenance::kOtherJob;
@@ -89,7 +107,7 @@ absl::StatusOr<bool> Participant::OfferFirstWeights(std::span<const Slot> slots)
 absl::StatusOr<bool> Participant::Rejoin(std::span<Slot> slots, bool has_steps, bool repeatable) {
   ABSL_RETURN_IF_ERROR(Accept(slots));
   Call call(*this);
-  if (!store().has_weights()) ABSL_RETURN_IF_ERROR(store().Publish(slots));
+  ABSL_RETURN_IF_ERROR(PublishOwn(slots));
   ABSL_RETURN_IF_ERROR(MeetServer(call, repeatable));
   const bool own = provenance_ != Provenance::kOwn && !restored_.overtaken && !restored_.foreign;
   // Training goes on exactly as it would have, had it not stopped.
@@ -100,12 +118,22 @@ absl::StatusOr<bool> Participant::Rejoin(std::span<Slot> slots, bool has_steps, 
     Fetch();
     ABSL_RETURN_IF_ERROR(Wait(call));
   }
+  // Steps that no round of the other job has taken stay in the model, as they would have there.
+  const bool carries_steps =
+      own && has_steps && provenance_ == Provenance::kOtherJob && !restored_.push;
   const Restored restored = std::exchange(restored_, {});
   provenance_ = Provenance::kServer;
-  if (!own) store().ForgetUnsent();
+  if (!own) {
+    store().ForgetUnsent();
+    DropLoaded();
+  }
   if (own) store().WriteUntrained(slots);
   if (resumes && !has_steps) store().WriteAnchor(slots, 1);
-  if (!resumes) {
+  if (carries_steps) {
+    ModelState state = ModelState::kLocalSteps;
+    ABSL_RETURN_IF_ERROR(CompleteRound(call, slots, state).status());
+    if (state != ModelState::kLocalSteps) store().WriteAnchor(slots, 1);
+  } else if (!resumes) {
     const bool keeps_steps = own && has_steps && store().TakeSteps(slots, 1, 1).ok();
     if (own && restored.push)
       ABSL_RETURN_IF_ERROR(store().TakeBack(restored.push->payload, /*skipped=*/false));

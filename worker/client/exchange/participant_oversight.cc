@@ -26,10 +26,12 @@ void Participant::HeedGuard(const v1::Result& result, std::span<Slot> slots, Mod
   const std::string rank = absl::StrCat("rank ", client_.open().rank());
   clipped_pushes_ += result.clipped() ? 1 : 0;
   if (result.clipped() && std::has_single_bit(clipped_pushes_)) {
-    transport_->Tell(absl::StrCat("the guard clipped the push of ", rank, " in round ",
-                                  result.round(), ", which was over ", spec_.recipe.guard,
-                                  " times the usual norm (", clipped_pushes_,
-                                  " so far); check this site's data and learning rate"));
+    transport_->Tell(absl::StrCat(
+        "the guard clipped the push of ", rank, " in round ", result.round(), ", which was ",
+        spec_.recipe.lenient_guard ? "far above"
+                                   : absl::StrCat("over ", spec_.recipe.guard, " times"),
+        " the usual norm (", clipped_pushes_,
+        " so far); check this site's data and learning rate"));
   }
   if (std::exchange(set_aside_, result.set_aside()) != result.set_aside()) {
     transport_->Tell(
@@ -48,6 +50,7 @@ void Participant::HeedGuard(const v1::Result& result, std::span<Slot> slots, Mod
 void Participant::LeaveAbandonedRounds() {
   store().ForgetUnsent();
   rollbacks_ = client_.opened().rollbacks();
+  ++followed_rollbacks_;
   pushed_round_ = version_;
   finishing_ = Finishing::kTraining;
   missed_rounds_.Forget();

@@ -17,6 +17,59 @@ namespace {
 
 constexpr ArchiveFormat kWorkerStateFormat = {"GWX", 1, "worker state"};
 
+struct SavedState {
+  stored::v1::Worker worker;
+  std::vector<std::string_view> parts;
+};
+
+absl::StatusOr<SavedState> ReadState(std::string_view bytes) {
+  SavedState saved;
+  ABSL_ASSIGN_OR_RETURN(saved.parts, ReadArchive(kWorkerStateFormat, bytes));
+  if (saved.parts.size() < 3 || !saved.worker.ParseFromString(saved.parts[0]) ||
+      (saved.worker.has_queued() && saved.parts.size() < 4))
+    return Damaged("the worker state is unreadable");
+  return saved;
+}
+
+bool IsOfRun(const stored::v1::Worker& worker, const v1::Open& open) {
+  return worker.generation() == open.generation() &&
+         (!open.has_run() || worker.run() == open.run());
+}
+
+// `saved` with what need not be the same in another job taken from `own`.
+ExchangeSpec CarriedOver(ExchangeSpec saved, const ExchangeSpec& own, bool any_recipe) {
+  if (any_recipe && !saved.recipe.automatic() && saved.recipe.uplink.momentum == 0)
+    saved.recipe = own.recipe;
+  saved.recipe.guard = own.recipe.guard;
+  saved.recipe.lenient_guard = own.recipe.lenient_guard;
+  for (size_t i = 0; i < std::min(saved.layout.size(), own.layout.size()); ++i) {
+    DType& dtype = saved.layout[i].dtype;
+    const DType wanted = own.layout[i].dtype;
+    if (!IsFloat(dtype) && !IsFloat(wanted) && std::max(dtype, wanted) == DType::kIntegerAsFloat64)
+      dtype = wanted;
+  }
+  return saved;
+}
+
+absl::StatusOr<Weights> ReadWeights(std::string_view payload, const Layout& saved,
+                                    const Layout& own) {
+  ABSL_ASSIGN_OR_RETURN(const auto records, DecodeWeights(saved, payload));
+  std::vector<Tensor> tensors;
+  for (size_t i = 0; i < own.size(); ++i)
+    Expand(records[i], tensors.emplace_back(own[i].size(), HeldAs(own[i].dtype)).mutable_view());
+  return Weights::FromTensors(std::move(tensors));
+}
+
+// Only its changes to parameters go back into a residual.
+absl::StatusOr<std::string> WithoutBuffers(std::string_view payload, const Layout& layout) {
+  if (payload.empty()) return "";
+  ABSL_ASSIGN_OR_RETURN(auto tensors, DecodePayload(payload, layout));
+  for (size_t i = 0; i < layout.size(); ++i) {
+    if (layout[i].role == Role::kBuffer) tensors[i] = {tensors[i].size, AbsentForm{}};
+  }
+  return EncodePayload(tensors);
+}
+
 }  // namespace
 
 // What has arrived and has not been applied is left out, and asked for again after loading. The
@@ -37,6 +90,8 @@ std::string Participant::SaveState() {
   worker.set_pushed_round(pushed_round_);
   worker.set_sequence(sequence_);
   worker.set_rollbacks(rollbacks_);
+  worker.set_run(open.run());
+  if (!loaded_.empty()) *worker.mutable_loads() = loaded_.Save();
   if (chain_checksum_) worker.set_base_checksum(*chain_checksum_);
   worker.set_ahead(ahead_ || restored_.ahead || queued_);
   if (pending) *worker.mutable_pending() = pending->head;
@@ -59,33 +114,52 @@ std::string Participant::SaveState() {
   return state;
 }
 
-absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) {
+absl::StatusOr<bool> Participant::IsOwnRun(std::string_view bytes) const {
+  ABSL_ASSIGN_OR_RETURN(const SavedState saved, ReadState(bytes));
+  return IsOfRun(saved.worker, client_.open());
+}
+
+absl::Status Participant::PassOverState(std::string_view bytes) {
+  ABSL_ASSIGN_OR_RETURN(const SavedState saved, ReadState(bytes));
+  if (saved.worker.generation() == 0 || IsOfRun(saved.worker, client_.open()))
+    return absl::OkStatus();
+  transport_->Tell(
+      absl::StrCat("rank ", client_.open().rank(),
+                   " does not use its saved weights, because it has already trained in another "
+                   "run; load the model's own state at every site to go on from them"));
+  return absl::OkStatus();
+}
+
+absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job, bool any_recipe) {
   ABSL_RETURN_IF_ERROR(transport_->Check());
   const DefaultFloatMode float_mode;
-  ABSL_ASSIGN_OR_RETURN(const auto parts, ReadArchive(kWorkerStateFormat, bytes));
-  stored::v1::Worker worker;
-  if (parts.size() < 3 || !worker.ParseFromString(parts[0]) ||
-      (worker.has_queued() && parts.size() < 4)) {
-    return Damaged("the worker state is unreadable");
-  }
+  ABSL_ASSIGN_OR_RETURN(const SavedState read, ReadState(bytes));
+  const auto& [worker, parts] = read;
+  const v1::Open& open = client_.open();
+  const bool same_job = IsOfRun(worker, open);
   ABSL_ASSIGN_OR_RETURN(const ExchangeSpec saved, FromProto(worker.spec()));
-  if (const absl::Status same = CheckSameSpec(saved, spec_); !same.ok()) {
+  if (const absl::Status same =
+          CheckSameSpec(same_job ? saved : CarriedOver(saved, spec_, any_recipe), spec_);
+      !same.ok()) {
     return Refused("this worker does not match its saved state: ", same.message());
   }
+  if (const absl::Status same = CheckSameNames(saved.layout, spec_.layout); !same.ok())
+    transport_->Tell(
+        absl::StrCat("the saved tensors are matched by their places: ", same.message()));
   if (worker.sharded() && !sharded())
     return Refused("the state was saved by a sharded site, and needs a model that is sharded too");
   if (worker.sharded() && std::cmp_not_equal(worker.trains_size(), spec_.layout.size()))
     return Damaged("the worker state is unreadable");
-  const v1::Open& open = client_.open();
-  const bool same_job = worker.generation() == open.generation();
   if (!same_job && worker.generation() != 0 && other_job == OtherJob::kRefuse) {
     return Refused("the state was saved in a run of job ", Quote(open.job()),
-                   " that the server does not have: it came back without its state, or the job was "
-                   "deleted or restarted");
+                   worker.generation() == open.generation()
+                       ? " that a later run has followed"
+                       : " that the server does not have: it came back without its state, or the "
+                         "job was deleted or restarted");
   }
   std::optional<Weights> weights;
   if (holds_weights() && !worker.sharded() && (same_job || !parts[1].empty())) {
-    ABSL_ASSIGN_OR_RETURN(weights, Weights::Decode(spec_.layout, parts[1]));
+    ABSL_ASSIGN_OR_RETURN(weights, ReadWeights(parts[1], saved.layout, spec_.layout));
   }
   // Another rank's residual is that rank's to send, and would otherwise be counted twice.
   const bool own = worker.rank() == open.rank();
@@ -95,19 +169,31 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   if (own && !worker.sharded())
     ABSL_RETURN_IF_ERROR(
         state.Restore(std::span(parts).subspan(3, parts.size() - (worker.has_queued() ? 4 : 3))));
+  const auto read_push = [&](v1::Push head,
+                             std::string_view payload) -> absl::StatusOr<OutgoingPush> {
+    // Earlier releases did not say whether examples were counted, and the first named no base.
+    if (!read.worker.has_run()) head.set_neutral(true);
+    if (weights && !head.has_base_checksum()) {
+      head.set_base_version(read.worker.version());
+      head.set_base_checksum(weights->BaseChecksum());
+    }
+    ABSL_ASSIGN_OR_RETURN(std::string kept,
+                          same_job ? std::string(payload) : WithoutBuffers(payload, saved.layout));
+    return client_.MakePush(std::move(head), Share(std::move(kept)), spec_.layout);
+  };
   if (own && worker.pending_counted()) {
     pending = {worker.pending(), nullptr};
   } else if (own && worker.has_pending()) {
-    ABSL_ASSIGN_OR_RETURN(
-        pending, client_.MakePush(worker.pending(), Share(std::string(parts[2])), spec_.layout));
+    ABSL_ASSIGN_OR_RETURN(pending, read_push(worker.pending(), parts[2]));
   }
   if (own && worker.has_queued()) {
-    ABSL_ASSIGN_OR_RETURN(
-        queued, client_.MakePush(worker.queued(), Share(std::string(parts.back())), spec_.layout));
+    ABSL_ASSIGN_OR_RETURN(queued, read_push(worker.queued(), parts.back()));
   }
 
   transport_->Disconnect();
-  StopSupplier();
+  supplier_.reset();
+  DropLoaded();
+  if (same_job) client_.mutable_open().set_run(worker.run());
   ABSL_RETURN_IF_ERROR(
       store().MoveAnchor(spec_.recipe.automatic() && pending ? pending->payload : nullptr,
                          {worker.residual_share(), worker.push_share()}));
@@ -117,15 +203,21 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
   } else {
     store().Load(std::move(weights), std::move(state));
   }
+  if (own) loaded_.Load(worker.loads(), spec_.layout.size(), same_job);
+  UpdateLeftAlone();
+  for (const uint32_t tensor : spec_.recipe.automatic() ? loaded_.list() : std::vector<uint32_t>())
+    store().NoteTrained(tensor);
   version_ = same_job ? worker.version() : 0;
   pushed_round_ = same_job ? worker.pushed_round() : 0;
   sequence_ = same_job && own ? worker.sequence() : 0;
   earlier_rounds_ = worker.earlier_rounds() + (same_job ? 0 : worker.version());
   chain_checksum_ =
       same_job && worker.has_base_checksum() ? std::optional(worker.base_checksum()) : std::nullopt;
-  provenance_ = same_job              ? Provenance::kCheckpoint
-                : earlier_rounds_ > 0 ? Provenance::kOtherJob
-                                      : Provenance::kOwn;
+  // Weights that no server has confirmed were never more than this rank's own.
+  const bool of_a_job = store().has_weights() && (worker.generation() != 0 || earlier_rounds_ > 0);
+  provenance_ = same_job   ? Provenance::kCheckpoint
+                : of_a_job ? Provenance::kOtherJob
+                           : Provenance::kOwn;
   repeats_until_ = 0;
   ahead_ = false;
   diverged_ = absl::OkStatus();
@@ -137,13 +229,12 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job) 
       same_job && pending && pending->head.last() ? Finishing::kPushed : Finishing::kTraining;
   // The anchor stays as it is until Rejoin has read the model's steps from it.
   if (same_job || spec_.recipe.automatic()) {
-    restored_ = {.push = std::move(pending),
+    restored_ = {.push = std::exchange(pending, std::nullopt),
                  .ahead = own && worker.ahead(),
                  .unsent = !same_job,
                  .foreign = !own};
-    queued_ = std::move(queued);
-    return absl::OkStatus();
   }
+  if (same_job) queued_ = std::exchange(queued, std::nullopt);
   for (const auto& unsent : {pending, queued}) {
     if (unsent && !unsent->head.has_skip_reason())
       ABSL_RETURN_IF_ERROR(store().TakeBack(unsent->payload, /*skipped=*/false));

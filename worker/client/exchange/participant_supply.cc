@@ -6,21 +6,31 @@
 
 namespace gradwire::client {
 
-// Only the caller's thread can reach a device. So the supplier's thread reads a copy on the host,
-// and a sharded site, which is to make no such copy, supplies its part before it trains.
+// The supplier's thread reads a copy, so that the server gets the first weights themselves however
+// far the rounds have come, and can roll back to them. A sharded site, which is to make no such
+// copy, supplies its part before it trains.
+// Small weights go at once, so that a rank that soon leaves again strands no other.
+bool Participant::promises() const {
+  constexpr uint64_t kSmallBytes = 1 << 14;
+  return make_supplier_ &&
+         (sharded() || (spec_.recipe.automatic() && MaxPayloadBytes(spec_.layout) > kSmallBytes));
+}
+
 absl::Status Participant::SupplyIfLacking() {
   if (!promises() || !client_.opened().lacks_weights()) return absl::OkStatus();
-  const auto read = [this, blocks = WeightBlocks(spec_.layout),
+  std::shared_ptr<const Weights> copy;
+  if (!sharded()) {
+    ABSL_ASSIGN_OR_RETURN(Weights weights, store().CopyWeights());
+    copy = std::make_shared<const Weights>(std::move(weights));
+  }
+  const auto read = [this, copy, version = version_, blocks = WeightBlocks(spec_.layout),
                      base_checksum = store().BaseChecksum()](v1::Piece& piece) {
     if (!blocks.IsPiece(piece.first_block(), piece.blocks()))
       return Damaged("the server asked for blocks that the weights do not have");
     const auto stretches = blocks.Stretches(piece.first_block(), piece.blocks());
     std::string weights;
-    {
-      const absl::MutexLock lock(weights_mutex_);
-      store().ReadWeights(stretches, weights);
-      piece.set_version(version_);
-    }
+    copy ? copy->AppendBytes(stretches, weights) : store().ReadWeights(stretches, weights);
+    piece.set_version(version);
     piece.set_base_checksum(base_checksum);
     PackPiece(spec_.layout, stretches, std::move(weights), piece);
     return absl::OkStatus();
@@ -30,15 +40,9 @@ absl::Status Participant::SupplyIfLacking() {
     supply_broke_off_ = !supplied.ok();
     return supplied;
   }
-  if (device_) ABSL_RETURN_IF_ERROR(device_->weights().KeepHostCopy());
   supplier_ = make_supplier_(client_.open(), read);
   supplier_->Begin();
   return absl::OkStatus();
-}
-
-void Participant::StopSupplier() {
-  supplier_.reset();
-  if (device_) device_->weights().DropHostCopy();
 }
 
 }  // namespace gradwire::client

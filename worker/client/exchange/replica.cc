@@ -7,9 +7,10 @@
 #include "absl/status/status_macros.h"
 #include "common/base/archive.h"
 #include "common/base/errors.h"
-#include "common/compression/method.h"
 #include "gradwire/stored/v1/stored.pb.h"
 #include "worker/client/exchange/auto_rounds.h"
+#include "worker/client/exchange/edit_watch.h"
+#include "worker/client/exchange/enrolment.h"
 #include "worker/client/exchange/exchange_access.h"
 #include "worker/client/exchange/participant.h"
 #include "worker/client/session/group_access.h"
@@ -24,110 +25,98 @@ client::Participant& ParticipantOf(Exchange& exchange) {
   return client::ExchangeAccess::participant(exchange);
 }
 
-absl::StatusOr<Recipe> RecipeForAuto(const TrainingOptions& options, OptimizerMomentum momentum) {
-  ABSL_RETURN_IF_ERROR(Validate(options.recipe.value()));
-  const auto spec = [](const Compressor& c) { return ExchangeSpec{.recipe = {.uplink = c}}; };
-  const std::array<std::pair<const char*, bool>, 6> settings = {{
-      {"compressor",
-       !CheckSameSpec(spec(options.compressor), spec(TrainingOptions().compressor)).ok()},
-      {"downlink", options.downlink.has_value()},
-      {"aggregation", options.aggregation.has_value()},
-      {"outer_rate", options.outer_rate != 1},
-      {"outer_momentum", options.outer_momentum != 0},
-      {"fused", options.fused},
-  }};
-  for (const auto& [name, set] : settings) {
-    if (set) return Invalid(name, " cannot be set together with Auto, which chooses for itself");
-  }
-  Recipe recipe = AutoRecipe(momentum.of_sgd ? Rule::kAutoSgd : Rule::kAutoAdaptive);
-  recipe.guard = options.guard;
-  ABSL_RETURN_IF_ERROR(Validate(recipe));
-  return recipe;
+bool IsDue(const client::AutoRounds* auto_rounds, const TrainingOptions& options, uint64_t steps) {
+  return auto_rounds != nullptr ? auto_rounds->Due(steps)
+                                : std::cmp_greater_equal(steps, options.local_steps);
 }
 
 }  // namespace
-
-absl::Status Validate(const Auto& recipe) {
-  constexpr double kMaxRatio = 1e6;
-  if (recipe.ratio && !(*recipe.ratio >= 1 && *recipe.ratio <= kMaxRatio))
-    return Invalid("ratio must be from 1 to 1000000, not ", *recipe.ratio);
-  if (recipe.max_lag_steps < 1)
-    return Invalid("max_lag_steps must be at least 1, not ", recipe.max_lag_steps);
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMomentum momentum) {
-  if (options.local_steps < 1) {
-    return Invalid("local_steps must be at least 1, not ", options.local_steps);
-  }
-  if (options.recipe) return RecipeForAuto(options, momentum);
-  Compressor uplink = options.compressor;
-  ABSL_RETURN_IF_ERROR(Validate(uplink));
-  if (uplink.momentum != 0 && momentum.present) {
-    return Invalid("momentum is set in both the compressor and the optimizer, and would be ",
-                   "applied twice; set it in one of them");
-  }
-  // Masking would leave no momentum at a density of 1, and local steps need theirs between rounds.
-  if (MethodOf(uplink).Has("momentum") && uplink.density < 1 && options.local_steps == 1) {
-    uplink.momentum = momentum.plain.value_or(uplink.momentum);
-  }
-  Recipe recipe = RecipeFor(uplink);
-  recipe.aggregation = options.aggregation.value_or(recipe.aggregation);
-  recipe.guard = options.guard;
-  recipe.outer_rate = options.outer_rate;
-  recipe.outer_momentum = options.outer_momentum;
-  // Only a plain vote can be sent back as signs.
-  if (MethodOf(recipe.downlink).sends_signs() &&
-      (recipe.aggregation != Aggregation::kVote || recipe.has_outer_step())) {
-    recipe.downlink = Dense();
-  }
-  recipe.downlink = options.downlink.value_or(recipe.downlink);
-  ABSL_RETURN_IF_ERROR(Validate(recipe));
-  return recipe;
-}
 
 absl::StatusOr<std::unique_ptr<Replica>> Replica::Create(Group& group, Layout layout,
                                                          const TrainingOptions& options,
                                                          OptimizerMomentum momentum,
                                                          std::vector<FrozenTensor> frozen) {
-  ABSL_ASSIGN_OR_RETURN(const Recipe recipe, ChooseRecipe(options, momentum));
-  const GroupOptions& joined = client::GroupAccess::session(group)->options();
-  if ((options.overlap || options.recipe) && joined.participation != 1) {
-    return Invalid(options.recipe ? "Auto" : "overlap", " needs a participation of 1");
-  }
-  ABSL_ASSIGN_OR_RETURN(auto exchange, Exchange::Create(group, options.name,
-                                                        {ExchangeKind::kWeights, std::move(layout),
-                                                         recipe, std::move(frozen)}));
-  return std::unique_ptr<Replica>(new Replica(std::move(exchange), options,
-                                              momentum.present && recipe.uplink.momentum != 0,
-                                              joined.on_choice));
+  const std::shared_ptr<client::Session>& session = client::GroupAccess::session(group);
+  auto enrolment = std::make_unique<client::Enrolment>(
+      session, ExchangeSpec{ExchangeKind::kWeights, std::move(layout), {}, std::move(frozen)},
+      options, momentum);
+  ABSL_ASSIGN_OR_RETURN(client::Place place, enrolment->Look());
+  ABSL_ASSIGN_OR_RETURN(auto participant,
+                        client::ExchangeAccess::MakeParticipant(session, options.name,
+                                                                std::move(place.spec), place.run));
+  participant->set_fingerprint(options.fingerprint.value_or(0));
+  return std::unique_ptr<Replica>(
+      new Replica(client::ExchangeAccess::Wrap(session, std::move(participant)), options, momentum,
+                  std::move(enrolment)));
 }
 
-Replica::Replica(std::unique_ptr<Exchange> exchange, const TrainingOptions& options,
-                 bool replaces_momentum, std::function<void(std::string_view)> on_choice)
-    : exchange_(std::move(exchange)),
-      auto_rounds_(options.recipe ? std::make_unique<client::AutoRounds>(
-                                        ParticipantOf(*exchange_), options, std::move(on_choice))
-                                  : nullptr),
-      local_steps_(static_cast<uint64_t>(options.local_steps)),
-      overlap_(options.overlap),
-      fused_(options.fused && options.local_steps == 1),
-      coding_(options.coding.value_or(Coding::kGolomb)),
-      replaces_momentum_(replaces_momentum) {
-  ForgetSteps();
+std::unique_ptr<Replica> client::ExchangeAccess::Wrap(std::unique_ptr<Exchange> exchange,
+                                                      const TrainingOptions& options) {
+  return std::unique_ptr<Replica>(new Replica(std::move(exchange), options, {}, nullptr));
+}
+
+Replica::Replica(std::unique_ptr<Exchange> exchange, TrainingOptions options,
+                 OptimizerMomentum momentum, std::unique_ptr<client::Enrolment> enrolment)
+    : options_(std::move(options)),
+      momentum_(momentum),
+      exchange_(std::move(exchange)),
+      enrolment_(std::move(enrolment)) {
+  FollowRecipe();
 }
 
 Replica::~Replica() = default;
 
-absl::Status Replica::CountStep(std::span<const Slot> model, uint64_t examples) {
+void Replica::FollowRecipe() {
+  const Recipe& recipe = exchange_->spec().recipe;
+  auto_rounds_ = recipe.automatic()
+                     ? std::make_unique<client::AutoRounds>(
+                           ParticipantOf(*exchange_), options_,
+                           enrolment_ ? enrolment_->session()->options().on_choice : nullptr)
+                     : nullptr;
+  replaces_momentum_ = momentum_.present && recipe.uplink.momentum != 0;
+  watch_ = std::make_unique<client::EditWatch>();
+  ForgetSteps();
+}
+
+absl::Status Replica::MoveTo(const client::Place& place) {
+  ABSL_ASSIGN_OR_RETURN(auto participant,
+                        client::ExchangeAccess::MakeParticipant(
+                            enrolment_->session(), options_.name, place.spec, place.run));
+  participant->set_fingerprint(ParticipantOf(*exchange_).fingerprint());
+  std::unique_ptr<client::Device> device = ParticipantOf(*exchange_).TakeDevice();
+  client::ExchangeAccess::Replace(*exchange_, std::move(participant));
+  FollowRecipe();
+  return device ? ParticipantOf(*exchange_).UseDevice(std::move(device)) : absl::OkStatus();
+}
+
+absl::StatusOr<bool> Replica::Decide() {
+  if (!enrolment_) return false;
+  ABSL_ASSIGN_OR_RETURN(const auto place,
+                        enrolment_->Decide(ParticipantOf(*exchange_).fingerprint()));
+  if (place) ABSL_RETURN_IF_ERROR(MoveTo(*place));
+  return place.has_value();
+}
+
+absl::Status Replica::CheckExamples(std::optional<uint64_t> examples) const {
+  const bool votes = exchange_->spec().recipe.aggregation == Aggregation::kVote;
+  return examples && votes ? client::ExamplesInVote() : absl::OkStatus();
+}
+
+absl::Status Replica::CountStep(std::span<const Slot> model, std::optional<uint64_t> examples) {
   if (model.size() != rates_.size()) {
     return Invalid("there are ", model.size(), " tensors, expected ", rates_.size());
   }
+  ABSL_RETURN_IF_ERROR(CheckExamples(examples));
   for (size_t i = 0; i < model.size(); ++i) {
     if (model[i].present) rates_[i] = rates_[i].value_or(0) + model[i].rate;
   }
-  examples_ += examples;
+  if (examples && options_.aggregation != Aggregation::kMean) step_examples_ = examples;
+  examples_ += step_examples_.value_or(1) * static_cast<uint64_t>(options_.processes.value_or(1));
   ++steps_;
+  has_stepped_ = true;
+  rewound_ = false;
+  if (!std::exchange(unfinished_, true) && enrolment_)
+    enrolment_->session()->NoteUnfinished(options_.name, true);
   ParticipantOf(*exchange_).CountOptimizerStep();
   if (auto_rounds_) auto_rounds_->NoteStep(model);
   return absl::OkStatus();
@@ -149,7 +138,8 @@ absl::StatusOr<bool> Replica::NoteEdits(std::span<const Slot> model) {
   std::vector<size_t> unshared;
   for (size_t i = 0; i < model.size(); ++i) {
     const bool shared_anyway = auto_rounds_ ? store.trains(i) : rates_[i].has_value();
-    if (!shared_anyway && layout[i].role == Role::kParameter) unshared.push_back(i);
+    if (!shared_anyway && layout[i].role == Role::kParameter && !participant.loaded().holds(i))
+      unshared.push_back(i);
   }
   const std::vector<size_t> edited = store.Edited(model, unshared);
   for (const size_t i : edited) {
@@ -160,11 +150,55 @@ absl::StatusOr<bool> Replica::NoteEdits(std::span<const Slot> model) {
   return !edited.empty();
 }
 
-absl::Status Replica::BeforeFirstStep(std::span<Slot> model) {
-  if (steps_ > 0) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(const bool offered, ParticipantOf(*exchange_).OfferFirstWeights(model));
-  return offered ? Sync(model) : absl::OkStatus();
+absl::StatusOr<bool> Replica::BeforeFirstStep(std::span<Slot> model) {
+  if (steps_ > 0) return false;
+  ABSL_ASSIGN_OR_RETURN(const bool other_run, Decide());
+  client::Participant& participant = ParticipantOf(*exchange_);
+  ABSL_ASSIGN_OR_RETURN(const bool offered, participant.OfferFirstWeights(model));
+  if (!offered && (participant.joined() || !enrolment_)) return false;
+  ABSL_RETURN_IF_ERROR(participant.PublishOwn(model));
+  const uint32_t own = participant.store().BaseChecksum();
+  ABSL_RETURN_IF_ERROR(Sync(model));
+  watch_ = std::make_unique<client::EditWatch>();
+  return other_run && participant.store().BaseChecksum() != own;
 }
+
+void Replica::Hold(size_t tensor) {
+  client::Participant& participant = ParticipantOf(*exchange_);
+  // A site that has restarted alone may load its first weights again, and must not turn the job
+  // back.
+  const bool rejoins = !has_stepped_ && exchange_->round() > 0;
+  // The ranks of the round that is asked for the values would not be those that have loaded them.
+  if (participant.joined() && !participant.samples_ranks())
+    participant.HoldLoaded(tensor, rewound_ || rejoins);
+}
+
+void Replica::NoteChanges(const SampledChanges& changes) {
+  const ExchangeSpec& spec = exchange_->spec();
+  if (changes.edits.size() > spec.layout.size()) return;
+  // Such rounds carry any change whole, and at once.
+  const bool exact =
+      ExchangeSpec{ExchangeKind::kReduce, {}, spec.recipe}.stateless() && !options_.overlap;
+  const auto loads = watch_->Note(changes, spec.layout, {.fused = fused(), .rewound = rewound_});
+  if (exact) return;
+  for (const size_t i : loads) Hold(i);
+}
+
+absl::Status Replica::HoldEdits(std::span<const Slot> model, std::span<const size_t> touched) {
+  client::Participant& participant = ParticipantOf(*exchange_);
+  ABSL_RETURN_IF_ERROR(participant.Accept(model));
+  if (!participant.joined() || exchange_->unfinished()) return absl::OkStatus();
+  // Ranks that do not keep in step finish in different rounds, and their buffers must meet in one.
+  const bool with_buffers =
+      auto_rounds_ ? !(options_.recipe && options_.recipe->ratio) : steps_ == 0;
+  const client::EditWatch::Finish finish = {steps_, rates_, touched, with_buffers};
+  for (const size_t i :
+       watch_->EditedAt(finish, participant.store(), model, exchange_->spec().layout))
+    Hold(i);
+  return absl::OkStatus();
+}
+
+std::vector<uint32_t> Replica::loaded() const { return ParticipantOf(*exchange_).loaded().list(); }
 
 void Replica::ForgetSteps() {
   steps_ = examples_ = 0;
@@ -172,36 +206,49 @@ void Replica::ForgetSteps() {
 }
 
 absl::Status Replica::Sync(std::span<Slot> model) {
+  client::Participant& participant = ParticipantOf(*exchange_);
+  if (enrolment_ && enrolment_->outside()) {
+    ABSL_RETURN_IF_ERROR(participant.Accept(model));
+    return participant.PublishOwn(model);
+  }
   bool keeps_steps = false;
   if (auto_rounds_) {
     ABSL_ASSIGN_OR_RETURN(keeps_steps, auto_rounds_->Sync(model, steps_ > 0));
     if (auto_rounds_->overdue()) return RunRound(model, 1, /*last=*/false).status();
   } else {
     const auto state = steps_ > 0 ? client::ModelState::kLocalSteps : client::ModelState::kUnknown;
-    ABSL_ASSIGN_OR_RETURN(const auto synced, ParticipantOf(*exchange_).Sync(model, state));
+    ABSL_ASSIGN_OR_RETURN(const auto synced, participant.Sync(model, state));
     keeps_steps = synced.kept_local_steps;
   }
   if (!keeps_steps) ForgetSteps();
+  // A worker that has come with the run's very weights means to go on.
+  if (enrolment_ && enrolment_->undecided() &&
+      participant.fingerprint() == participant.store().Checksum())
+    return enrolment_->Resume().status();
   return absl::OkStatus();
 }
 
-bool Replica::round_is_due() const {
-  return auto_rounds_ ? auto_rounds_->Due(steps_ + 1) : steps_ + 1 >= local_steps_;
-}
+bool Replica::round_is_due() const { return IsDue(auto_rounds_.get(), options_, steps_ + 1); }
 
-bool Replica::needs_model() const { return round_is_due() || exchange_->unfinished(); }
+bool Replica::needs_model() const {
+  return round_is_due() || exchange_->unfinished() || (enrolment_ && enrolment_->undecided());
+}
 
 std::optional<RoundPlan> Replica::plan() const {
   return auto_rounds_ ? auto_rounds_->plan() : std::nullopt;
 }
 
-absl::Status Replica::AfterLocalStep(std::span<const Slot> model, uint64_t examples) {
+absl::Status Replica::AfterLocalStep(std::span<const Slot> model,
+                                     std::optional<uint64_t> examples) {
   ABSL_RETURN_IF_ERROR(CountStep(model, examples));
-  return ParticipantOf(*exchange_).Poll();
+  ABSL_RETURN_IF_ERROR(ParticipantOf(*exchange_).Poll());
+  return auto_rounds_ ? auto_rounds_->KeepInStep(steps_) : absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> Replica::AfterStep(std::span<Slot> model,
-                                                               uint64_t examples, int threads) {
+                                                               std::optional<uint64_t> examples,
+                                                               int threads) {
+  if (enrolment_ && enrolment_->undecided()) ABSL_RETURN_IF_ERROR(BeforeFirstStep(model).status());
   // The last round was cut short, so this step started from weights that are out of date.
   if (!auto_rounds_ && exchange_->unfinished()) {
     ABSL_RETURN_IF_ERROR(exchange_->Sync(model));
@@ -209,29 +256,44 @@ absl::StatusOr<std::optional<RoundOutcome>> Replica::AfterStep(std::span<Slot> m
     return std::nullopt;
   }
   ABSL_RETURN_IF_ERROR(CountStep(model, examples));
-  if (auto_rounds_ ? auto_rounds_->Due(steps_) : steps_ >= local_steps_)
-    return RunRound(model, threads, /*last=*/false);
-  ABSL_RETURN_IF_ERROR(ParticipantOf(*exchange_).Poll());
-  return std::nullopt;
+  std::optional<RoundOutcome> outcome;
+  if (IsDue(auto_rounds_.get(), options_, steps_)) {
+    ABSL_ASSIGN_OR_RETURN(outcome, RunRound(model, threads, /*last=*/false));
+  } else {
+    ABSL_RETURN_IF_ERROR(ParticipantOf(*exchange_).Poll());
+  }
+  if (auto_rounds_) ABSL_RETURN_IF_ERROR(auto_rounds_->KeepInStep(steps_));
+  return outcome;
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> Replica::RunRound(std::span<Slot> model, int threads,
                                                               bool last) {
+  client::Participant& participant = ParticipantOf(*exchange_);
+  const bool loading = !participant.loaded().empty();
+  if (loading) participant.ReleaseNonFinite(model);
   if (steps_ > 0) ABSL_RETURN_IF_ERROR(NoteEdits(model).status());
   if (auto_rounds_) {
     if (!last) ABSL_RETURN_IF_ERROR(auto_rounds_->Check(steps_));
-    ABSL_RETURN_IF_ERROR(auto_rounds_->AwaitTurn(model, last));
-    const client::AutoRounds::Steps steps = {steps_, examples_};
+    ABSL_ASSIGN_OR_RETURN(const bool has_turn, auto_rounds_->AwaitTurn(model, last));
+    if (!has_turn) return std::nullopt;
+    const client::AutoRounds::Steps steps = {steps_, examples_, step_examples_.has_value()};
     ForgetSteps();
     return auto_rounds_->Turn(model, steps, threads, last);
   }
+  // Each push about loaded values depends on the result before it, so these rounds do not overlap.
+  if (loading && exchange_->ahead())
+    ABSL_RETURN_IF_ERROR(participant.Sync(model, client::ModelState::kLocalSteps).status());
   if (steps_ > 0) DescribeSteps(model);
-  const StepOptions options = {.examples = examples_, .threads = threads, .coding = coding_};
+  const StepOptions options = {.examples = step_examples_ ? std::optional(examples_) : std::nullopt,
+                               .threads = threads,
+                               .coding = options_.coding.value_or(Coding::kGolomb),
+                               .weight = examples_};
+  const client::StepFacts facts = {
+      .last = last, .neutral = step_examples_ ? options_.examples_optional : !has_stepped_};
   ForgetSteps();
-  client::Participant& participant = ParticipantOf(*exchange_);
   using Outcome = absl::StatusOr<std::optional<RoundOutcome>>;
-  Outcome outcome = overlap_ ? participant.StepAhead(model, options, last)
-                             : Outcome(participant.Step(model, options, last));
+  Outcome outcome = options_.overlap && !loading ? participant.StepAhead(model, options, facts)
+                                                 : Outcome(participant.Step(model, options, facts));
   if (IsBadUpdate(outcome.status())) {
     exchange_->Skip(model, std::string(outcome.status().message())).IgnoreError();
   }
@@ -240,38 +302,95 @@ absl::StatusOr<std::optional<RoundOutcome>> Replica::RunRound(std::span<Slot> mo
 
 // Ranks may have taken different numbers of steps, so one that has finished goes on with idle
 // pushes until a round has had every rank's last.
-absl::Status Replica::Finish(std::span<Slot> model, int threads) {
+absl::Status Replica::FinishExplicitly(std::span<Slot> model, int threads) {
   using client::Finishing;
   client::Participant& participant = ParticipantOf(*exchange_);
+  if (exchange_->unfinished() || steps_ == 0) ABSL_RETURN_IF_ERROR(Sync(model));
+  uint64_t examples = examples_;
+  for (bool unsent = steps_ > 0;;) {
+    if (participant.TakeDeclined() && !unsent) {
+      ABSL_RETURN_IF_ERROR(NoteEdits(model).status());
+      // Buffers are part of every push.
+      for (size_t i = 0; i < rates_.size(); ++i) {
+        if (exchange_->spec().layout[i].role == Role::kBuffer) rates_[i] = 0;
+      }
+      steps_ = 1;
+      examples = step_examples_.value_or(1);
+      unsent = true;
+    }
+    if (unsent) {
+      examples_ = examples;
+      ABSL_RETURN_IF_ERROR(RunRound(model, threads, /*last=*/true).status());
+      if (exchange_->ahead()) ABSL_RETURN_IF_ERROR(Sync(model));
+      // A push that misses its round returns to the residual, and is made again.
+      unsent = participant.finishing() == Finishing::kTraining;
+    } else if (participant.samples_ranks()) {
+      // A round that samples its ranks cannot tell whether all have finished.
+      return Conclude();
+    } else if (participant.finishing() == Finishing::kAllShared) {
+      return absl::OkStatus();
+    } else {
+      ABSL_RETURN_IF_ERROR(participant.Idle(model));
+    }
+  }
+}
+
+absl::Status Replica::Finish(std::span<Slot> model, int threads) {
+  if (enrolment_ && enrolment_->undecided()) ABSL_RETURN_IF_ERROR(BeforeFirstStep(model).status());
+  client::Participant& participant = ParticipantOf(*exchange_);
+  participant.TakeDeclined();
+  ABSL_RETURN_IF_ERROR(HoldEdits(model));
+  participant.ReleaseNonFinite(model);
   if (steps_ == 0 && !exchange_->unfinished()) {
     ABSL_ASSIGN_OR_RETURN(const bool edited, NoteEdits(model));
-    if (edited) steps_ = examples_ = 1;
+    if (edited) {
+      steps_ = 1;
+      examples_ = step_examples_.value_or(1);
+    }
   }
-  if (auto_rounds_) {
-    if (steps_ > 0) ABSL_RETURN_IF_ERROR(RunRound(model, threads, /*last=*/true).status());
-    ABSL_RETURN_IF_ERROR(auto_rounds_->Finish(model, threads));
-    participant.ResumeTraining();
-    return absl::OkStatus();
-  }
-  if (exchange_->unfinished() || steps_ == 0) ABSL_RETURN_IF_ERROR(Sync(model));
-  // A push that misses its round returns to the residual, and is made again.
-  const uint64_t examples = examples_;
-  for (bool unsent = steps_ > 0; unsent; unsent = participant.finishing() == Finishing::kTraining) {
-    examples_ = examples;
+  if (auto_rounds_ && steps_ > 0)
     ABSL_RETURN_IF_ERROR(RunRound(model, threads, /*last=*/true).status());
-    if (overlap_) ABSL_RETURN_IF_ERROR(Sync(model));
-  }
-  // A round that samples its ranks cannot tell whether all have finished.
-  while (participant.finishing() != Finishing::kAllShared && !participant.samples_ranks())
-    ABSL_RETURN_IF_ERROR(participant.Idle(model));
+  ABSL_RETURN_IF_ERROR(auto_rounds_ ? auto_rounds_->Finish(model, threads)
+                                    : FinishExplicitly(model, threads));
   participant.ResumeTraining();
+  watch_ = std::make_unique<client::EditWatch>();
+  if (std::exchange(unfinished_, false) && enrolment_)
+    enrolment_->session()->NoteUnfinished(options_.name, false);
   return absl::OkStatus();
+}
+
+absl::Status Replica::Conclude() {
+  if (!enrolment_ || enrolment_->outside()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(enrolment_->Finish());
+  unfinished_ = false;
+  enrolment_->session()->NoteUnfinished(options_.name, false);
+  return absl::OkStatus();
+}
+
+bool Replica::gives_extras() const {
+  const client::Participant& participant = ParticipantOf(*exchange_);
+  return enrolment_ && participant.joined() &&
+         (participant.open().rank() == 0 || !participant.awaits_all());
+}
+
+absl::Status Replica::ShareExtras(const Extras& extras) {
+  return gives_extras() ? enrolment_->ShareExtras(ParticipantOf(*exchange_).open().run(), extras)
+                        : absl::OkStatus();
+}
+
+uint64_t Replica::rollbacks() const { return ParticipantOf(*exchange_).followed_rollbacks(); }
+
+bool Replica::rewinds() const {
+  return enrolment_ && has_stepped_ && !exchange_->unfinished() &&
+         !ParticipantOf(*exchange_).failed();
 }
 
 std::string Replica::SaveState() const {
   stored::v1::LocalSteps steps;
   steps.set_steps(steps_);
   steps.set_examples(examples_);
+  if (step_examples_) steps.set_step_examples(*step_examples_);
+  *steps.mutable_watched() = watch_->history();
   for (uint32_t i = 0; i < rates_.size(); ++i) {
     if (const std::optional<double>& rate = rates_[i]) (*steps.mutable_rates())[i] = *rate;
   }
@@ -287,13 +406,32 @@ absl::Status Replica::LoadState(std::string_view state, OtherJob other_job) {
   if (parts.size() != 2 || !steps.ParseFromString(parts[0])) {
     return Damaged("the optimizer state is unreadable");
   }
-  ABSL_RETURN_IF_ERROR(exchange_->LoadState(parts[1], other_job));
+  if (rewinds()) {
+    rewound_ = true;
+    return ParticipantOf(*exchange_).PassOverState(parts[1]);
+  }
+  if (enrolment_ && enrolment_->undecided()) {
+    ABSL_ASSIGN_OR_RETURN(const bool own_run, ParticipantOf(*exchange_).IsOwnRun(parts[1]));
+    if (own_run) {
+      ABSL_ASSIGN_OR_RETURN(const auto place, enrolment_->Resume());
+      if (place) ABSL_RETURN_IF_ERROR(MoveTo(*place));
+    } else if (other_job == OtherJob::kCarryOver) {
+      ABSL_RETURN_IF_ERROR(Decide().status());
+    }
+  }
+  client::Participant& participant = ParticipantOf(*exchange_);
+  ABSL_RETURN_IF_ERROR(participant.LoadState(
+      parts[1], other_job, /*any_recipe=*/!options_.compressor && !options_.recipe));
   ForgetSteps();
+  watch_ = std::make_unique<client::EditWatch>(steps.watched());
   steps_ = steps.steps();
   examples_ = steps.examples();
+  if (steps.has_step_examples()) step_examples_ = steps.step_examples();
   if (auto_rounds_) auto_rounds_->Load(steps.pacing());
   for (const auto& [tensor, rate] : steps.rates()) {
-    if (tensor < rates_.size()) rates_[tensor] = rate;
+    if (tensor >= rates_.size()) continue;
+    rates_[tensor] = rate;
+    if (auto_rounds_) participant.store().NoteTrained(tensor);
   }
   return absl::OkStatus();
 }

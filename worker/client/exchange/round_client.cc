@@ -209,6 +209,7 @@ absl::Status RoundClient::OnOpened(const v1::Opened& opened) {
                    open_.rank(), " has seen round ", version_);
   }
   opened_ = opened;
+  open_.set_run(opened.run());
   server_version_ = opened.version();
   is_open_ = true;
   wants_open_ = false;
@@ -220,6 +221,14 @@ void RoundClient::NoteCost(const Whole<v1::RunResponse>& answer) {
   const SharedBytes& sent = push_.value().payload;
   cost_ = {sent ? sent->size() : 0, answer.bytes().size(), push_.value().golomb_bytes};
   const v1::Result& result = answer.head.result();
+  if (recipe_.automatic()) {
+    cost_->push = sent;
+    cost_->result = answer.payload;
+    cost_->wants_buffers = result.wants_buffers();
+    if (result.has_most_steps()) cost_->most_steps = result.most_steps();
+    cost_->least_steps = result.least_steps();
+    if (send_time_) cost_->in_flight = SteadyNow() - *send_time_;
+  }
   if (send_time_ && result.has_held_seconds())
     cost_->on_link = SteadyNow() - *send_time_ - absl::Seconds(result.held_seconds());
   meter_.NoteRoundOnLink(sent_bytes_ + cost_->bytes_down, cost_->on_link);

@@ -36,6 +36,15 @@ struct RoundCost {
   uint64_t golomb_bytes_up = 0;  // As in OutgoingPush.
   // The time that both spent between worker and server, if the push was timed and nothing broke.
   std::optional<absl::Duration> on_link = std::nullopt;
+  // The payloads themselves, and whether the result asks for the buffers.
+  SharedBytes push = nullptr;
+  SharedBytes result = nullptr;
+  bool wants_buffers = false;
+  // As in Result.
+  std::optional<uint32_t> most_steps = std::nullopt;
+  uint32_t least_steps = 0;
+  // From the push to the result, if nothing broke.
+  std::optional<absl::Duration> in_flight = std::nullopt;
 };
 
 // Not thread-safe.
@@ -106,6 +115,8 @@ class RoundClient : public Conversation {
   // Of the last push that got its result, once.
   std::optional<RoundCost> TakeCost() { return std::exchange(cost_, std::nullopt); }
   const v1::Open& open() const { return open_; }
+  // For the next stream. An Opened sets the run.
+  v1::Open& mutable_open() { return open_; }
 
   bool done() const override;
   std::optional<Whole<v1::RunRequest>> NextRequest() override;

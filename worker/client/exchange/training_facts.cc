@@ -38,9 +38,8 @@ bool StepsPlainly(std::span<const GroupFacts> groups, bool momentum_is_replaced)
 }
 
 std::optional<DType> ExchangedType(std::string_view type) {
-  if (type == "bool" || type.starts_with("int") || type.starts_with("uint")) return DType::kInt64;
-  for (DType dtype : {DType::kFloat32, DType::kFloat64, DType::kFloat16, DType::kBFloat16}) {
-    if (type == DTypeName(dtype)) return dtype;
+  for (uint8_t number = 0; number <= static_cast<uint8_t>(DType::kBool); ++number) {
+    if (type == DTypeName(static_cast<DType>(number))) return static_cast<DType>(number);
   }
   return std::nullopt;
 }
@@ -53,7 +52,7 @@ Sharing SharingOf(const TensorFacts& tensor, Frozen frozen) {
   if (!tensor.held && (frozen == Frozen::kLocal || !dtype))
     return tensor.held_by_another || IsRunningStatistic(tensor) ? Sharing::kLocal
                                                                 : Sharing::kFrozen;
-  return tensor.buffer || dtype == DType::kInt64 ? Sharing::kLossless : Sharing::kCompressed;
+  return tensor.buffer || (dtype && !IsFloat(*dtype)) ? Sharing::kLossless : Sharing::kCompressed;
 }
 
 absl::StatusOr<TensorSpec> SpecOf(const TensorFacts& tensor, Sharing sharing) {
@@ -63,8 +62,13 @@ absl::StatusOr<TensorSpec> SpecOf(const TensorFacts& tensor, Sharing sharing) {
                    tensor.type,
                    "; gradwire takes dense tensors of float32, float64, float16 or bfloat16");
   }
-  return TensorSpec{tensor.name, tensor.shape, *dtype,
-                    sharing == Sharing::kLossless ? Role::kBuffer : Role::kParameter};
+  return TensorSpec{tensor.name,
+                    tensor.shape,
+                    *dtype,
+                    sharing == Sharing::kLossless ? Role::kBuffer : Role::kParameter,
+                    tensor.export_names,
+                    tensor.complex,
+                    tensor.held};
 }
 
 }  // namespace gradwire::client

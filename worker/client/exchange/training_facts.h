@@ -36,7 +36,7 @@ bool StepsPlainly(std::span<const GroupFacts> groups, bool momentum_is_replaced)
 // How a tensor of the model is shared.
 enum class Sharing : uint8_t {
   kCompressed,  // Its changes go through the compressor.
-  kLossless,    // Its changes are averaged whole.
+  kLossless,    // It travels whole.
   kFrozen,      // It is never sent or written, and all ranks must hold it alike.
   kLocal,       // It is never sent or written.
 };
@@ -53,9 +53,12 @@ struct TensorFacts {
   bool held = true;                              // By the optimizer.
   bool held_by_another = false;                  // By another of gradwire's optimizers.
   std::optional<Sharing> choice = std::nullopt;  // The user's.
+  // As in TensorSpec.
+  std::vector<std::string> export_names = {};
+  bool complex = false;
 };
 
-// The type in which such elements are exchanged. Every integer type and bool is widened to int64.
+// Empty for a type that cannot be exchanged.
 std::optional<DType> ExchangedType(std::string_view type);
 Sharing SharingOf(const TensorFacts& tensor, Frozen frozen);
 // For a tensor that is compressed or lossless. Refuses one that cannot be exchanged.

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "worker/client/exchange/round_client.h"
 
 namespace gradwire::client {
@@ -26,6 +27,11 @@ class Transport {
   // Blocks until the client is done, with or without a Begin. An error disconnects; the tasks
   // remain, and a later Wait goes on with them.
   virtual absl::Status Wait() = 0;
+  // The same after a Begin, except that it returns at a stalemate (see Waiting), and moves bytes
+  // on.
+  virtual absl::Status WaitOrYield() { return Wait(); }
+  // Blocks until done(), for no longer than that. Only an interruption is an error.
+  virtual absl::Status Linger(absl::Duration /*longest*/) { return absl::OkStatus(); }
   // Takes the client back, and leaves the stream open.
   virtual void Pause() = 0;
   // Closes the stream too, which withdraws a push from its round.

@@ -23,6 +23,7 @@ WeightsSupplier::WeightsSupplier(std::shared_ptr<Session> session, const v1::Ope
   request_.set_generation(open.generation());
   request_.set_rank(open.rank());
   request_.set_incarnation(open.incarnation());
+  request_.set_run(open.run());
 }
 
 WeightsSupplier::~WeightsSupplier() {

@@ -9,8 +9,10 @@ namespace gradwire {
 
 absl::StatusOr<std::unique_ptr<NeighborMixer>> NeighborMixer::Create(Group& group, TensorView start,
                                                                      const Compressor& compressor,
-                                                                     double rate) {
-  ABSL_ASSIGN_OR_RETURN(topology::Mixing mixing, group.UsualMixing());
+                                                                     std::optional<double> rate) {
+  ABSL_ASSIGN_OR_RETURN(
+      topology::Mixing mixing,
+      client::GroupAccess::neighborhood(group).UsualMixing(/*always_weighted=*/true));
   ABSL_ASSIGN_OR_RETURN(topology::Replicas replicas,
                         topology::Replicas::Create(start, compressor, rate, std::move(mixing)));
   return std::unique_ptr<NeighborMixer>(

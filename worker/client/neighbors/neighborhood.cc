@@ -117,12 +117,12 @@ absl::Status Neighborhood::SetTopology(const Graph& graph, bool weighted) {
   });
 }
 
-absl::StatusOr<Mixing> Neighborhood::UsualMixing() const {
+absl::StatusOr<Mixing> Neighborhood::UsualMixing(bool always_weighted) const {
   ABSL_RETURN_IF_ERROR(session_.Check());
   const auto rank = static_cast<int>(session_.join().rank());
   {
     const absl::ReaderMutexLock lock(mutex_);
-    if (chosen_) return chosen_->graph.MixingOf(rank, chosen_->weighted);
+    if (chosen_) return chosen_->graph.MixingOf(rank, always_weighted || chosen_->weighted);
   }
   ABSL_ASSIGN_OR_RETURN(
       const Graph graph,
@@ -176,7 +176,7 @@ absl::Status Neighborhood::Average(MutableTensorView values, std::span<const int
   ABSL_RETURN_IF_ERROR(
       topology::CheckMixing(mixing, static_cast<int>(session_.join().rank()),
                             static_cast<int>(session_.join().policy().world_size())));
-  if (values.dtype == DType::kInt64) return Invalid("an average takes floating-point values");
+  if (!IsFloat(values.dtype)) return Invalid("an average takes floating-point values");
   ABSL_RETURN_IF_ERROR(ValidateShape(shape));
   ABSL_RETURN_IF_ERROR(CheckFits({"values", {shape.begin(), shape.end()}, values.dtype}, values));
   const auto encode = [&]() -> absl::StatusOr<std::string> {

@@ -21,7 +21,7 @@ class Neighborhood {
 
   absl::Status SetTopology(const topology::Graph& graph, bool weighted);
   // The one that was set, or else the default.
-  absl::StatusOr<topology::Mixing> UsualMixing() const;
+  absl::StatusOr<topology::Mixing> UsualMixing(bool always_weighted = false) const;
 
   absl::Status Average(MutableTensorView values, std::span<const int64_t> shape,
                        const topology::Mixing& mixing);

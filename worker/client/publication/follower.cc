@@ -37,7 +37,8 @@ class Follower::Impl {
     return downloaded_.number;
   }
 
-  absl::StatusOr<uint64_t> Download(const WantedVersion& wanted) {
+  // A version below `or_below` ends the wait too.
+  absl::StatusOr<uint64_t> Download(const WantedVersion& wanted, uint64_t or_below = 0) {
     ABSL_RETURN_IF_ERROR(session_->Check());
     const double timeout = wanted.timeout_seconds.value_or(session_->options().timeout_seconds);
     if (!(timeout >= 0)) return Invalid("timeout must not be negative, not ", timeout);
@@ -52,6 +53,7 @@ class Follower::Impl {
                             Refresh(wanted, std::min(left, kLongestWaitSeconds), deadline));
       const std::optional<uint64_t> held = offer.current ? downloaded() : std::nullopt;
       if (held && (wanted.exact ? *held == wanted.number : *held >= wanted.number)) return *held;
+      if (held && *held < or_below) return *held;
       if (wanted.exact && offer.newest > wanted.number) {
         return absl::NotFoundError(absl::StrCat(
             "version ", wanted.number, " is gone: the server has version ", *offer.newest,
@@ -71,6 +73,7 @@ class Follower::Impl {
     ABSL_RETURN_IF_ERROR(session_->Check());
     const absl::MutexLock lock(downloaded_.mutex);
     if (!downloaded_.number) return Refused("the follower has downloaded no version");
+    ABSL_RETURN_IF_ERROR(client::CheckFrozen(downloaded_.frozen, model_, options_));
     ABSL_RETURN_IF_ERROR(write(downloaded_.tensors));
     for (FollowedTensor& tensor : downloaded_.tensors) tensor.changed = false;
     return *downloaded_.number;
@@ -145,6 +148,11 @@ Follower::~Follower() {
 
 absl::StatusOr<uint64_t> Follower::Download(const WantedVersion& wanted) {
   return impl_->Download(wanted);
+}
+
+absl::StatusOr<uint64_t> Follower::DownloadNext() {
+  const std::optional<uint64_t> held = downloaded();
+  return held ? impl_->Download({*held + 1}, *held) : impl_->Download({});
 }
 
 std::optional<uint64_t> Follower::downloaded() const {

@@ -5,14 +5,6 @@
 #include "common/publication/changes.h"
 
 namespace gradwire::client {
-namespace {
-
-bool HoldsExactly(experience::ElementType own, experience::ElementType published) {
-  return own == published || (AsFloatType(own) && AsFloatType(published) &&
-                              ElementBytes(own) > ElementBytes(published));
-}
-
-}  // namespace
 
 absl::StatusOr<v1::Newest> PublicationSource::Refresh(const WantedVersion& wanted,
                                                       double wait_seconds, Deadline& deadline) {
@@ -44,7 +36,7 @@ absl::StatusOr<v1::Newest> PublicationSource::Refresh(const WantedVersion& wante
   if (held_ && newest.reached() != 0) {
     const absl::MutexLock lock(downloaded_.mutex);
     held_->set_number(newest.reached());
-    Show(std::vector<bool>(places_.size()));
+    Show(std::vector<bool>(layout_->tensors().size()));
   }
   return newest;
 }
@@ -91,14 +83,14 @@ absl::StatusOr<Whole<v1::FollowResponse>> PublicationSource::Receive(Deadline& d
 absl::Status PublicationSource::Adopt(const v1::PublishedModel& published) {
   ABSL_ASSIGN_OR_RETURN(publication::VersionLayout layout, FromProto(published));
   ABSL_ASSIGN_OR_RETURN(
-      std::vector<size_t> places,
+      std::vector<TensorMatch> matches,
       MatchTensors(layout.tensors(), model_, options_.strict ? Unsourced::kNone : Unsourced::kAny));
-  for (size_t i = 0; i < places.size(); ++i) {
-    const ModelTensor& tensor = layout.tensors()[i];
-    if (HoldsExactly(model_[places[i]].type, tensor.type)) continue;
+  for (const auto& [source, place] : matches) {
+    const ModelTensor& tensor = layout.tensors()[source];
+    if (publication::HoldsExactly(model_[place].type, tensor.type)) continue;
     return Invalid("tensor ", Quote(tensor.name), " is published as ", ElementTypeName(tensor.type),
-                   ", which the follower's ", ElementTypeName(model_[places[i]].type),
-                   " cannot hold exactly; convert the model, or publish in its type");
+                   ", which the follower's ", ElementTypeName(model_[place].type),
+                   " cannot hold exactly; convert the follower's tensor, or publish in its type");
   }
   Release();
   layout_.reset();
@@ -106,13 +98,13 @@ absl::Status PublicationSource::Adopt(const v1::PublishedModel& published) {
   copy_.reset();
   if (options_.read_model) {
     copy_ = std::make_shared<std::string>(layout.bytes(), '\0');
-    for (size_t i = 0; i < places.size(); ++i)
-      ABSL_RETURN_IF_ERROR(options_.read_model(places[i], layout.TensorIn(copy_->data(), i)));
+    for (const auto& [source, place] : matches)
+      ABSL_RETURN_IF_ERROR(options_.read_model(place, layout.TensorIn(copy_->data(), source)));
     held_.emplace().set_checksum(layout.Checksum(*copy_, options_.threads));
   }
   layout_ = std::move(layout);
   model_digest_ = ModelDigest(published);
-  places_ = std::move(places);
+  matches_ = std::move(matches);
   return absl::OkStatus();
 }
 
@@ -121,7 +113,7 @@ absl::Status PublicationSource::Take(const v1::Version& version, const SharedByt
   if (!layout_ || !payload) return Damaged("the server sent a version without its model or bytes");
   session_.meter().CountPayload(Direction::kDown, CountBits(version, *layout_, payload->size()));
   const absl::MutexLock lock(downloaded_.mutex);
-  std::vector<bool> changed(places_.size(), true);
+  std::vector<bool> changed(layout_->tensors().size(), true);
   if (version.has_base_checksum()) {
     if (!held_ || held_->checksum() != version.base_checksum())
       return Damaged("the server sent changes to another version than the follower's");
@@ -148,13 +140,15 @@ absl::Status PublicationSource::Take(const v1::Version& version, const SharedByt
 void PublicationSource::Show(const std::vector<bool>& changed) {
   if (!std::exchange(shown_, true)) {
     downloaded_.tensors.clear();
-    for (const size_t place : places_) downloaded_.tensors.push_back({place, {}, true});
+    downloaded_.frozen.clear();
+    for (const TensorMatch& match : matches_)
+      downloaded_.tensors.push_back({match.place, {}, true});
   }
-  for (size_t i = 0; i < places_.size(); ++i) {
+  for (size_t i = 0; i < matches_.size(); ++i) {
     FollowedTensor& tensor = downloaded_.tensors[i];
-    tensor.values = layout_->TensorIn(copy_->data(), i);
+    tensor.values = layout_->TensorIn(copy_->data(), matches_[i].source);
     tensor.values.owner = nullptr;  // The next download writes here, so Owned() must copy.
-    tensor.changed = tensor.changed || changed[i];
+    tensor.changed = tensor.changed || changed[matches_[i].source];
   }
   downloaded_.number = held_->number();
 }

@@ -42,6 +42,7 @@ class PublicationSource {
   absl::StatusOr<Whole<v1::FollowResponse>> Receive(Deadline& deadline);
   absl::Status Adopt(const v1::PublishedModel& published);
   absl::Status Take(const v1::Version& version, const SharedBytes& payload);
+  // `changed` has an entry for each published tensor.
   void Show(const std::vector<bool>& changed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(downloaded_.mutex);
 
   Session& session_;
@@ -54,7 +55,7 @@ class PublicationSource {
 
   std::optional<publication::VersionLayout> layout_;
   uint32_t model_digest_ = 0;
-  std::vector<size_t> places_;
+  std::vector<TensorMatch> matches_;
   std::shared_ptr<std::string> copy_;
   // Of the copy. Its number is 0 while it has only the model's own values.
   std::optional<v1::Version> held_;

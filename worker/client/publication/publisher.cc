@@ -22,11 +22,17 @@ class Publisher::Impl {
       : session_(std::move(session)), layout_(std::move(layout)), options_(std::move(options)) {}
 
   bool forked() const { return session_->forked(); }
+  const std::vector<ModelTensor>& model() const { return layout_.tensors(); }
 
   // Has the server create the publication, or compare the model with it.
   absl::Status Open() {
     ABSL_RETURN_IF_ERROR(session_->Check());
-    return Deliver();
+    ABSL_RETURN_IF_ERROR(Deliver());
+    if (other_types_) {
+      ABSL_ASSIGN_OR_RETURN(layout_, FromProto(*std::exchange(other_types_, std::nullopt)));
+    }
+    opened_ = true;
+    return absl::OkStatus();
   }
 
   absl::StatusOr<uint64_t> Publish(std::span<const experience::Array> values) {
@@ -39,7 +45,7 @@ class Publisher::Impl {
       ABSL_RETURN_IF_ERROR(timer.Without([&] { return Deliver(); }));
     Encode(values);
     ABSL_RETURN_IF_ERROR(timer.Without([&] { return Deliver(); }));
-    return newest_.number();
+    return last_->number();
   }
 
  private:
@@ -83,6 +89,7 @@ class Publisher::Impl {
     const absl::Status status =
         session_->Retry(deadline, [&] { return Attempt(deadline); }, [&] { stream_.reset(); });
     session_->meter().CountWait(SecondsSince(start));
+    if (absl::IsFailedPrecondition(status)) pending_.reset();
     return InContext("publication " + Quote(options_.name), status);
   }
 
@@ -92,20 +99,23 @@ class Publisher::Impl {
           session_->endpoint(), session_->lease(), "/gradwire.v1.PublicationService/Publish");
       const uint64_t before = partial_.bytes();
       ABSL_RETURN_IF_ERROR(Call(OpenRequest(), deadline));
+      if (opened_ && std::exchange(other_types_, std::nullopt))
+        return Refused("another publisher has made it anew, with other types");
       if (partial_.bytes() > before) deadline.Renew();
     }
-    while (pending_) {
+    for (bool passed_over = false; pending_; passed_over = true) {
       v1::Version& version = *pending_->head.mutable_version();
       if (newest_.number() == version.number() && newest_.checksum() == version.checksum()) {
-        pending_.reset();
+        NoteStored(newest_.number());
         break;
       }
-      // Another publisher may have come in between.
+      // Another publisher may have come in between, perhaps with this very version.
       version.set_number(newest_.number() + 1);
-      if (version.has_base_checksum() &&
+      if (passed_over && version.has_base_checksum() &&
           (newest_.number() == 0 || newest_.checksum() != version.base_checksum()))
         MakeWhole();
       Whole<v1::PublishRequest> message = *pending_;
+      if (last_) *message.head.mutable_after() = *last_;
       v1::Partial partial = partial_;
       ResumeFrom(partial, message);
       session_->meter().CountPayload(Direction::kUp,
@@ -113,6 +123,12 @@ class Publisher::Impl {
       ABSL_RETURN_IF_ERROR(Call(std::move(message), deadline));
     }
     return absl::OkStatus();
+  }
+
+  void NoteStored(uint64_t number) {
+    last_.emplace().set_number(number);
+    last_->set_checksum(pending_->head.version().checksum());
+    pending_.reset();
   }
 
   Whole<v1::PublishRequest> OpenRequest() const {
@@ -124,6 +140,7 @@ class Publisher::Impl {
     open.set_rank(session_->join().rank());
     open.set_incarnation(session_->join().incarnation());
     open.set_publisher(id_);
+    open.set_replaces(options_.replace);
     *open.mutable_model() = ToProto(layout_);
     return request;
   }
@@ -143,22 +160,27 @@ class Publisher::Impl {
                                    response.ByteSizeLong());
     newest_ = response.newest();
     partial_ = response.partial();
+    if (response.has_model()) other_types_ = response.model();
+    if (pending_ && response.stored_as() != 0) NoteStored(response.stored_as());
     return absl::OkStatus();
   }
 
   const std::shared_ptr<client::Session> session_;
-  const publication::VersionLayout layout_;
+  publication::VersionLayout layout_;  // Fixed once it is opened.
+  bool opened_ = false;
   const PublisherOptions options_;
   const uint64_t id_ = RandomId();
 
   std::shared_ptr<std::string> copy_ = std::make_shared<std::string>();  // Of the last values,
   uint32_t checksum_ = 0;                                                // and their checksum.
   std::optional<Whole<v1::PublishRequest>> pending_;  // Until the server is known to have it.
+  std::optional<v1::Version> last_;                   // That it is known to have.
 
   std::unique_ptr<RpcStream<v1::PublishRequest, v1::PublishResponse>> stream_;
   // As the server last said.
   v1::Version newest_;
   v1::Partial partial_;
+  std::optional<v1::PublishedModel> other_types_;
   uint64_t sent_bytes_ = 0;
 };
 
@@ -166,6 +188,7 @@ absl::StatusOr<std::unique_ptr<Publisher>> Publisher::Open(Group& group,
                                                            std::vector<ModelTensor> model,
                                                            const PublisherOptions& options) {
   ABSL_RETURN_IF_ERROR(ValidateName("publication", options.name));
+  for (ModelTensor& tensor : model) tensor.keeps_type |= tensor.role == Role::kBuffer;
   ABSL_ASSIGN_OR_RETURN(auto layout, publication::VersionLayout::Create(std::move(model)));
   auto impl =
       std::make_unique<Impl>(client::GroupAccess::session(group), std::move(layout), options);
@@ -182,5 +205,7 @@ Publisher::~Publisher() {
 absl::StatusOr<uint64_t> Publisher::Publish(std::span<const experience::Array> values) {
   return impl_->Publish(values);
 }
+
+const std::vector<ModelTensor>& Publisher::model() const { return impl_->model(); }
 
 }  // namespace gradwire

@@ -4,22 +4,20 @@
 
 #include "common/base/random.h"
 #include "common/compression/bit_counts.h"
+#include "common/tensor/element_type.h"
 #include "proto/convert.h"
 
 namespace gradwire::client {
 namespace {
 
-// Int64 buffers are averaged, and so held as float64 too.
 experience::Array ArrayOf(const TensorSpec& tensor, TensorView weights) {
   auto* const data = const_cast<char*>(weights.bytes().data());
-  const bool wide = weights.dtype == DType::kFloat64;
-  return {wide ? experience::ElementType::kFloat64 : experience::ElementType::kFloat32,
-          tensor.shape,
-          data,
-          {std::shared_ptr<char[]>(), data}};
+  return {ElementTypeOf(weights.dtype), tensor.shape, data, {std::shared_ptr<char[]>(), data}};
 }
 
-bool Moves(const CompressedTensor& step) { return !step.absent() && Peak(step) != 0; }
+bool Moves(const CompressedTensor& step) {
+  return step.replaces || (!step.absent() && Peak(step) != 0);
+}
 
 }  // namespace
 
@@ -81,6 +79,8 @@ absl::Status TrainingSource::Handle(Whole<v1::RunResponse> response, absl::Time 
     if (!response.bytes().empty()) results_.push_back(std::move(response.payload));
     return absl::OkStatus();
   }
+  if (head.has_opened() && std::exchange(run_, head.opened().run()) != head.opened().run())
+    DropWeights();
   ABSL_RETURN_IF_ERROR(head.has_opened() ? Adopt(head.opened().spec())
                                          : ApplyResults(head.current()));
   awaiting_reply_ = false;
@@ -94,7 +94,10 @@ absl::Status TrainingSource::Adopt(const v1::ExchangeSpec& given) {
   const bool whole = options_.strict && spec.frozen.empty();
   ABSL_ASSIGN_OR_RETURN(
       auto places, MatchTensors(tensors, model_, whole ? Unsourced::kBuffers : Unsourced::kAny));
+  ABSL_ASSIGN_OR_RETURN(auto frozen, MatchFrozen(spec.frozen, model_, places, options_.strict));
   if (places != places_ || !CheckSameLayout(spec_.layout, spec.layout).ok()) DropWeights();
+  const absl::MutexLock lock(downloaded_.mutex);
+  downloaded_.frozen = std::move(frozen);
   spec_ = std::move(spec);
   places_ = std::move(places);
   opened_ = true;
@@ -115,7 +118,7 @@ absl::Status TrainingSource::TakeSnapshot(const Whole<v1::RunResponse>& response
   for (size_t i = 0; i < places_.size(); ++i) {
     const bool same = weights_ && !downloaded_.tensors[i].changed &&
                       weights_->tensor(i).bytes() == weights.tensor(i).bytes();
-    tensors.push_back({places_[i], ArrayOf(spec_.layout[i], weights.tensor(i)), !same});
+    tensors.push_back({places_[i].place, ArrayOf(spec_.layout[i], weights.tensor(i)), !same});
   }
   downloaded_.tensors = std::move(tensors);
   weights_ = std::move(weights);

@@ -45,13 +45,14 @@ class TrainingSource : private Conversation {
   ExchangeConnection connection_;
 
   ExchangeSpec spec_;
-  std::vector<size_t> places_;
+  std::vector<TensorMatch> places_;  // One for each tensor of the layout.
   std::optional<Weights> weights_;
   uint64_t version_ = 0;
   uint32_t checksum_ = 0;
   // They are applied together, when the checksum that they lead to is known.
   std::vector<SharedBytes> results_;
 
+  uint32_t run_ = 0;
   bool opened_ = false;
   bool fetch_due_ = false;
   bool awaiting_reply_ = false;

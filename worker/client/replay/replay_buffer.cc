@@ -81,7 +81,6 @@ absl::StatusOr<double> WaitSeconds(const client::TableClient& table_client,
 absl::StatusOr<Sampled> Fetch(client::TableClient& table_client, v1::UseRequest request,
                               experience::Packing packing) {
   const BufferPool::Scope buffers(table_client.session().buffers());
-  request.set_patches_first(true);
   ABSL_ASSIGN_OR_RETURN(const auto response, table_client.Call({std::move(request)}));
   ABSL_ASSIGN_OR_RETURN(auto items, ItemsOf(response));
   const v1::Items& head = response.head.items();
@@ -96,8 +95,10 @@ absl::StatusOr<Sampled> Fetch(client::TableClient& table_client, v1::UseRequest 
   return sampled;
 }
 
-absl::StatusOr<v1::Changed> Apply(client::TableClient& table_client, v1::Change change) {
+absl::StatusOr<v1::Changed> Apply(client::TableClient& table_client, v1::Change change,
+                                  double wait_seconds = 0) {
   Whole<v1::UseRequest> request;
+  request.head.set_wait_seconds(wait_seconds);
   *request.head.mutable_change() = std::move(change);
   ABSL_ASSIGN_OR_RETURN(const auto response, table_client.Call(std::move(request)));
   return response.head.changed();
@@ -209,13 +210,24 @@ absl::StatusOr<std::vector<std::vector<uint64_t>>> ReplayBuffer::BeginPass(int l
   change.mutable_begin_pass()->set_learners(static_cast<uint32_t>(learners));
   change.mutable_begin_pass()->set_seed(table_client_->NextSeed());
   change.mutable_begin_pass()->set_first(!table_client_->has_begun_pass());
+  const v1::Join& join = table_client_->session().join();
+  change.mutable_begin_pass()->set_by_rank(std::cmp_equal(learner, join.rank()) &&
+                                           std::cmp_equal(learners, join.policy().world_size()));
   v1::Process& process = *change.mutable_begin_pass()->mutable_process();
-  process.set_rank(table_client_->session().join().rank());
-  process.set_incarnation(table_client_->session().join().incarnation());
-  ABSL_ASSIGN_OR_RETURN(const v1::Changed pass, Apply(*table_client_, std::move(change)));
+  process.set_rank(join.rank());
+  process.set_incarnation(join.incarnation());
+  ABSL_ASSIGN_OR_RETURN(const double wait, WaitSeconds(*table_client_, std::nullopt));
+  ABSL_ASSIGN_OR_RETURN(const v1::Changed pass, Apply(*table_client_, std::move(change), wait));
   table_client_->NotePass();
-  auto batches = experience::PassBatches(pass.count(), pass.seed(), static_cast<size_t>(learner),
-                                         static_cast<size_t>(learners),
+  const auto own = static_cast<uint32_t>(learner);
+  const auto& absent = pass.absent();
+  // The others have divided this pass among themselves while this learner was away.
+  if (std::ranges::binary_search(absent, own)) return std::vector<std::vector<uint64_t>>();
+  const auto place = learner - (std::ranges::lower_bound(absent, own) - absent.begin());
+  if (place < 0 || place >= learners - absent.size())
+    return Damaged("the server's pass does not fit its learners");
+  auto batches = experience::PassBatches(pass.count(), pass.seed(), static_cast<size_t>(place),
+                                         static_cast<size_t>(learners - absent.size()),
                                          static_cast<size_t>(options_.sample_batch_size));
   for (std::vector<uint64_t>& batch : batches) {
     for (uint64_t& id : batch) id += pass.first_id();

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/base/errors.h"
+#include "proto/policy.h"
 
 namespace gradwire::client {
 
@@ -17,6 +18,7 @@ void Attendance::Send(Stream& stream, const v1::AttendRequest& request) {
 
 absl::Status Attendance::OnWelcome(const v1::Welcome& welcome) {
   if (welcome_) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(CheckProtocol(kProtocol, welcome.protocol()));
   if (welcome.rank() >= join_.policy().world_size() || !(welcome.lease_seconds() > 0)) {
     return Damaged("the server at ", endpoint_.address(), " gave an impossible welcome");
   }

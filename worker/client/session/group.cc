@@ -1,8 +1,10 @@
 #include "gradwire/group.h"
 
+#include <exception>
 #include <tuple>
 #include <utility>
 
+#include "common/timesteps/held_rank.h"
 #include "proto/policy.h"
 #include "worker/client/exchange/all_reducer.h"
 #include "worker/client/neighbors/neighborhood.h"
@@ -18,18 +20,24 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Connect(const GroupOptions& option
 
 struct Group::Parts {
   explicit Parts(const std::shared_ptr<client::Session>& session)
-      : all_reduce(session), routing(*session), neighborhood(*session) {}
+      : all_reduce(session),
+        routing(*session),
+        neighborhood(*session),
+        held_rank({static_cast<int>(session->join().rank()),
+                   static_cast<int>(session->join().policy().world_size())},
+                  [session] { return session->forked() || session->Check().ok(); }) {}
 
   client::AllReducer all_reduce;
   client::GroupRouting routing;
   client::Neighborhood neighborhood;
+  HeldRank held_rank;
 };
 
 Group::Group(std::shared_ptr<client::Session> session)
     : session_(std::move(session)), parts_(std::make_unique<Parts>(session_)) {}
 
 Group::~Group() {
-  Close();
+  std::uncaught_exceptions() > 0 ? CloseAfterFailure() : Close();
   if (session_->forked()) std::ignore = parts_.release();
 }
 
@@ -37,6 +45,13 @@ void Group::Close() {
   if (session_->forked()) return;
   parts_->neighborhood.Flush();
   session_->Close();
+  parts_->neighborhood.Shut();
+}
+
+void Group::CloseAfterFailure() {
+  if (session_->forked()) return;
+  parts_->neighborhood.Flush();
+  session_->Close(/*failed=*/true);
   parts_->neighborhood.Shut();
 }
 
@@ -48,13 +63,15 @@ bool Group::awaits_all() const {
   return Quorum(session_->join().policy()) == session_->join().policy().world_size();
 }
 
+bool Group::samples_ranks() const { return session_->join().policy().participation() != 1; }
+
 absl::Status Group::status() const { return session_->Check(); }
 
 Stats Group::stats() const { return session_->forked() ? Stats() : session_->meter().Read(); }
 
 absl::Status Group::AllReduce(MutableTensorView values, std::span<const int64_t> shape) {
   ABSL_RETURN_IF_ERROR(session_->Check());
-  if (values.dtype == DType::kInt64) return Invalid("all-reduce takes floating-point values");
+  if (!IsFloat(values.dtype)) return Invalid("all-reduce takes floating-point values");
   return parts_->all_reduce.Reduce(values,
                                    {{"values", {shape.begin(), shape.end()}, values.dtype}});
 }

@@ -22,9 +22,13 @@ absl::StatusOr<v1::MeetResponse> Meeting::Attend(v1::MeetRequest request) {
   v1::MeetResponse response;
   // The server keeps the time, so that all ranks get the same error; this allows for its answer.
   constexpr double kAnswerSeconds = 1;
-  Deadline deadline =
-      session_.NewDeadline([] { return "waiting for all ranks to route or to set the topology"; },
-                           session_.options().timeout_seconds + kAnswerSeconds);
+  Deadline deadline = session_.NewDeadline(
+      [this] {
+        return seat_.topic() == v1::TOPIC_ROLL_CALL
+                   ? "waiting for all ranks to start together"
+                   : "waiting for all ranks to route or to set the topology";
+      },
+      session_.options().timeout_seconds + kAnswerSeconds);
   session_.ExcuseBusyRanks(deadline);
   const auto attempt = [&]() -> absl::Status {
     if (!stream_) {

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <iostream>
 #include <utility>
 
 #include "common/base/errors.h"
@@ -15,6 +16,8 @@
 namespace gradwire::client {
 namespace {
 
+// A wait shows that it goes on at least twice in this time.
+constexpr absl::Duration kLongWait = absl::Milliseconds(250);
 constexpr absl::Duration kReportInterval = absl::Milliseconds(500);
 constexpr absl::Duration kFirstNotice = absl::Seconds(4);
 
@@ -41,6 +44,7 @@ absl::StatusOr<v1::Join> MakeJoin(const GroupOptions& options) {
   v1::Join join;
   join.set_job(options.job);
   join.set_incarnation(RandomId());
+  join.set_protocol(kProtocol);
   join.set_site_name(options.site_name);
   if (options.rank) join.set_rank(static_cast<uint32_t>(*options.rank));
   v1::JobPolicy& policy = *join.mutable_policy();
@@ -129,6 +133,7 @@ void Session::KeepAlive() {
   absl::Time report_due = SteadyNow() + kReportInterval;
   while (status.ok()) {
     absl::Duration busy_for;
+    std::optional<std::string> waits_in;
     {
       const absl::MutexLock lock(mutex_);
       others_busy_at_ = attendance_.others_busy_at();
@@ -140,6 +145,7 @@ void Session::KeepAlive() {
       if (!ended_.ok()) break;
       if (std::exchange(busy_changed_, false)) beat_due = absl::InfinitePast();
       busy_for = std::max(absl::ZeroDuration(), busy_until_ - SteadyNow());
+      if (SteadyNow() - waited_at_ < kLongWait) waits_in = waits_in_;
     }
     status = attendance_.Maintain(absl::Milliseconds(50));
     const absl::Time now = SteadyNow();
@@ -147,11 +153,17 @@ void Session::KeepAlive() {
     report_due = now + kReportInterval;
     v1::Report report = attendance_.can_report() ? meter_.TakeReport() : v1::Report();
     report.set_busy_seconds(static_cast<float>(absl::ToDoubleSeconds(busy_for)));
+    if (waits_in) report.set_waits_in(*waits_in);
     if (report.ByteSizeLong() == 0 && now < beat_due) continue;
     attendance_.Beat(report);
     beat_due = now + period;
   }
-  attendance_.Leave(meter_.TakeReport());
+  v1::Report last = meter_.TakeReport();
+  {
+    const absl::ReaderMutexLock lock(mutex_);
+    last.set_failed(failed_);
+  }
+  attendance_.Leave(std::move(last));
   const absl::MutexLock lock(mutex_);
   ended_.Update(status);
 }
@@ -172,14 +184,40 @@ absl::Duration Session::round_trip() const {
   return round_trip_;
 }
 
-void Session::Close() {
+void Session::Close(bool failed) {
   if (forked()) return;
+  bool forgot_to_finish = false;
   {
     const absl::MutexLock lock(mutex_);
+    failed_ |= failed;
+    forgot_to_finish = ended_.ok() && !failed_ && !unfinished_.empty();
     ended_ = Refused(join_.incarnation() != 0 ? "the group is closed" : "the follower is closed");
   }
-  const absl::MutexLock lock(closing_);
-  if (thread_.joinable()) thread_.join();
+  {
+    const absl::MutexLock lock(closing_);
+    if (thread_.joinable()) thread_.join();
+  }
+  if (!forgot_to_finish) return;
+  const std::string text = absl::StrCat(
+      "rank ", join_.rank(),
+      " leaves without calling finish(), so the run has not ended, and this model may differ from "
+      "the other ranks'; call finish() after the last step, or resume later from a checkpoint");
+  Tell(text);
+  if (!options_.on_wait) std::cerr << "gradwire: " << text << "\n";
+}
+
+bool Session::NoteExchange(const std::string& name) {
+  const absl::MutexLock lock(mutex_);
+  return !exchanges_.insert(name).second || std::ranges::count(welcome_.exchanges(), name) > 0;
+}
+
+void Session::NoteUnfinished(const std::string& name, bool unfinished) {
+  const absl::MutexLock lock(mutex_);
+  if (unfinished) {
+    unfinished_.insert(name);
+  } else {
+    unfinished_.erase(name);
+  }
 }
 
 bool Session::forked() const { return getpid() != process_; }
@@ -195,13 +233,18 @@ void Session::Tell(std::string_view text) const {
 }
 
 Deadline Session::NewDeadline(std::function<std::string()> describe,
-                              std::optional<double> timeout_seconds) const {
+                              std::optional<double> timeout_seconds, std::string exchange) const {
   const absl::Time start = SteadyNow();
-  auto check = [this, start, describe = std::move(describe),
+  auto check = [this, start, describe = std::move(describe), exchange = std::move(exchange),
                 notice_due = start + kFirstNotice]() mutable {
     if (const absl::Time now = SteadyNow(); now >= notice_due) {
       Tell(absl::StrCat(describe(), " (", absl::ToInt64Seconds(now - start), " s so far)"));
       notice_due = now + std::clamp((now - start) / 4, kFirstNotice, absl::Minutes(1));
+    }
+    if (SteadyNow() - start >= kLongWait) {
+      const absl::MutexLock lock(mutex_);
+      waits_in_ = exchange;
+      waited_at_ = SteadyNow();
     }
     const bool interrupted = options_.interrupted && options_.interrupted();
     return interrupted ? absl::CancelledError("interrupted") : Check();

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <thread>
 
@@ -28,8 +29,14 @@ class Session {
   static absl::StatusOr<std::shared_ptr<Session>> WithoutRank(GroupOptions options);
   ~Session() { Close(); }
 
-  // Leaves the job, and ends every wait.
-  void Close();
+  // Leaves the job, and ends every wait. `failed` says that the program has.
+  void Close(bool failed = false);
+
+  // Whether the exchange has been used before, in the job or by this worker, which is about to.
+  bool NoteExchange(const std::string& name);
+  // Whether the exchange has taken steps since it last finished. Close tells the user of those that
+  // have.
+  void NoteUnfinished(const std::string& name, bool unfinished);
 
   // An error once the session is closed or dismissed, and in a forked child.
   absl::Status Check() const;
@@ -41,9 +48,10 @@ class Session {
 
   CallScope EnterCall() { return {meter_, buffers_}; }
   // For one wait by the user. `describe` says what it is for, whenever it has lasted a while. The
-  // timeout is the connection's by default.
+  // timeout is the connection's by default. `exchange` is the one whose round it waits for, if any.
   Deadline NewDeadline(std::function<std::string()> describe,
-                       std::optional<double> timeout_seconds = std::nullopt) const;
+                       std::optional<double> timeout_seconds = std::nullopt,
+                       std::string exchange = "") const;
   // Keeps `deadline` from running out while another rank is busy.
   void ExcuseBusyRanks(Deadline& deadline) const;
   // Gives `text` to the user's on_wait.
@@ -85,9 +93,15 @@ class Session {
   std::thread thread_ ABSL_GUARDED_BY(closing_);
   mutable absl::Mutex mutex_;
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
+  bool failed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::set<std::string> exchanges_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> unfinished_ ABSL_GUARDED_BY(mutex_);
   absl::Time busy_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   bool busy_changed_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time others_busy_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  // The latest wait that has lasted a while, and when it was last seen to go on.
+  mutable std::string waits_in_ ABSL_GUARDED_BY(mutex_);
+  mutable absl::Time waited_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Duration round_trip_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -6,7 +6,7 @@ an edit stays in the model, as an offset from the anchor, until a result has mov
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -34,6 +34,11 @@ class Edits:
             # The round refuses what is not finite, and names the tensor.
             if self.store.add_to_residual(place, offset if known is None else offset - known):
                 self.offsets[place] = offset
+
+    def release(self, places: Iterable[int]) -> None:
+        """For loaded tensors, whose residual the extension has dropped. They keep their edits."""
+        for place in places:
+            self.offsets.pop(place, None)
 
     @contextlib.contextmanager
     def hidden(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:

@@ -16,10 +16,15 @@ def type_number(name: str, tensor: torch.Tensor) -> int:
     return number
 
 
-def make_tensor(number: int, shape: list[int], memory: _native.Memory) -> torch.Tensor:
-    dtype = _DTYPES[number]
+def dtype_of(number: int) -> torch.dtype:
+    dtype: torch.dtype | None = _DTYPES[number]
     if dtype is None:
         raise ArgumentError(f"this PyTorch has no dtype {_native.ELEMENT_TYPES[number]}")
+    return dtype
+
+
+def make_tensor(number: int, shape: list[int], memory: _native.Memory) -> torch.Tensor:
+    dtype = dtype_of(number)
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(memory, dtype=dtype)

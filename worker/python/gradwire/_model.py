@@ -11,6 +11,7 @@ import torch
 
 from gradwire import _native, _sharding, _tensors
 from gradwire._arguments import choice, instance
+from gradwire._export_names import export_names, extra_state
 from gradwire._native import Sharing
 from gradwire.errors import ArgumentError
 
@@ -61,6 +62,7 @@ class ModelTensors:
         model: torch.nn.Module,
         inner: torch.optim.Optimizer,
         group: object,
+        exchange: str,
         frozen: str,
         roles: Mapping[str, str],
     ) -> None:
@@ -70,7 +72,8 @@ class ModelTensors:
         self.layout: list[_native.TensorSpec] = []
         self.frozen: list[tuple[str, int]] = []
         self.as_wrapped: dict[str, torch.Tensor] = {}  # In a sharded model, the shared tensors.
-        self._inner, self._group = inner, group
+        self._model, self._inner, self._group, self._exchange = model, inner, group, exchange
+        self._shares_untrained = frozen == "shared"
         self._roles: dict[str, Sharing] = {}
         self._places: dict[str, _Place] = {}
         self._shared: dict[str, tuple[torch.Size, torch.dtype]] = {}
@@ -86,7 +89,9 @@ class ModelTensors:
         choices = _choices(roles, [name for name, _, _ in found])
         self._chosen = set(choices)
         held, held_by_others = self._held(), self._held_by_others()
+        exported = export_names(model)
         for name, place, tensor in found:
+            names = exported.get(id(tensor), [])
             values = real_view(tensor)
             facts = _tensors.facts(
                 name,
@@ -96,6 +101,8 @@ class ModelTensors:
                 held=id(tensor) in held,
                 held_by_another=id(tensor) in held_by_others,
                 choice=choices.get(name),
+                export_names=[] if names == [name] else names,
+                complex=tensor.is_complex(),
             )
             role = self._roles[name] = _native.sharing_of(facts, _native.Frozen[frozen])
             self._places[name] = place
@@ -162,6 +169,14 @@ class ModelTensors:
                     rates[name] = 1.0 if group.get("lr") is None else float(group["lr"])
         return list(rates.values())
 
+    def with_gradient(self) -> list[float | None]:
+        """Rates that mark each shared tensor with a gradient, whichever optimizer holds it."""
+        tensors = [self._places[name].get() for name in self._shared]
+        return [
+            0.0 if isinstance(t, torch.nn.Parameter) and t.grad is not None else None
+            for t in tensors
+        ]
+
     def reclaim(self) -> None:
         """Takes back what had been left to another optimizer, and is now held by this one too."""
         for name in self.held():
@@ -172,6 +187,46 @@ class ModelTensors:
         held = self._held()
         tensors = {name: self._places[name].get() for name in self._shared}
         return {name: t for name, t in tensors.items() if t is not None and id(t) in held}
+
+    def check_gets_gradient(self) -> bool:
+        """Says whether a held parameter has one. None may have, as long as one could get one."""
+        held = [p for group in self._inner.param_groups for p in group["params"]]
+        if any(p.grad is not None for p in held):
+            return True
+        others = self._held_by_others()
+        trained = {id(p) for p in self._model.parameters() if p.grad is not None}
+        if trained - others or not (trained or any(p.requires_grad for p in held)):
+            raise ArgumentError(
+                "no parameter that the optimizer holds gets a gradient, so nothing would train; "
+                "make the optimizer after the model's last change, such as adding an adapter"
+            )
+        return False
+
+    def unshared_state(self) -> dict[str, torch.Tensor]:
+        """By export name, what the model saves, rounds cannot carry, and is not to stay here."""
+        shared = {name for name in self.shared() if name not in self.stand_ins}
+        withheld = {
+            n for n, role in self._roles.items() if role == Sharing.frozen or n in self._chosen
+        }
+        buffers = [
+            buffer
+            for name, buffer in self._model.named_buffers()
+            if name in self.stand_ins or (self._shares_untrained and name not in shared | withheld)
+        ]
+        names = export_names(self._model) if buffers else {}
+        state = {name: buffer for buffer in buffers for name in names.get(id(buffer), [])}
+        return state | extra_state(self._model) if self._shares_untrained else state
+
+    def trained_elsewhere(self) -> list[tuple[str, str, list[str]]]:
+        """For each parameter that only another optimizer shares: where, as what, and its names."""
+        peers = [peer for peer in self._peers() if peer._exchange != self._exchange]
+        names, held = export_names(self._model) if peers else {}, self._held()
+        return sorted(
+            (peer._exchange, name, names[id(parameter)])
+            for peer in peers
+            for name, parameter in peer.held().items()
+            if id(parameter) in names and id(parameter) not in held
+        )
 
     def _reshard(self) -> None:
         for module in self._sharded_modules:

@@ -13,6 +13,14 @@ class DType(enum.Enum):
     float16 = 2
     bfloat16 = 3
     int64 = 4
+    int32 = 5
+    int16 = 6
+    int8 = 7
+    uint64 = 8
+    uint32 = 9
+    uint16 = 10
+    uint8 = 11
+    bool = 12
 
 class Aggregation(enum.Enum):
     mean = 0
@@ -75,6 +83,8 @@ class TensorFacts:
         held: bool = ...,
         held_by_another: bool = ...,
         choice: Sharing | None = ...,
+        export_names: list[str] = ...,
+        complex: bool = ...,
     ) -> None: ...
 
 class TensorSpec:
@@ -84,6 +94,7 @@ def sharing_of(tensor: TensorFacts, frozen: Frozen, /) -> Sharing: ...
 def spec_of(tensor: TensorFacts, sharing: Sharing, /) -> TensorSpec: ...
 def checksum_of_bytes(address: int, length: int, before: int, /) -> int: ...
 def exchanged_type(type: str, /) -> DType | None: ...
+def sample_stride(size: int, /) -> int: ...
 def has_momentum(groups: list[GroupFacts], /) -> bool: ...
 def checksum(tensors: list[View], /) -> int: ...
 
@@ -147,7 +158,7 @@ class Group:
     def stats(self) -> dict[str, float]: ...
     def all_reduce(self, values: View, shape: Sequence[int], /) -> None: ...
     def report(self, measure: Measure, value: float, /) -> None: ...
-    def close(self) -> None: ...
+    def close(self, failed: bool, /) -> None: ...
 
 class Auto:
     def __init__(self, ratio: float | None, max_lag_steps: int, /) -> None: ...
@@ -155,21 +166,25 @@ class Auto:
 class TrainingOptions:
     coding: Coding | None
     local_steps: int
+    resume: bool | None
     def __init__(
         self,
         *,
-        compressor: Compressor,
+        compressor: Compressor | None,
         downlink: Compressor | None,
         aggregation: Aggregation | None,
         local_steps: int,
-        outer_rate: float,
-        outer_momentum: float,
+        outer_rate: float | None,
+        outer_momentum: float | None,
         name: str,
         overlap: bool,
         fused: bool,
         recipe: Auto | None,
-        guard: float,
+        guard: float | None,
         coding: Coding | None,
+        resume: bool | None,
+        processes: int | None,
+        framework: str,
     ) -> None: ...
 
 class Stateful:
@@ -180,6 +195,7 @@ class Stateful:
 class Exchange(Stateful):
     round: int
     unfinished: bool
+    stateless: bool
     def __init__(
         self, group: Group, layout: list[TensorSpec], options: TrainingOptions, /
     ) -> None: ...
@@ -187,7 +203,7 @@ class Exchange(Stateful):
     def step(
         self,
         slots: list[Slot],
-        examples: int,
+        weight: int,
         threads: int,
         model_checksum: int | None,
         coding: Coding | None,
@@ -199,6 +215,10 @@ class Exchange(Stateful):
     def await_turn(self, slots: list[Slot], until_round: int, /) -> None: ...
 
 class Replica(Stateful):
+    loaded: list[int]
+    gives_extras: bool
+    rollbacks: int
+    rewinds: bool
     replaces_momentum: bool
     fused: bool
     needs_model: bool
@@ -219,18 +239,34 @@ class Replica(Stateful):
     def use_device(
         self, run: Callable[[list[tuple[Any, ...]]], list[tuple[Any, ...]]], sharded: bool, /
     ) -> None: ...
-    def before_first_step(self, slots: list[Slot], /) -> None: ...
+    def before_first_step(self, slots: list[Slot], /) -> bool: ...
+    def check_examples(self, examples: int | None, /) -> None: ...
+    def note_changes(
+        self,
+        steps: int,
+        last_step: list[list[float]],
+        edits: list[list[float]],
+        touched: list[int],
+        /,
+    ) -> None: ...
+    def hold_edits(self, slots: list[Slot], touched: list[int], /) -> None: ...
+    def share_extras(
+        self,
+        tensors: dict[str, tuple[int, list[int], int]],
+        trained_elsewhere: list[tuple[str, str, list[str]]],
+        /,
+    ) -> None: ...
     def matches_anchor(self, tensor: int, values: View, parts: int, /) -> bool: ...
     def copy_anchor(self, tensor: int, out: View, /) -> None: ...
     def add_to_residual(self, tensor: int, change: View, /) -> None: ...
     def steps_plainly(self, groups: list[GroupFacts], /) -> bool: ...
     def step_fused(
-        self, slots: list[Slot], gradients: list[View | None], examples: int, threads: int, /
+        self, slots: list[Slot], gradients: list[View | None], examples: int | None, threads: int, /
     ) -> bool: ...
     def plan(self) -> tuple[int, float, int, float, float, str] | None: ...
     def finish(self, slots: list[Slot], threads: int, /) -> None: ...
-    def after_local_step(self, rates: list[float | None], examples: int, /) -> None: ...
-    def after_step(self, slots: list[Slot], examples: int, threads: int, /) -> None: ...
+    def after_local_step(self, rates: list[float | None], examples: int | None, /) -> None: ...
+    def after_step(self, slots: list[Slot], examples: int | None, threads: int, /) -> None: ...
 
 class Memory:
     def __buffer__(self, flags: int, /) -> memoryview: ...
@@ -311,6 +347,7 @@ def route(
     k: int,
     factor: float,
     inference: bool,
+    inference_mode: bool,
     options: BalanceOptions,
     group: Group | None,
     out: View,
@@ -325,7 +362,11 @@ class Stratification(enum.Enum):
     any_ranks = 2
 
 class TimestepSampler:
-    def __init__(self, count: int, start: int, mode: Stratification, *options: int) -> None: ...
+    def __init__(
+        self, count: int, start: int, mode: Stratification, *options: int | None
+    ) -> None: ...
+    def placed(self) -> TimestepSampler: ...
+    def within_site(self, process: int, /) -> TimestepSampler: ...
     def draw(self, step: int, out: View, /) -> None: ...
     def draw_from(self, seed: int, out: View, /) -> None: ...
 
@@ -365,7 +406,7 @@ def neighbor_allreduce(
 
 class NeighborMixer:
     def __init__(
-        self, group: Group, start: View, compressor: Compressor, rate: float, /
+        self, group: Group, start: View, compressor: Compressor, rate: float | None, /
     ) -> None: ...
     def mix(self, values: View, /) -> None: ...
 
@@ -386,7 +427,16 @@ def diffuse(
 Described: TypeAlias = list[tuple[str, Any, int, bool]]
 
 class Publisher:
-    def __init__(self, group: Group, model: Described, name: str, threads: int, /) -> None: ...
+    def __init__(
+        self,
+        group: Group,
+        model: list[tuple[str, Any, int, bool, list[str]]],
+        name: str,
+        threads: int,
+        replace: bool,
+        /,
+    ) -> None: ...
+    def roundings(self) -> list[int | None]: ...
     def publish(self, values: list[tuple[int, Any, int]], /) -> int: ...
 
 class WeightsSource(enum.Enum):
@@ -397,6 +447,7 @@ class WeightsSource(enum.Enum):
 class Follower:
     def __init__(self, model: Described, **options: Any) -> None: ...
     def download(self, number: int, exact: bool, timeout: float | None, /) -> int: ...
+    def download_next(self) -> int: ...
     def downloaded(self) -> int | None: ...
     def swap(self, write: Callable[[Any], None], /) -> int: ...
     def stats(self) -> dict[str, float]: ...

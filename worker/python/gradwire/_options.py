@@ -7,33 +7,38 @@ from gradwire.recipes import Auto
 
 
 def training_options(
-    compressor: Compressor,
+    compressor: Compressor | None,
     downlink: Compressor | None,
     aggregation: str | None,
     name: str,
     *,
     local_steps: int = 1,
-    outer_rate: float = 1.0,
-    outer_momentum: float = 0.0,
+    outer_rate: float | None = None,
+    outer_momentum: float | None = None,
     overlap: bool = False,
     fused: bool = False,
     recipe: Auto | None = None,
     guard: float | None = None,
     coding: str | None = None,
+    resume: bool | None = None,
+    processes: int | None = None,
 ) -> _native.TrainingOptions:
     return _native.TrainingOptions(
-        compressor=native("compressor", compressor),
+        compressor=None if compressor is None else native("compressor", compressor),
         downlink=None if downlink is None else native("downlink", downlink),
         aggregation=None
         if aggregation is None
         else choice("aggregation", aggregation, _native.Aggregation),
         local_steps=whole("local_steps", local_steps),
-        outer_rate=real("outer_rate", outer_rate),
-        outer_momentum=real("outer_momentum", outer_momentum),
+        outer_rate=None if outer_rate is None else real("outer_rate", outer_rate),
+        outer_momentum=None if outer_momentum is None else real("outer_momentum", outer_momentum),
         name=instance("name", name, str),
         overlap=bool(overlap),
         fused=bool(fused),
         recipe=None if recipe is None else instance("recipe", recipe, Auto)._native(),
-        guard=0 if guard is None else real("guard", guard),
+        guard=None if guard is None or guard is True else real("guard", guard),
         coding=None if coding is None else choice("coding", coding, _native.Coding),
+        resume=None if resume is None else instance("resume", resume, bool),
+        processes=processes,
+        framework="PyTorch",
     )

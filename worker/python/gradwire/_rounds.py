@@ -13,7 +13,9 @@ from gradwire import _native, _sgd, _stores, _tensors
 from gradwire._arguments import instance
 from gradwire._call_lock import CallLock
 from gradwire._edits import Edits
+from gradwire._extras import Extras
 from gradwire._model import ModelTensors
+from gradwire._samples import Samples
 from gradwire._sharded_site import ShardedStore, SiteReplica
 from gradwire._weight_copies import Distances, WeightCopies
 from gradwire.errors import ArgumentError
@@ -55,23 +57,29 @@ class Rounds:
 
         self._store: _stores.Store
         if site is None:
-            self._group, self._processes = group, 1
+            self._group = group
             self._replica = replica()
             self._store = _stores.HostStore(self._replica)
             self._rank, self._awaits_all = seat()
         else:
-            self._group, self._processes = None, site.size()
+            self._group = None
             self._store = ShardedStore(site, model.as_wrapped, offload)
             self._replica = cast(_native.Replica, SiteReplica(self._store, replica))
             self._rank, self._awaits_all = self._store.speak(seat)
-        self._in_lockstep = options("").local_steps == 1 and not self._replica.automatic
+        self._local_steps = options("").local_steps
         self._edits = Edits(self._store)
+        self._samples = Samples(self._replica, self._store, len(model.layout))
+        self._extras = Extras(self._replica, model)
         self._distances: Distances | None = None
         self._has_stepped = False
+        self._began_run = False
+        self._overflowed = False
         self._outdated_checkpoint = False
         self.copies.find()
-        with self._holding(), self._slots() as slots:
-            self._replica.sync(slots)
+        with self._holding():
+            with self._slots() as slots:
+                self._replica.sync(slots)
+            self._samples.end_call(self._parameters())
 
     @property
     def round(self) -> int:
@@ -81,19 +89,28 @@ class Rounds:
     def replaces_momentum(self) -> bool:
         return self._replica.replaces_momentum
 
+    @property
+    def rollbacks(self) -> int:
+        return self._replica.rollbacks
+
     def plan(self) -> tuple[int, float, int, float, float, str] | None:
         return self._replica.plan()
 
-    def begin_step(self, overflowed: bool | None) -> bool:
+    def begin_step(self, examples: int | None, overflowed: bool | None, closure: bool) -> bool:
         """Says whether the step is to be left out. Without a GradScaler, `overflowed` is None."""
         with self._holding():
+            if examples is not None:
+                self._replica.check_examples(examples)
+            outdated_gradients = self._begin() and not closure
+            self._samples.begin_call(self._parameters())
             self._take_in_edits(whole=False)
+            self._overflowed = bool(overflowed)
             # This rank must hear of another's overflow before its own optimizer has moved.
-            if overflowed is False and self._in_lockstep and self._awaits_all:
-                return self._replica.exchange.others_skip()
-            return bool(overflowed)
+            if overflowed is False and self._in_lockstep() and self._awaits_all:
+                self._overflowed = self._replica.exchange.others_skip()
+            return self._overflowed or outdated_gradients
 
-    def step_fused(self, examples: int) -> bool:
+    def step_fused(self, examples: int | None) -> bool:
         """Leaves the step to the extension if that can take it, and says whether it did."""
         if not (self._replica.fused and self._replica.steps_plainly(_sgd.facts(self._inner))):
             return False
@@ -103,15 +120,20 @@ class Rounds:
         views = [gradients.get(id(tensor)) for tensor in self._model.shared().values()]
         # A scheduler that was given `inner` would otherwise warn that it has never stepped.
         vars(self._inner)["_opt_called"] = True
-        with self._holding(), self._slots(stepped=True) as slots:
-            return self._replica.step_fused(slots, views, examples, torch.get_num_threads())
-
-    def end_step(self, examples: int, stepped: bool) -> None:
-        examples *= self._processes
         with self._holding():
-            if not stepped and self._in_lockstep and not self._replica.exchange.unfinished:
+            with self._slots(stepped=True) as slots:
+                fused = self._replica.step_fused(slots, views, examples, torch.get_num_threads())
+            if fused:
+                self._samples.end_call(self._parameters(), stepped=True)
+                self._extras.after_step()
+            return fused
+
+    def end_step(self, examples: int | None, stepped: bool) -> None:
+        with self._holding():
+            if self._overflowed and self._in_lockstep() and not self._replica.exchange.unfinished:
                 with self._overwriting() as slots:
                     self._replica.exchange.skip(slots, "a gradient overflowed")
+                self._samples.end_call(self._parameters())
                 return
             self.copies.find(after_step=stepped)
             if self._replica.needs_model:
@@ -120,19 +142,34 @@ class Rounds:
             else:
                 self._replica.after_local_step(self._rates(stepped), examples)
             self._step_distances(examples, stepped)
+            self._samples.end_call(self._parameters(), stepped)
+            self._extras.after_step()
 
     def sync(self) -> None:
         with self._holding():
+            self._samples.begin_call(self._parameters())
             self._sync()
 
     def await_turn(self, until_round: int) -> None:
-        with self._holding(), self._overwriting() as slots:
-            self._replica.exchange.await_turn(slots, until_round)
+        with self._holding():
+            self._begin()
+            self._samples.begin_call(self._parameters())
+            with self._overwriting() as slots:
+                self._replica.exchange.await_turn(slots, until_round)
+            self._samples.end_call(self._parameters())
 
     def finish(self) -> None:
         threads = torch.get_num_threads()
         with self._holding():
+            touched = self._samples.touched(self._parameters())
+            self._begin()
+            self._samples.begin_call(self._parameters())
+            self._samples.report_all()
+            self._align_stand_ins()
+            with self._store.slots(self._follow_model()) as slots:
+                self._replica.hold_edits(slots, [*touched, *self._edits.offsets])
             self._take_in_edits(whole=True)
+            self._extras.share()
             with self._slots() as slots:
                 if self._distances is None:
                     self._replica.finish(slots, threads)
@@ -145,6 +182,7 @@ class Rounds:
                         self._replica.finish(slots, threads)
                         other.result()
                 self._edits.offsets.clear()
+            self._samples.end_call(self._parameters())
 
     def residuals(self) -> dict[str, torch.Tensor]:
         with self._holding():
@@ -157,10 +195,16 @@ class Rounds:
         """Includes the tensors that differ from their anchor, as wrapping overwrites a model."""
         with self._lock.held():
             self._store.check()
+            if self._has_stepped:
+                self._samples.begin_call(self._parameters())
+                self._samples.end_call(self._parameters())
+            self._samples.report_all()
             tensors = self._own_tensors()
-            # Without steps, the model of an unfinished round has nothing that its push lacks.
-            pushed = self._replica.exchange.unfinished and self._replica.steps_since_round == 0
-            stepped = {} if pushed else {p: tensors[p] for p in self._store.edited(tensors)}
+            # Without steps, the push of an unfinished round has all that rounds take from these.
+            if self._replica.exchange.unfinished and self._replica.steps_since_round == 0:
+                pushed = self._editable()
+                tensors = {p: tensor for p, tensor in tensors.items() if p not in pushed}
+            stepped = {p: tensors[p] for p in self._store.edited(tensors)}
             saved: dict[str, Any] = {
                 "gradwire": _tensors.saved_state(self._replica),
                 "rank": self._rank,
@@ -178,6 +222,11 @@ class Rounds:
             _log.warning("the state has no part of gradwire's, so the job's weights stay in use")
             return
         with self._holding():
+            self._samples.report_all()
+            if self._replica.rewinds:
+                with self._store.loading(saved):
+                    _tensors.load_state(self._replica, saved["gradwire"])
+                return
             unchanged = self._is_present_state(saved["gradwire"])
             with self._store.loading(saved) as kept:
                 if not unchanged:
@@ -198,7 +247,7 @@ class Rounds:
                 return
             self._distances = None
             if "distances" in saved:
-                self._distances = self._make_distances(saved["distances"][0])
+                self._distances = self._make_distances(saved["distances"][0], resume=None)
                 _tensors.load_state(self._distances.replica, saved["distances"][1])
             saved_round, self._has_stepped = self.round, True
             self._sync(after_edits="model" in kept and self._replica.steps_since_round == 0)
@@ -218,6 +267,7 @@ class Rounds:
             if self._distances is not None:
                 with self._distances.slots() as distances:
                     self._distances.replica.sync(distances)
+        self._samples.end_call(self._parameters())
 
     def _holding(self) -> contextlib.AbstractContextManager[object]:
         self._store.check()
@@ -229,7 +279,7 @@ class Rounds:
         on_host = isinstance(self._store, _stores.HostStore)
         if on_host and any(map(_stores.is_off_host, tensors.values())):
             device = _stores.DeviceStore(list(tensors.values()), self._offload)
-            self._store = self._edits.store = device
+            self._store = self._edits.store = self._samples.store = device
             self._replica.use_device(device.run, False)
         return tensors
 
@@ -245,24 +295,43 @@ class Rounds:
         layout = self._model.layout
         return {p: tensor for p, tensor in self._own_tensors().items() if layout[p].compressed}
 
-    def _take_in_edits(self, whole: bool) -> None:
+    def _editable(self) -> dict[int, torch.Tensor]:
+        """The parameters, without those whose loaded values the extension keeps."""
+        loaded = set(self._replica.loaded)
+        return {p: tensor for p, tensor in self._parameters().items() if p not in loaded}
+
+    def _in_lockstep(self) -> bool:
+        return self._local_steps == 1 and not self._replica.automatic
+
+    def _begin(self) -> bool:
+        """Settles which weights training goes on from. Says whether they are not the model's."""
+        moved = False
         if not self._has_stepped:
             self._edits.offsets.clear()
             self.writes += 1
+            self._samples.report_edits()
             self._align_stand_ins()
             tensors = self._follow_model()
-            with self._store.slots(tensors) as slots:
-                self._replica.before_first_step(slots)
-            self._has_stepped = True
+            with self._store.slots(tensors, self._model.with_gradient()) as slots:
+                moved = self._replica.before_first_step(slots)
+            self._has_stepped, self._began_run = True, self.round == 0
+            # What the user has loaded so far has been offered as the first weights.
+            if moved or self._began_run:
+                self._samples.end_call(self._parameters())
         if self._outdated_checkpoint and self._at_anchor():
             # The checkpoint's model may have been loaded since, and must not turn the job back.
             self.writes += 1
             self._edits.offsets.clear()
             for place, tensor in self._parameters().items():
                 _tensors.overwrite(tensor, self._store.anchor(place, tensor))
+            self._samples.end_call(self._parameters())
         self._outdated_checkpoint = False
+        return moved
+
+    def _take_in_edits(self, whole: bool) -> None:
         if self._replica.hides_residual and not self._replica.fused and self._at_anchor():
-            self._edits.note(self._parameters(), whole)
+            self._samples.report_edits()
+            self._edits.note(self._editable(), whole)
 
     def _align_stand_ins(self) -> None:
         """A stand-in that differed from its anchor would be shared as a change."""
@@ -284,6 +353,8 @@ class Rounds:
         if self.writes and any(self._model.stand_ins.values()):
             self._align_stand_ins()
         self.writes += 1
+        self._samples.report_edits()
+        self._edits.release(self._replica.loaded)
         with (
             self.copies.as_distances(),
             self._edits.hidden(list(tensors.values())),
@@ -294,15 +365,16 @@ class Rounds:
     @contextlib.contextmanager
     def _overwriting(self, after_edits: bool | None = None) -> Iterator["list[_native.Slot]"]:
         """For a call that shares nothing, and must not undo an edit."""
+        self._samples.report_edits()
         with contextlib.ExitStack() as stack:
             if self._at_anchor() if after_edits is None else after_edits:
                 if self._replica.hides_residual and self._has_stepped:
-                    self._edits.note(self._parameters(), whole=True)
+                    self._edits.note(self._editable(), whole=True)
                 else:
-                    stack.enter_context(self._edits.kept(self._parameters()))
+                    stack.enter_context(self._edits.kept(self._editable()))
             yield stack.enter_context(self._slots())
 
-    def _make_distances(self, names: list[str]) -> Distances:
+    def _make_distances(self, names: list[str], resume: bool | None) -> Distances:
         if self._group is None:
             raise ArgumentError(
                 f"{type(self._inner).__name__} keeps a sequence of weights of its own, which a "
@@ -310,14 +382,17 @@ class Rounds:
             )
         held = self._model.held()
         parameters = {name: held[name] for name in names}
-        return Distances(self.copies, parameters, self._group._native, self._options(".state"))
+        options = self._options(".state")
+        if resume is not None:
+            options.resume = resume
+        return Distances(self.copies, parameters, self._group._native, options)
 
-    def _step_distances(self, examples: int, stepped: bool) -> None:
+    def _step_distances(self, examples: int | None, stepped: bool) -> None:
         # Where a round may leave ranks out, the two exchanges could choose different ones.
         if "sequence" not in self.copies.kinds.values() or not self._awaits_all:
             return
         if self._distances is None:
-            distances = self._make_distances(list(self._model.held()))
+            distances = self._make_distances(list(self._model.held()), not self._began_run)
             with self.copies.as_distances():
                 distances.join()
             self._distances = distances

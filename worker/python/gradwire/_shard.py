@@ -45,8 +45,8 @@ class Shard:
         self.span = span
         self.saved: dict[str, torch.Tensor] = {}  # What `restore` takes.
         self._model, self._offload = model.detach(), offload
-        wide = _tensors.exchanged_dtype("a tensor", model) in (torch.float64, torch.int64)
-        self._held = torch.float64 if wide else torch.float32
+        dtype = _tensors.exchanged_dtype("a tensor", model)
+        self._held = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
         self._vectors: dict[str, torch.Tensor] = {}
         self._residual_share = 0.0
         self._push: Entries | None = None
@@ -66,6 +66,8 @@ class Shard:
             return self._model.reshape(-1).to(self._held)
         if name == "anchor":
             return self._anchor()
+        if name == "change" and not self._held.is_floating_point:
+            return (self.get("model") != self._anchor()).float()
         if name == "change":
             return self.get("model") - self.rounded(self._anchor()).to(self._held)
         if name not in self._vectors:
@@ -74,7 +76,11 @@ class Shard:
 
     def rounded(self, values: torch.Tensor) -> torch.Tensor:
         """To the model's type."""
-        return (values if self._model.is_floating_point() else values.round()).to(self._model.dtype)
+        to_whole = values.is_floating_point() and not self._model.is_floating_point()
+        return (values.round() if to_whole else values).to(self._model.dtype)
+
+    def hold_as(self, type_name: str) -> None:
+        self._held = getattr(torch, type_name)
 
     def increase(self, name: str, addend: torch.Tensor) -> None:
         self._keep(name, self.get(name).add_(addend.reshape(-1).to(self._type_of(name))))
@@ -167,7 +173,9 @@ class Shard:
         if not self._model.numel() or (name in _UNSENT and name not in self._vectors):
             return Entries(None, torch.zeros(1, dtype=torch.float64, device="cpu"))
         dtype = torch.float64 if order == 2 else None
-        norm = torch.linalg.vector_norm(self.get(name), order, dtype=dtype)
+        vector = self.get(name)
+        floats = vector if vector.is_floating_point() else vector.double()
+        norm = torch.linalg.vector_norm(floats, order, dtype=dtype)
         return Entries(None, norm.double().view(1))
 
     def _type_of(self, name: str) -> torch.dtype:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from gradwire import _native, _sharding
-from gradwire._shard import Entries, least_of_largest
+from gradwire._shard import Entries, Span, least_of_largest
 from gradwire._site_failure import SiteFailure
 from gradwire._stores import KEPT, DeviceStore, Kept, Order, to_host
 from gradwire.errors import ArgumentError
@@ -95,7 +95,7 @@ class ShardedStore(DeviceStore):
             place: _sharding.own_part(self._tensors[place][1], self.shards[place].span, values)
             for place, values in saved.items()
         }
-        foreign = self._anywhere([part is None for part in parts.values()])
+        foreign = self.anywhere([part is None for part in parts.values()])
         for place, is_foreign in zip(parts, foreign, strict=True):
             if is_foreign:
                 raise ArgumentError(
@@ -139,8 +139,14 @@ class ShardedStore(DeviceStore):
             needed = values.abs() >= min(each[number] for each in everywhere)
             answers[number] = Entries(indices[needed], values[needed])
 
-    def _anywhere(self, flags: list[bool]) -> list[bool]:
+    def anywhere(self, flags: list[bool]) -> list[bool]:
         return [any(column) for column in zip(*self._gather(flags), strict=True)]
+
+    def span(self, place: int) -> Span:
+        return self.shards[place].span
+
+    def total(self, own: torch.Tensor) -> torch.Tensor:
+        return torch.stack(self._gather(own)).sum(0)
 
     def _gather(self, own: T) -> list[T]:
         gathered: list[Any] = [None] * self.site.size()
@@ -165,7 +171,7 @@ class SiteReplica:
 
     _FACTS = (
         *("automatic", "fused", "has_momentum", "hides_residual", "replaces_momentum"),
-        "steps_since_round",
+        *("steps_since_round", "loaded", "gives_extras", "rollbacks", "rewinds"),
     )
 
     def __init__(self, store: ShardedStore, make: Callable[[], _native.Replica]) -> None:
@@ -177,7 +183,6 @@ class SiteReplica:
             self._replica.use_device(store.run, True)
 
         self._call(start)
-        store.choose_saved(cast(_native.Replica, self))
 
     @property
     def exchange(self) -> "SiteReplica":
@@ -206,6 +211,7 @@ class SiteReplica:
                 vars(self).update(self._store.speak(self._facts))
             raise
         vars(self).update(facts)
+        self._store.choose_saved(cast(_native.Replica, self))
         return result
 
     def _facts(self) -> dict[str, Any]:

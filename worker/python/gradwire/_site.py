@@ -28,30 +28,30 @@ class SiteRounds:
         model: ModelTensors,
         make_rounds: Callable[[], Rounds],
     ) -> None:
-        self.round = 0
+        self.round = self.rollbacks = 0
+        self.replaces_momentum = False
+        self.copies = WeightCopies(inner)
         self._site, self._model = site, model
         self._speaker = dist.get_global_rank(site, 0)
         self._rounds: Rounds | None = None
-        self._copies = WeightCopies(inner)
         self._writes = 0
 
-        def start() -> bool:
+        def start() -> None:
             self._rounds = make_rounds()
-            return self._rounds.replaces_momentum
 
-        self.replaces_momentum = self._speak(start)
+        self._speak(start)
 
     def plan(self) -> tuple[int, float, int, float, float, str] | None:
         return None if self._rounds is None else self._rounds.plan()
 
-    def begin_step(self, overflowed: bool | None) -> bool:
-        return self._run(lambda rounds: rounds.begin_step(overflowed))
+    def begin_step(self, examples: int | None, overflowed: bool | None, closure: bool) -> bool:
+        return self._run(lambda rounds: rounds.begin_step(examples, overflowed, closure))
 
-    def step_fused(self, examples: int) -> bool:
+    def step_fused(self, examples: int | None) -> bool:
         return False
 
-    def end_step(self, examples: int, stepped: bool) -> None:
-        self._run(lambda rounds: rounds.end_step(examples * self._site.size(), stepped))
+    def end_step(self, examples: int | None, stepped: bool) -> None:
+        self._run(lambda rounds: rounds.end_step(examples, stepped))
 
     def sync(self) -> None:
         self._run(Rounds.sync)
@@ -80,7 +80,7 @@ class SiteRounds:
         return self._speak(on_rounds)
 
     def _speak(self, call: Callable[[], T]) -> T:
-        news: list[Any] = [None] * 3
+        news: list[Any] = [None] * 4
         error = None
         if self._site.rank() == 0:
             try:
@@ -89,9 +89,11 @@ class SiteRounds:
                 error, news[1] = raised, SiteFailure.of(raised)
             if rounds := self._rounds:
                 news[2] = rounds.round, rounds.writes, rounds.copies.kinds
+                news[3] = rounds.rollbacks, rounds.replaces_momentum
         dist.broadcast_object_list(news, self._speaker, group=self._site)
         if news[2] is not None:
-            self.round, writes, self._copies.kinds = news[2]
+            self.round, writes, self.copies.kinds = news[2]
+            self.rollbacks, self.replaces_momentum = news[3]
             if writes != self._writes:
                 self._writes = writes
                 self._hand_out()
@@ -105,7 +107,7 @@ class SiteRounds:
     def _hand_out(self) -> None:
         shared = self._model.shared()
         tensors = [tensor for name, tensor in shared.items() if name not in self._model.stand_ins]
-        for copies in self._copies.of("master", "sequence").values():
+        for copies in self.copies.of("master", "sequence").values():
             tensors += copies.values()
         for tensor in tensors:
             values = tensor.detach().contiguous()

@@ -17,6 +17,4 @@ class SiteFailure(NamedTuple):
         return cls(kind, str(error) or type(error).__name__)
 
     def error(self, speaker: int) -> Error:
-        return self.kind(
-            f"process {speaker}, which speaks to the server for this site, has failed: {self.text}"
-        )
+        return self.kind(f"process {speaker}, which speaks for this site, failed: {self.text}")

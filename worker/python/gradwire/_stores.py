@@ -25,7 +25,21 @@ def is_off_host(tensor: torch.Tensor) -> bool:
     return not (tensor.is_cpu or tensor.is_meta)
 
 
-class _Checkpoints:
+class _WholeModel:
+    """What a store does alone where one process holds all of the model."""
+
+    def span(self, place: int) -> Span | None:
+        """Where this process's part lies in the tensor, unless it has all."""
+        return None
+
+    def anywhere(self, flags: list[bool]) -> list[bool]:
+        """Whether each holds in any process."""
+        return flags
+
+    def total(self, own: torch.Tensor) -> torch.Tensor:
+        """The sum over the processes."""
+        return own
+
     def save(self, kept: Kept) -> dict[str, Any]:
         """The entries of a state that hold those tensors."""
         return {
@@ -39,7 +53,7 @@ class _Checkpoints:
         yield {kind: saved[kind] for kind in KEPT if kind in saved}
 
 
-class HostStore(_Checkpoints):
+class HostStore(_WholeModel):
     """The extension holds them, and reads the model in place or through a copy."""
 
     def __init__(self, replica: _native.Replica) -> None:
@@ -79,7 +93,7 @@ class HostStore(_Checkpoints):
         return finite
 
 
-class DeviceStore(_Checkpoints):
+class DeviceStore(_WholeModel):
     """PyTorch holds them beside the model, and the extension has `run` work on them."""
 
     def __init__(
@@ -109,7 +123,7 @@ class DeviceStore(_Checkpoints):
         differ = [
             not torch.equal(t.detach(), self.anchor(place, t)) for place, t in tensors.items()
         ]
-        return [place for place, d in zip(tensors, self._anywhere(differ), strict=True) if d]
+        return [place for place, d in zip(tensors, self.anywhere(differ), strict=True) if d]
 
     def anchor(self, place: int, like: torch.Tensor) -> torch.Tensor:
         shard = self.shards[place]
@@ -119,7 +133,7 @@ class DeviceStore(_Checkpoints):
         return self.shards[place].get("residual").view(like.shape).to("cpu", copy=True)
 
     def add_to_residual(self, place: int, change: torch.Tensor) -> bool:
-        if finite := not self._anywhere([not change.isfinite().all()])[0]:
+        if finite := not self.anywhere([not change.isfinite().all()])[0]:
             self.shards[place].increase("residual", change)
         return finite
 
@@ -144,10 +158,6 @@ class DeviceStore(_Checkpoints):
         with torch.inference_mode(False):
             answers = [getattr(self.shards[place], name)(*more) for place, name, *more in orders]
         return {number: answer for number, answer in enumerate(answers) if answer is not None}
-
-    def _anywhere(self, flags: list[bool]) -> list[bool]:
-        """Whether each holds in any process."""
-        return flags
 
 
 def to_host(answer: Entries) -> Entries:

@@ -32,7 +32,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def facts(name: str, tensor: torch.Tensor, **more: Any) -> _native.TensorFacts:
     dense = _is_dense(instance(name, tensor, torch.Tensor))
-    readable = dense and _exchanged_as(tensor.dtype) is not None
+    readable = dense and tensor.is_floating_point() and _exchanged_as(tensor.dtype) is not None
     averaged = more.get("buffer") and more.get("persistent")
     return _native.TensorFacts(
         name=name,

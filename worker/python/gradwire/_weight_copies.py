@@ -140,6 +140,7 @@ class Distances:
         published = self._zeros()
         with _tensors.slots(published) as slots:
             self.replica.sync(slots)
+            self.replica.before_first_step(slots)
         for own, start in zip(self._tensors().values(), published.values(), strict=True):
             own.add_(start.to(own.device))
 

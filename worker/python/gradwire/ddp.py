@@ -4,7 +4,7 @@ import gc
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -51,7 +51,7 @@ class HookState:
         group: Group | None,
         options: _native.TrainingOptions,
         site: dist.ProcessGroup | None,
-        scaler: "torch.amp.GradScaler | None",
+        scaler: "torch.amp.GradScaler | Literal[False] | None",
         weight_decay: float,
         check_weights: bool,
     ) -> None:
@@ -166,7 +166,7 @@ class HookState:
         }
         exchange = self._ready_exchange(gradients)
 
-        scale = 1.0 if self._scaler is None else self._scaler.get_scale()
+        scale = self._scaler.get_scale() if self._scaler else 1.0
         rates: list[float | None] = []
         for parameter, gradient in zip(self._parameters, gradients.values(), strict=True):
             used = parameter.grad is not None or bool(gradient.any())
@@ -187,6 +187,11 @@ class HookState:
                 went_ahead = exchange.step(
                     slots, site_size, torch.get_num_threads(), checksum, self._options.coding
                 )
+        if not went_ahead and self._scaler is None and not exchange.stateless:
+            raise ArgumentError(
+                "a gradient has overflowed, and a GradScaler would now change the scale of what "
+                "has not been sent yet; give ddp_hook the scaler, or scaler=False if there is none"
+            )
         for bucket in buckets:
             if not went_ahead:
                 # As after plain DDP's all-reduce, every rank's GradScaler sees the overflow.
@@ -199,6 +204,7 @@ class HookState:
         if self._exchange is not None:
             return self._exchange
         layout = [_tensors.spec(*item) for item in gradients.items()]
+        self._options.resume = self._loaded is not None
         exchange = _native.Exchange(self._group._native, layout, self._options)
         if self._loaded is not None:
             _tensors.load_state(exchange, self._loaded)
@@ -250,7 +256,7 @@ def ddp_hook(
     compressor: Compressor,
     *,
     site: dist.ProcessGroup | None = None,
-    scaler: "torch.amp.GradScaler | None" = None,
+    scaler: "torch.amp.GradScaler | Literal[False] | None" = None,
     optimizer: torch.optim.Optimizer | None = None,
     weight_decay: float = 0.0,
     downlink: Compressor | None = None,
@@ -265,6 +271,7 @@ def ddp_hook(
     server and needs a `group`, and sites weigh as much as they have ranks.
 
     Give the `scaler` if there is one, so that residuals keep their value when its scale changes.
+    Without it, an overflow is an error, unless `scaler=False` says that there is none.
     A compressor with momentum needs the `optimizer`, to check that it has none of its own.
     `weight_decay` is added to the gradients before they are compressed. `guard` and `coding` are
     those of DistributedOptimizer.
@@ -276,7 +283,7 @@ def ddp_hook(
         instance("site", site, dist.ProcessGroup)
     if site is None or site.rank() == 0:
         instance("group", group, Group)
-    if scaler is not None:
+    if scaler is not None and scaler is not False:
         instance("scaler", scaler, torch.amp.GradScaler)
     if compressors.native("compressor", compressor).momentum:
         _check_momentum(optimizer)

@@ -17,8 +17,9 @@ class NeighborMixer:
     """Averages one tensor with the neighbours again and again, sending compressed differences.
 
     It uses the topology that the group has now. `start` must be the same on all ranks: their first
-    values, or zeros. Each call moves `rate` of the way to the neighbours' average, and stronger
-    compression needs a lower one. Ranks that agree stay unchanged.
+    values, or zeros. Each call moves `rate` of the way to the neighbours' average, under the
+    graph's own weights. By default that is the share of the entries that are sent, up to 0.3, at
+    which the ranks converge. Ranks that agree stay unchanged.
     """
 
     def __init__(
@@ -26,7 +27,7 @@ class NeighborMixer:
         group: Group,
         compressor: compressors.Compressor,
         start: torch.Tensor,
-        rate: float = 0.3,
+        rate: float | None = None,
     ) -> None:
         self._group = instance("group", group, Group)
         host = _tensors.floats_on_host("start", start)
@@ -36,7 +37,7 @@ class NeighborMixer:
             group._native,
             _tensors.view(host),
             compressors.native("compressor", compressor),
-            real("rate", rate),
+            None if rate is None else real("rate", rate),
         )
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,23 +1,19 @@
 """Following a publisher's versions, or a training job's weights, without a rank."""
 
-import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Literal
 
 import torch
 
-from gradwire import _native, _tensors
+from gradwire import _native
 from gradwire._arguments import choice, instance, real, whole
-from gradwire._elements import make_tensor
-from gradwire._state_tensors import FLOATS, Model, describe, state_tensors
+from gradwire._followed_model import FollowedModel
+from gradwire._state_tensors import Model
 from gradwire.errors import ArgumentError, Error, Timeout
 from gradwire.group import Path, _security, _text
 
-# The arguments of make_tensor, for memory that lasts until the callback returns.
-Lent = tuple[int, list[int], _native.Memory]
 _LAST_VERSION = 2**63
 
 
@@ -28,7 +24,7 @@ class Follower:
     `source` names one. With `background`, a thread downloads each version as it appears. Without
     `strict`, the model may have tensors that are not published. The rest is as for `connect`.
 
-    After a pull, `version` is the model's version, and `changed` lists the tensors that differ.
+    After a pull, `version` is the model's version, and `changed` lists the tensors that it wrote.
     """
 
     def __init__(
@@ -53,13 +49,10 @@ class Follower:
         choice("source", source, _native.WeightsSource)
         self.version: int | None = None
         self.changed: list[str] = []
-        self._model, self._timeout = model, real("timeout", timeout)
-        tensors = state_tensors(model)
-        self._forms = {key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
-        self._stamps: dict[str, tuple[int, int]] = {}
-        read_model = functools.partial(_read, model, list(tensors))
+        self._model, self._timeout = FollowedModel(model), real("timeout", timeout)
+        callbacks = {"read_model": self._model.read, "checksum_model": self._model.checksum}
         self._native = _native.Follower(
-            [describe(key, tensor, tensor.dtype) for key, tensor in tensors.items()],
+            self._model.described,
             connection=_native.GroupOptions(
                 server=_text("server", server),
                 job=_text("job", job),
@@ -71,9 +64,9 @@ class Follower:
             strict=bool(strict),
             quiet=bool(background),
             threads=torch.get_num_threads(),
-            read_model=read_model,
+            **callbacks,
         )
-        self._downloads = _Downloads(self._native, read_model, bool(background))
+        self._downloads = _Downloads(self._native, callbacks, bool(background))
         self._close = weakref.finalize(self, self._downloads.close)
 
     def pull(
@@ -91,12 +84,10 @@ class Follower:
         if not seconds >= 0:
             raise ArgumentError(f"timeout must not be negative, not {seconds}")
         self._downloads.wait(wanted, version is not None, seconds)
-        tensors = state_tensors(self._model)
-        for key, form in self._forms.items():
-            if key not in tensors or (tensors[key].shape, tensors[key].dtype) != form:
-                raise ArgumentError(f"{key} has lost the shape or dtype that it was followed with")
+        self._model.check_forms()
         interrupts: list[KeyboardInterrupt] = []
-        self.version = self._native.swap(functools.partial(self._write, tensors, interrupts))
+        self.version = self._native.swap(functools.partial(self._model.write, interrupts))
+        self.changed = self._model.written
         if interrupts:
             raise interrupts[0]
         return self.version
@@ -117,40 +108,13 @@ class Follower:
     def __reduce__(self) -> str:
         raise Error("a Follower cannot be copied or pickled; make another in the other process")
 
-    def _write(
-        self,
-        tensors: dict[str, torch.Tensor],
-        interrupts: list[KeyboardInterrupt],
-        lent: list[tuple[int, Lent, bool]],
-    ) -> None:
-        names = list(self._forms)
-        newer = any(changed for _, _, changed in lent)
-        due = {}
-        for place, values, changed in lent:
-            key, tensor = names[place], tensors[names[place]]
-            # Other code may have written to the model, and through `.data` that leaves no stamp.
-            written = self._stamps.get(key) != _stamp(tensor)
-            if changed or written or (newer and _differs(tensor, values)):
-                due[key] = values
-        self.changed = list(due)
-        # Ctrl-C waits, since it would leave parts of two versions.
-        while due:
-            try:
-                for key in list(due):
-                    _overwrite(tensors[key], make_tensor(*due[key]))
-                    self._stamps[key] = _stamp(tensors[key])
-                    del due[key]
-            except KeyboardInterrupt as interrupt:
-                interrupts.append(interrupt)
-
 
 class _Downloads:
     """Downloads on the caller's thread, or all the time on one of its own."""
 
-    def __init__(
-        self, native: _native.Follower, read_model: Callable[..., None], background: bool
-    ) -> None:
-        self._native, self._read_model = native, read_model
+    def __init__(self, native: _native.Follower, callbacks: object, background: bool) -> None:
+        self._native = native
+        self._callbacks = callbacks  # The extension only borrows them.
         self._news = threading.Condition()
         self._trouble: Exception | None = None
         self._thread = None
@@ -196,41 +160,13 @@ class _Downloads:
 
     def _run(self) -> None:
         while not self._failed():
-            held = self._native.downloaded()
-            self._trouble = self._download(0 if held is None else held + 1)
+            self._trouble = self._download_next()
             with self._news:
                 self._news.notify_all()
 
-    def _download(self, wanted: int) -> Exception | None:
+    def _download_next(self) -> Exception | None:
         try:
-            self._native.download(wanted, False, None)
+            self._native.download_next()
         except Exception as error:
             return error
         return None
-
-
-def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
-
-
-def _differs(tensor: torch.Tensor, values: Lent) -> bool:
-    comparable = tensor.is_cpu and tensor.dtype in FLOATS
-    return comparable and not torch.equal(tensor, make_tensor(*values).to(tensor.dtype))
-
-
-def _read(model: Model, names: list[str], place: int, out: Lent) -> None:
-    key = names[place]
-    if isinstance(model, torch.nn.Module):
-        owner, _, attribute = key.rpartition(".")
-        tensor = getattr(model.get_submodule(owner), attribute)
-    else:
-        tensor = model[key]
-    make_tensor(*out).copy_(tensor.detach())
-
-
-def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    # A training job averages its integer buffers.
-    if values.is_floating_point() and not (tensor.is_floating_point() or tensor.is_complex()):
-        values = values.round()
-    with torch.inference_mode() if tensor.is_inference() else contextlib.nullcontext():
-        _tensors.overwrite(tensor, values)

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import math
 import os
+import sys
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -137,8 +138,15 @@ class Group:
         return self._native.stats()
 
     def close(self) -> None:
-        """Leaves the job. Calls in progress on other threads fail."""
-        self._native.close()
+        """Leaves the job. Calls in progress on other threads fail.
+
+        It never finishes an optimizer or waits for other ranks, and warns if one is unfinished.
+        """
+        self._close(sys.exc_info()[1])
+
+    def _close(self, error: BaseException | None) -> None:
+        """The server expects a rank to come back if an error has ended its program."""
+        self._native.close(isinstance(error, Exception))
 
     def __enter__(self) -> "Group":
         return self
@@ -163,7 +171,7 @@ _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 @atexit.register
 def _close_groups() -> None:
     for group in list(_open_groups):
-        group.close()
+        group._close(getattr(sys, "last_value", None))
 
 
 def _text(name: str, text: str | None) -> str:

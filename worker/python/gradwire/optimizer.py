@@ -12,15 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwire import _native, _scaler, _sgd
 from gradwire._arguments import instance, whole
 from gradwire._model import ModelTensors
+from gradwire._moments import Moments
 from gradwire._options import training_options
 from gradwire._rounds import Rounds
 from gradwire._site import SiteRounds
-from gradwire.compressors import STC, Compressor, SignSGD
+from gradwire.compressors import Compressor
 from gradwire.errors import ArgumentError, Error
 from gradwire.group import Group
 from gradwire.recipes import Auto, RoundPlan
-
-_USUAL_COMPRESSOR = STC(0.0025)
 
 
 def _of_inner(name: str) -> Any:
@@ -33,12 +32,16 @@ def _of_inner(name: str) -> Any:
 class DistributedOptimizer(torch.optim.Optimizer):
     """Steps `inner`, then exchanges the change that it made with the job's other workers.
 
-    Creating it overwrites the model with the job's weights, which a new job takes from rank 0. It
-    shares `param_groups`, `state` and other attributes with `inner`. Call `finish` after the last
-    step.
+    Creating it overwrites the model with the weights of the job's run, which a new run takes from
+    rank 0. It shares `param_groups`, `state` and other attributes with `inner`. Call `finish` after
+    the last step.
 
-    With `recipe=Auto()`, rounds run behind training and gradwire chooses their settings. Otherwise
-    the arguments set them, and all workers hold the same weights after every round.
+    By default, rounds run behind training and `Auto()` chooses their settings. With a `compressor`
+    or other explicit settings, all workers hold the same weights after every round. In a run that
+    has begun, an option that is not given takes that run's value.
+
+    Sites that come without a checkpoint after a run has ended begin a new one. With `resume=True`
+    they go on with the last run instead, and with `resume=False` they give up an unfinished one.
 
     With `frozen="local"`, tensors that `inner` does not hold are never sent, stored or written.
     `roles` maps patterns of tensor names to roles; see `roles`.
@@ -49,7 +52,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     The residual and the published weights lie on the model's device, or with `offload` in pinned
     host memory.
 
-    With `guard`, no push counts for more than that many times the usual norm of recent pushes.
+    By default the server stops only gross outliers. With a number as `guard`, no push counts for
+    more than that many times the usual norm of recent pushes, and `guard=False` stops nothing.
 
     With `coding="context"`, the same updates travel in fewer bytes, which takes longer to compute.
     By default explicit settings use "golomb", and Auto chooses.
@@ -70,13 +74,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         inner: torch.optim.Optimizer,
         model: torch.nn.Module,
         group: Group | None,
-        compressor: Compressor = _USUAL_COMPRESSOR,
+        compressor: Compressor | None = None,
         local_steps: int = 1,
         *,
         downlink: Compressor | None = None,
         aggregation: str | None = None,
-        outer_rate: float = 1.0,
-        outer_momentum: float = 0.0,
+        outer_rate: float | None = None,
+        outer_momentum: float | None = None,
         name: str = "model",
         overlap: bool = False,
         fused: bool = False,
@@ -87,21 +91,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
         offload: bool = False,
         guard: float | None = None,
         coding: str | None = None,
+        resume: bool | None = None,
     ) -> None:
         self.inner = instance("inner", inner, torch.optim.Optimizer)
         instance("model", model, torch.nn.Module)
         instance("name", name, str)
         instance("offload", offload, bool)
-        if recipe is not None and compressor is not _USUAL_COMPRESSOR:
-            raise ArgumentError(
-                "compressor cannot be set together with Auto, which chooses for itself"
-            )
         if site is not None:
             instance("site", site, dist.ProcessGroup)
             model = model.module if isinstance(model, DistributedDataParallel) else model
-            if recipe is None and not isinstance(compressor, SignSGD):
-                aggregation = aggregation or "weighted_mean"
-        self._model = ModelTensors(model, inner, group, frozen, roles or {})
+        self._model = ModelTensors(model, inner, group, name, frozen, roles or {})
+        self._moments = Moments(inner)
+        self._has_had_gradient = False
         if self._model.sharded and site is None:
             raise ArgumentError("the model is sharded, so site must be the group that holds it")
 
@@ -119,6 +120,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 recipe=recipe,
                 guard=guard,
                 coding=coding,
+                resume=resume,
+                processes=None if site is None else site.size(),
             )
 
         # It must not refer to `self`, whose memory would otherwise outlive the user's last use.
@@ -186,13 +189,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         return self._model.roles()
 
-    def step(self, closure: Callable[[], Any] | None = None, *, examples: int = 1) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, examples: int | None = None) -> Any:
         """Steps `inner`, and runs a round if one is due. Returns the closure's loss.
 
-        `examples` is this step's share of the worker's weight in a weighted mean.
+        With `examples`, the size of this step's batch, each site weighs as much as its examples.
+        All sites give it, or none.
         """
         try:
-            return self._step(closure, whole("examples", examples, 0, 2**48))
+            counted = None if examples is None else whole("examples", examples, 0, 2**48)
+            return self._step(closure, counted)
         except BaseException:
             # GradScaler would not take these back, and would multiply the next scale by this one.
             vars(self).pop("grad_scale", None)
@@ -237,6 +242,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """That of `inner`, with this rank's round, weights, residual and momentum as "gradwire"."""
+        self._moments.follow(self._rounds.rollbacks, self._rounds.copies)
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         state, own = dict(self.inner.state_dict()), self._rounds.save()
@@ -254,7 +260,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Goes on from the saved state, or from the job's weights if the job is further on."""
+        """Goes on from the saved state, or from the job's weights if the job is further on.
+
+        A worker that has been training loads only the state of `inner`, and stays in its round.
+        """
         state = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state = before(self, state) or state
@@ -269,12 +278,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
-    def _step(self, closure: Callable[[], Any] | None, examples: int) -> Any:
+    def _step(self, closure: Callable[[], Any] | None, examples: int | None) -> Any:
         if closure is None and _only_makes_state(self.inner):
             return self.inner.step()
         found_inf = vars(self).get("found_inf")
         loss = None
-        stepped = not self._rounds.begin_step(None if found_inf is None else bool(found_inf))
+        overflowed = None if found_inf is None else bool(found_inf)
+        if closure is None:
+            self._check_gets_gradient()
+        stepped = not self._rounds.begin_step(examples, overflowed, closure is not None)
+        self._moments.follow(self._rounds.rollbacks, self._rounds.copies)
         if stepped:
             with contextlib.ExitStack() as stack:
                 widened = stack.enter_context(
@@ -285,8 +298,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 if self._rounds.replaces_momentum:
                     stack.enter_context(_sgd.without_momentum(self.inner))
                 loss = self.inner.step() if closure is None else self.inner.step(closure)
+        # Other optimizers may work without gradients, from the closure's loss.
+        if closure is not None and type(self.inner).__module__.startswith("torch.optim."):
+            self._check_gets_gradient()
         self._rounds.end_step(examples, stepped)
+        self._moments.follow(self._rounds.rollbacks, self._rounds.copies)
         return loss
+
+    def _check_gets_gradient(self) -> None:
+        self._has_had_gradient = self._has_had_gradient or self._model.check_gets_gradient()
 
 
 def _only_makes_state(inner: torch.optim.Optimizer) -> bool:

@@ -139,7 +139,8 @@ class ReplayBuffer(torch.utils.data.Dataset[Batch]):
 
         Without `priorities`, the items get the highest in the table. `groups` has an id for each
         item, and the items of this batch that share one are a group. `version` is that of the
-        policy that made them. In a table that waits, it waits up to `timeout` seconds for room.
+        policy that made them. An id and a version that the table holds already are refused, since
+        a group must come whole. In a table that waits, it waits up to `timeout` seconds for room.
         """
         lowered = Lowered(batch)
         labels = [] if groups is None else _labels(groups)
@@ -196,6 +197,9 @@ class ReplayBuffer(torch.utils.data.Dataset[Batch]):
         When each learner has called it once, they cover without overlap, and in equally many
         batches, the items that the table held when the first did. Evicted items are left out,
         as is a batch that would be empty, and the numbers of batches can then differ.
+
+        Ranks that have left get no share. A second pass waits for the others to begin their first,
+        and raises Timeout if they never do.
         """
         results = map(self._read, self._begin_pass(learner, learners))
         return (self._placed(batch) for batch, ids, _ in results if ids)

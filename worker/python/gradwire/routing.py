@@ -242,6 +242,9 @@ def route(
     Over all ranks, no expert gets more than ceil(capacity_factor * k * tokens / experts). Gates are
     the sigmoid of the raw logits for k = 1 and otherwise their softmax, and carry gradient. With
     `inference`, each token gets its k highest logits, without balancing, capacity or other ranks.
+
+    So it does where the tokens of all ranks are too few to balance: fewer than the experts, or
+    under `torch.inference_mode` fewer than eight for each.
     """
     call = _Call(logits, tol, None if inference else group, max_sweeps, state, mask)
     with call.checking():
@@ -254,6 +257,7 @@ def route(
             k,
             capacity_factor,
             bool(inference),
+            torch.is_inference_mode_enabled(),
             call.options,
             ranks,
             _tensors.view(experts),

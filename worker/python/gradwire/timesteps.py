@@ -3,6 +3,7 @@
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 
 from gradwire import _native, _tensors
 from gradwire._arguments import as_device, instance, whole
@@ -21,9 +22,10 @@ class TimestepSampler:
 
     `stratified=True` gives each rank one of gcd(ranks / sequence_parallel, count) bands, and "any"
     gives each set of sequence-parallel partners a band of its own. The rank and the world size are
-    those given, or else the group's, or else those of a process that is alone.
+    those given, or `group`'s, or those of the group that this process has open, or those that
+    `connect` would find in the environment.
 
-    Without a generator, the draws follow from `seed` and `calls`, and partners get the same. To
+    Only partners get the same draws. Without a generator, they follow from `seed` and `calls`. To
     resume a run, set `calls` to what it was.
     """
 
@@ -45,16 +47,15 @@ class TimestepSampler:
             instance("group", group, Group)
             rank = group.rank if rank is None else rank
             world_size = group.world_size if world_size is None else world_size
-        if rank is None and world_size not in (None, 1):
-            raise ArgumentError("rank must be given with world_size")
+        self._may_share_rank = rank is None
         self.calls = 0
         self._native = _native.TimestepSampler(
             whole("count", count),
             whole("start", start, -(2**62), 2**62),
             _MODES[stratified],
             whole("sequence_parallel", sequence_parallel),
-            0 if rank is None else whole("rank", rank),
-            1 if world_size is None else whole("world_size", world_size),
+            None if rank is None else whole("rank", rank),
+            None if world_size is None else whole("world_size", world_size),
             whole("seed", seed, 0, 2**64 - 1),
         )
 
@@ -67,11 +68,15 @@ class TimestepSampler:
         """`count` independent int64 draws."""
         target = as_device("cpu" if device is None else device)
         steps = torch.empty(whole("count", count, 0), dtype=torch.int64, device="cpu")
+        sampler = self._native = self._native.placed()
+        # The processes of a site are one rank of the job.
+        if self._may_share_rank and dist.is_available() and dist.is_initialized():
+            sampler = sampler.within_site(dist.get_rank())
         if generator is None:
-            self._native.draw(whole("calls", self.calls, 0, 2**63), _tensors.view(steps))
+            sampler.draw(whole("calls", self.calls, 0, 2**63), _tensors.view(steps))
             self.calls += 1
         else:
             source = instance("generator", generator, torch.Generator).device
             seed = torch.randint(2**62, (), generator=generator, device=source)
-            self._native.draw_from(int(seed), _tensors.view(steps))
+            sampler.draw_from(int(seed), _tensors.view(steps))
         return steps.to(target)

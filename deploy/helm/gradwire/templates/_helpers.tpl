@@ -5,6 +5,11 @@
 {{- end -}}
 {{- end -}}
 
+{{/* The Secret with the workers' token, and that of the status page and the metrics. */}}
+{{- define "gradwire.clientTokens" -}}
+{{ .Values.clientTokenSecret | default (printf "%s-client-tokens" .Release.Name) }}
+{{- end -}}
+
 {{- define "gradwire.labels" -}}
 app.kubernetes.io/name: gradwire
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

@@ -12,7 +12,12 @@ spec:
   selector:
     matchLabels: {{- include "gradwire.serverLabels" . | nindent 6 }}
   endpoints:
-    - { port: http, interval: 5s }
+    - port: http
+      interval: 5s
+      {{- if not .Values.insecure }}
+      authorization:
+        credentials: { name: {{ include "gradwire.clientTokens" . | quote }}, key: http.token }
+      {{- end }}
 {{- end }}
 {{- if .Values.monitoring.rules }}
 ---

@@ -2,8 +2,11 @@
 {{- if and $secure (not (and .Values.tlsSecret .Values.tokenSecret)) }}
 {{- fail "set tlsSecret and tokenSecret; or, on a network that you trust, insecure=true" }}
 {{- end }}
-{{- if and .Values.insecure (or .Values.tlsSecret .Values.tokenSecret) }}
-{{- fail "insecure=true would leave tlsSecret and tokenSecret unused" }}
+{{- if and .Values.insecure (or .Values.tlsSecret .Values.tokenSecret .Values.clientTokenSecret .Values.workers.tokenSecret) }}
+{{- fail "insecure=true would leave the Secrets of TLS and the tokens unused" }}
+{{- end }}
+{{- if and $secure (eq .Values.workers.tokenSecret .Values.tokenSecret) }}
+{{- fail "workers.tokenSecret names the operator's token; leave it out, and the workers get a token of their own" }}
 {{- end }}
 apiVersion: v1
 kind: Service
@@ -57,6 +60,11 @@ spec:
             - --tls-key=/secrets/tls/tls.key
             - --tls-ca=/secrets/tls/ca.crt
             - --token-file=/secrets/token/token
+            - --http-token-file=/secrets/clients/http.token
+            {{- if not .Values.workers.tokenSecret }}
+            - --worker-token-file=/secrets/clients/worker.token
+            - --worker-shards={{ include "gradwire.servers" . }}
+            {{- end }}
             {{- else }}
             - --insecure
             {{- end }}
@@ -86,12 +94,14 @@ spec:
             {{- if $secure }}
             - { name: tls, mountPath: /secrets/tls, readOnly: true }
             - { name: token, mountPath: /secrets/token, readOnly: true }
+            - { name: clients, mountPath: /secrets/clients, readOnly: true }
             {{- end }}
       volumes:
         - { name: tmp, emptyDir: {} }
         {{- if $secure }}
         - { name: tls, secret: { secretName: {{ .Values.tlsSecret | quote }} } }
         - { name: token, secret: { secretName: {{ .Values.tokenSecret | quote }} } }
+        - { name: clients, secret: { secretName: {{ include "gradwire.clientTokens" . | quote }} } }
         {{- end }}
   volumeClaimTemplates:
     - metadata: { name: state }

@@ -5,7 +5,7 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   # A Job cannot be changed, so one with other settings takes its place.
-  name: {{ $.Release.Name | trunc 36 }}-workers-{{ list . (include "gradwire.servers" $) $.Values.tlsSecret $.Values.tokenSecret $.Values.imagePullSecrets | toJson | sha256sum | trunc 8 }}
+  name: {{ $.Release.Name | trunc 36 }}-workers-{{ list . (include "gradwire.servers" $) $.Values.tlsSecret (include "gradwire.clientTokens" $) $.Values.imagePullSecrets | toJson | sha256sum | trunc 8 }}
   labels: {{- include "gradwire.labels" $ | nindent 4 }}
 spec:
   # Each pod gets its rank as JOB_COMPLETION_INDEX.
@@ -33,7 +33,11 @@ spec:
             - { name: GRADWIRE_TLS_CA, value: /secrets/tls/ca.crt }
             - name: GRADWIRE_TOKEN
               valueFrom:
-                secretKeyRef: { name: {{ .tokenSecret | default $.Values.tokenSecret | quote }}, key: token }
+                {{- if .tokenSecret }}
+                secretKeyRef: { name: {{ .tokenSecret | quote }}, key: token }
+                {{- else }}
+                secretKeyRef: { name: {{ include "gradwire.clientTokens" $ | quote }}, key: worker.token }
+                {{- end }}
             {{- end }}
             {{- range .env }}
             - {{ toJson . }}

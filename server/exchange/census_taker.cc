@@ -1,0 +1,87 @@
+#include "server/exchange/census_taker.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "common/base/errors.h"
+#include "proto/policy.h"
+#include "server/jobs/quorum.h"
+
+namespace gradwire::server {
+
+absl::StatusOr<v1::Census> CensusTaker::Pool() const {
+  const auto& [first_rank, first] = *sites_.begin();
+  v1::Census census;
+  census.mutable_sums()->resize(first.data.sums_size(), 0);
+  std::set<uint64_t> counted;
+  for (const auto& [rank, site] : sites_) {
+    if (site.data.sums_size() != census.sums_size())
+      return Refused("the examples of rank ", rank, " have another shape than those of rank ",
+                     first_rank);
+    v1::SiteData& listed = (*census.mutable_sites())[rank];
+    listed.set_examples(site.data.examples());
+    listed.set_division(site.data.division());
+    census.set_classes(std::max(census.classes(), site.data.classes()));
+    if (!counted.insert(site.data.examples()).second) continue;
+    for (int i = 0; i < census.sums_size(); ++i)
+      census.set_sums(i, census.sums(i) + site.data.sums(i));
+  }
+  return census;
+}
+
+absl::StatusOr<std::variant<v1::Census, std::string>> CensusTaker::Add(
+    const v1::EnterRequest& request, const Membership& membership, absl::Time now) {
+  const auto& sums = request.data().sums();
+  if (std::cmp_greater(sums.size(), kMaxCensusSums) ||
+      !std::ranges::all_of(sums, [](double sum) { return std::isfinite(sum); }))
+    return Invalid("a census takes up to ", kMaxCensusSums, " finite sums");
+  sites_[request.rank()] = {request.incarnation(), request.data()};
+  std::erase_if(sites_, [&](const auto& site) {
+    return site.first != request.rank() &&
+           membership.WhereIs(site.first, site.second.incarnation, now) !=
+               Membership::Whereabouts::kThere;
+  });
+  std::vector<RankState> ranks;
+  for (const Presence presence : membership.Presences(now)) {
+    const auto rank = static_cast<uint32_t>(ranks.size());
+    const auto excused = excused_.find(rank);
+    const bool heard = sites_.contains(rank) || (excused != excused_.end() &&
+                                                 membership.WhereIs(rank, excused->second, now) ==
+                                                     Membership::Whereabouts::kThere);
+    ranks.push_back(
+        {presence, presence != Presence::kRemoved && presence != Presence::kInvited, heard});
+  }
+  const v1::JobPolicy policy = membership.policy().value();
+  const size_t quorum =
+      policy.min_workers() != 0
+          ? policy.min_workers()
+          : static_cast<size_t>(std::ranges::count(ranks, true, &RankState::sampled));
+  if (std::cmp_greater_equal(std::ranges::count(ranks, true, &RankState::pushed), quorum))
+    straggler_deadline_ =
+        std::min(straggler_deadline_, now + absl::Seconds(policy.straggler_seconds()));
+  const RoundDecision decision = DecideRound(ranks, quorum, straggler_deadline_, now);
+  missing_ = decision.missing;
+  if (!decision.closes()) return DescribeRanks(decision.missing, ranks);
+  ABSL_ASSIGN_OR_RETURN(v1::Census census, Pool());
+  for (const auto& [rank, incarnation] : excused_) {
+    if (rank < ranks.size() && ranks[rank].pushed) census.mutable_sites()->try_emplace(rank);
+  }
+  return census;
+}
+
+void CensusTaker::Describe(const Membership& membership, absl::Time now, v1::JobInfo& info) const {
+  const auto waits = [&](const auto& site) {
+    return membership.WhereIs(site.first, site.second.incarnation, now) ==
+           Membership::Whereabouts::kThere;
+  };
+  if (missing_.empty() || std::ranges::none_of(sites_, waits)) return;
+  v1::MeetingInfo& meeting = *info.add_meetings();
+  meeting.set_topic("census");
+  meeting.mutable_awaited_ranks()->Assign(missing_.begin(), missing_.end());
+}
+
+}  // namespace gradwire::server

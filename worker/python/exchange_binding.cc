@@ -1,0 +1,261 @@
+#include <array>
+#include <bit>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "common/compression/method.h"
+#include "gradwire/training.h"
+#include "worker/client/exchange/exchange_access.h"
+#include "worker/client/exchange/participant.h"
+#include "worker/client/exchange/training_facts.h"
+#include "worker/python/binding.h"
+#include "worker/python/python_device.h"
+
+namespace gradwire::python {
+namespace {
+
+using client::ExchangeAccess;
+
+// A view, whether it has a gradient, and its learning rate.
+using SlotTuples = std::vector<std::tuple<MutableTensorView, bool, double>>;
+
+std::vector<Slot> ToSlots(const SlotTuples& tuples) {
+  std::vector<Slot> slots;
+  for (const auto& [view, present, rate] : tuples) slots.push_back({view, present, rate});
+  return slots;
+}
+
+// The methods that an Exchange and a Replica have alike.
+template <typename T>
+py::class_<T> BindStateful(py::module_& module, const char* name) {
+  return py::class_<T>(module, name)
+      .def("sync",
+           [](T& self, const SlotTuples& tuples) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             Check(Unlocked([&] { return self.Sync(slots); }));
+           })
+      .def("save_state",
+           [](const T& self) { return py::bytearray(Unlocked([&] { return self.SaveState(); })); })
+      .def("load_state", [](T& self, uintptr_t address, size_t length) {
+        const std::string_view state(std::bit_cast<const char*>(address), length);
+        Check(Unlocked([&] { return self.LoadState(state, OtherJob::kCarryOver); }));
+      });
+}
+
+void BindExchange(py::module_& module) {
+  BindStateful<Exchange>(module, "Exchange")
+      .def(py::init([](Group& group, const Layout& layout, const TrainingOptions& options) {
+        return Check(Unlocked([&] { return ExchangeAccess::Enrol(group, layout, options); }));
+      }))
+      .def_property_readonly("round", &Exchange::round)
+      .def_property_readonly("unfinished", &Exchange::unfinished)
+      .def_property_readonly("stateless",
+                             [](const Exchange& exchange) { return exchange.spec().stateless(); })
+      .def("residual",
+           [](const Exchange& exchange, size_t tensor) {
+             return py::bytes(View(exchange.residual(tensor)).bytes());
+           })
+      // These three say whether the round went ahead. The first asks to skip it for a bad update.
+      .def("step",
+           [](Exchange& exchange, const SlotTuples& tuples, uint64_t weight, int threads,
+              std::optional<uint32_t> model_checksum, std::optional<Coding> coding) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             const StepOptions options = {std::nullopt,   !exchange.spec().stateless(),     threads,
+                                          model_checksum, coding.value_or(Coding::kGolomb), weight};
+             return !Check(Unlocked([&] {
+                       auto outcome = exchange.Step(slots, options);
+                       return IsBadUpdate(outcome.status())
+                                  ? exchange.Skip(slots, std::string(outcome.status().message()))
+                                  : outcome;
+                     })).skip_reason;
+           })
+      .def("finish",
+           [](Exchange& exchange, const SlotTuples& tuples) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             return !Check(Unlocked(
+                               [&] { return ExchangeAccess::participant(exchange).Sync(slots); }))
+                         .outcome.value()
+                         .skip_reason;
+           })
+      .def("skip",
+           [](Exchange& exchange, const SlotTuples& tuples, const std::string& reason) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             return !Check(Unlocked([&] { return exchange.Skip(slots, reason); })).skip_reason;
+           })
+      .def("others_skip",
+           [](Exchange& exchange) {
+             return Check(
+                 Unlocked([&] { return ExchangeAccess::participant(exchange).OthersSkip(); }));
+           })
+      .def("await_turn", [](Exchange& exchange, const SlotTuples& tuples, uint64_t until_round) {
+        std::vector<Slot> slots = ToSlots(tuples);
+        Check(Unlocked([&] { return exchange.AwaitTurn(slots, until_round); }));
+      });
+}
+
+// Checks that the anchor can be used with these values.
+client::ModelAnchor& AnchorFor(Replica& replica, size_t tensor, MutableTensorView values) {
+  client::Participant& participant = ExchangeAccess::participant(replica.exchange());
+  const TensorSpec& spec = participant.spec().layout.at(tensor);
+  if (!participant.weights()) Check(Refused("the exchange has no weights yet; call sync first"));
+  if (values.size != spec.size()) Check(CheckFits(spec, values));
+  return participant.anchor();
+}
+
+using ChangeTuples = std::vector<std::array<double, 3>>;
+
+void NoteChanges(Replica& replica, uint64_t steps, const ChangeTuples& last_step,
+                 const ChangeTuples& edits, std::vector<size_t> touched) {
+  const auto convert = [](const ChangeTuples& tuples) {
+    std::vector<SampleChange> changes;
+    for (const auto& [entries, changed, squared] : tuples)
+      changes.push_back({static_cast<uint64_t>(entries), static_cast<uint64_t>(changed), squared});
+    return changes;
+  };
+  replica.NoteChanges({steps, convert(last_step), convert(edits), std::move(touched)});
+}
+
+// A tensor is the number of its type, its shape and its address.
+void ShareExtras(
+    Replica& replica,
+    const std::map<std::string, std::tuple<uint8_t, std::vector<int64_t>, uintptr_t>>& tensors,
+    const std::vector<std::tuple<std::string, std::string, std::vector<std::string>>>&
+        trained_elsewhere) {
+  Extras extras;
+  for (const auto& [name, tensor] : tensors) {
+    const auto& [type, shape, address] = tensor;
+    extras.tensors[name] = {static_cast<experience::ElementType>(type), shape,
+                            std::bit_cast<const char*>(address)};
+  }
+  for (const auto& [exchange, tensor, names] : trained_elsewhere)
+    extras.trained_elsewhere.push_back({exchange, tensor, names});
+  Check(Unlocked([&] { return replica.ShareExtras(extras); }));
+}
+
+void BindReplica(py::module_& module) {
+  BindStateful<Replica>(module, "Replica")
+      .def(py::init([](Group& group, const Layout& layout, const TrainingOptions& options,
+                       const std::vector<client::GroupFacts>& groups,
+                       const std::vector<std::pair<std::string, uint32_t>>& checksums) {
+        std::vector<FrozenTensor> frozen;
+        frozen.reserve(checksums.size());
+        for (const auto& [name, checksum] : checksums) frozen.push_back({name, checksum});
+        return Check(Unlocked([&] {
+          return Replica::Create(group, layout, options, client::MomentumOf(groups),
+                                 std::move(frozen));
+        }));
+      }))
+      .def_property_readonly("steps_since_round", &Replica::steps_since_round)
+      .def_property_readonly(
+          "automatic",
+          [](Replica& replica) { return replica.exchange().spec().recipe.automatic(); })
+      .def_property_readonly(
+          "has_momentum",
+          [](Replica& replica) { return replica.exchange().spec().recipe.uplink.momentum != 0; })
+      // Whether a round takes what it does not send out of the model.
+      .def_property_readonly("hides_residual",
+                             [](Replica& replica) {
+                               const Recipe& recipe = replica.exchange().spec().recipe;
+                               return MethodOf(recipe.uplink).sparse() &&
+                                      recipe.rule != Rule::kAutoAdaptive;
+                             })
+      .def("matches_anchor",
+           [](Replica& replica, size_t tensor, MutableTensorView values, size_t parts) {
+             return AnchorFor(replica, tensor, values)
+                 .Matches(tensor, values, std::max<size_t>(parts, 1), replica.exchange().round());
+           })
+      .def("copy_anchor",
+           [](Replica& replica, size_t tensor, MutableTensorView out) {
+             AnchorFor(replica, tensor, out).CopyTensor(tensor, out);
+           })
+      .def("add_to_residual",
+           [](Replica& replica, size_t tensor, MutableTensorView change) {
+             AnchorFor(replica, tensor, change).AddToResidual(tensor, change);
+           })
+      .def("use_device",
+           [](Replica& replica, const py::object& run, bool sharded) {
+             std::unique_ptr<client::Device> device = PythonDevice(run, sharded);
+             Check(Unlocked([&] {
+               return ExchangeAccess::participant(replica.exchange()).UseDevice(std::move(device));
+             }));
+           })
+      .def("before_first_step",
+           [](Replica& replica, const SlotTuples& tuples) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             return Check(Unlocked([&] { return replica.BeforeFirstStep(slots); }));
+           })
+      .def("check_examples",
+           [](const Replica& replica, std::optional<uint64_t> examples) {
+             Check(replica.CheckExamples(examples));
+           })
+      .def("note_changes", NoteChanges)
+      .def("hold_edits",
+           [](Replica& replica, const SlotTuples& tuples, const std::vector<size_t>& touched) {
+             const std::vector<Slot> slots = ToSlots(tuples);
+             Check(Unlocked([&] { return replica.HoldEdits(slots, touched); }));
+           })
+      .def("share_extras", ShareExtras)
+      .def_property_readonly("loaded", &Replica::loaded)
+      .def_property_readonly("gives_extras", &Replica::gives_extras)
+      .def_property_readonly("rollbacks", &Replica::rollbacks)
+      .def_property_readonly("rewinds", &Replica::rewinds)
+      .def_property_readonly("replaces_momentum", &Replica::replaces_momentum)
+      .def_property_readonly("fused", &Replica::fused)
+      .def_property_readonly("exchange", &Replica::exchange)
+      .def_property_readonly("needs_model", &Replica::needs_model)
+      .def("plan",
+           [](const Replica& replica) -> std::optional<py::tuple> {
+             const std::optional<RoundPlan> plan = replica.plan();
+             if (!plan) return std::nullopt;
+             return py::make_tuple(plan->steps, plan->density, plan->value_bits,
+                                   plan->residual_share, plan->residual_decay,
+                                   py::cast(plan->coding).attr("name"));
+           })
+      .def("finish",
+           [](Replica& replica, const SlotTuples& tuples, int threads) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             Check(Unlocked([&] { return replica.Finish(slots, threads); }));
+           })
+      .def("after_local_step",
+           [](Replica& replica, const std::vector<std::optional<double>>& rates,
+              std::optional<uint64_t> examples) {
+             std::vector<Slot> slots;
+             slots.reserve(rates.size());
+             for (const auto& rate : rates)
+               slots.push_back({{}, rate.has_value(), rate.value_or(0)});
+             Check(Unlocked([&] { return replica.AfterLocalStep(slots, examples); }));
+           })
+      .def("steps_plainly",
+           [](const Replica& replica, const std::vector<client::GroupFacts>& groups) {
+             return client::StepsPlainly(groups, replica.replaces_momentum());
+           })
+      // Whether it took the step.
+      .def("step_fused",
+           [](Replica& replica, const SlotTuples& tuples,
+              const std::vector<std::optional<MutableTensorView>>& gradients,
+              std::optional<uint64_t> examples, int threads) {
+             std::vector<Slot> slots = ToSlots(tuples);
+             for (size_t i = 0; i < slots.size(); ++i) slots[i].gradient = gradients.at(i);
+             if (!replica.CanFuse(slots)) return false;
+             Check(Unlocked([&] { return replica.AfterStep(slots, examples, threads); }));
+             return true;
+           })
+      .def("after_step", [](Replica& replica, const SlotTuples& tuples,
+                            std::optional<uint64_t> examples, int threads) {
+        std::vector<Slot> slots = ToSlots(tuples);
+        Check(Unlocked([&] { return replica.AfterStep(slots, examples, threads); }));
+      });
+}
+
+}  // namespace
+
+void BindExchanges(py::module_& module) {
+  BindExchange(module);
+  BindReplica(module);
+}
+
+}  // namespace gradwire::python
