@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 
 #include "absl/time/time.h"
 
@@ -10,6 +11,9 @@ namespace gradwire {
 inline absl::Time SteadyNow() {
   return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
 }
+
+// SteadyNow, or the time of a simulation.
+using Clock = std::function<absl::Time()>;
 
 inline double SecondsSince(absl::Time start) { return absl::ToDoubleSeconds(SteadyNow() - start); }
 

@@ -12,6 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/base/clock.h"
 #include "server/exchange/aggregator.h"
 #include "server/exchange/catch_up.h"
 #include "server/exchange/pace_keeper.h"
@@ -32,6 +33,7 @@ struct CoordinatorContext {
   uint64_t generation = 0;  // Of its job.
   Runs* runs = nullptr;     // Hears who pushes and finishes.
   uint32_t run = 0;
+  Clock clock = SteadyNow;  // For the time that closing a round takes.
 };
 
 // A bad request fails its own peer and changes nothing. A returned error is the log's: the caller

@@ -61,7 +61,7 @@ absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
     DismissPushes(agreed, now);
     return absl::OkStatus();
   }
-  const absl::Time start = SteadyNow();
+  const absl::Time start = context_.clock();
   absl::Status status = ledger_->sharded() ? ScreenPushes(now) : absl::OkStatus();
   const RoundDecision decision = policy_.Decide(now);
   if (!decision.closes()) return absl::OkStatus();
@@ -81,7 +81,7 @@ absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
     return absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(status);
-  policy_.CountRound(decision, now, SecondsSince(start));
+  policy_.CountRound(decision, now, absl::ToDoubleSeconds(context_.clock() - start));
   catch_up_.KeepLatest();
   last_round_time_ = now;
   if (context_.runs != nullptr) {
@@ -97,7 +97,7 @@ absl::Status Coordinator::CloseRoundIfDue(absl::Time now) {
       context_.metrics.CountGuardedPush(rank, ledger_->MarkOf(rank).guard().clipped());
       ShowGuardRecord(rank);
     }
-    AnswerPush(*streams_by_rank_[rank], push.head, now - push.arrived + (SteadyNow() - start));
+    AnswerPush(*streams_by_rank_[rank], push.head, now - push.arrived + (context_.clock() - start));
   }
   AnswerReady(skip_reason.has_value());
   // What the ranks without a stream had sent is of no use now.

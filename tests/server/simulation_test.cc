@@ -68,6 +68,20 @@ class Simulations : public testing::Test {
         << "the faults changed the result";
   }
 
+  std::string RunWithFeatures(const Scenario& scenario, uint64_t seed) {
+    SimulatedShards shards(scenario.shards, [this] { return NewLog(); }, scenario.ring_bytes, seed);
+    const auto log = NewLog();
+    const auto history = NewLog();
+    Simulation simulation(scenario, seed, *log, tally_, scenario.shards > 0 ? &shards : nullptr,
+                          history.get());
+    shards.StartKilling();
+    const absl::Status error = simulation.Run();
+    EXPECT_EQ(error, absl::OkStatus());
+    simulation.CountStats();
+    tally_["shard kills"] += shards.kills();
+    return error.ok() ? simulation.final_weights() : "";
+  }
+
   const ScratchFolder folder_;
   const std::unique_ptr<server::Store> store_ =
       server::Store::Open(folder_.path(), server::Durability::kProcess).value();
@@ -108,6 +122,26 @@ TEST_F(Simulations, AutoWithARatioEndsWithTheSameBitsWhateverIsStoppedOrKilled) 
   }
   for (const char* path : {"inquiries", "black holes", "interrupted waits", "server restarts"})
     EXPECT_GT(tally_[path], 100) << path;
+}
+
+TEST_F(Simulations, RanksAgreeUnderAnyMixtureOfFeatures) {
+  for (uint64_t seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    SeededRandom random(seed, 1);
+    const Scenario scenario = DrawFeatures(random);
+    const std::string weights = RunWithFeatures(scenario, seed);
+    const std::optional<Auto>& recipe = scenario.program.training.recipe;
+    if (recipe && !recipe->ratio) {
+      ++tally_["runs that follow the link"];
+      EXPECT_TRUE(weights == RunWithFeatures(scenario, seed)) << "the real clock has had a say";
+    } else if (!scenario.rolls_back) {
+      ++tally_["exact repeats"];
+      EXPECT_TRUE(weights == RunUndisturbed(scenario).first) << "the faults changed the result";
+    }
+  }
+  for (const char* path : {"runs that follow the link", "exact repeats", "rounds on a promise",
+                           "clipped pushes", "rollbacks", "context-coded results", "shard kills"})
+    EXPECT_GT(tally_[path], 40) << path;
 }
 
 TEST_F(Simulations, ShardsEndWithTheBitsOfOneServerWhicheverIsKilled) {

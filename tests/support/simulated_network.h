@@ -14,6 +14,7 @@
 #include "server/exchange/coordinator.h"
 #include "tests/support/simulated_shards.h"
 #include "worker/client/exchange/transport.h"
+#include "worker/client/exchange/weights_supplier.h"
 
 namespace gradwire::simulation {
 
@@ -152,6 +153,38 @@ class SimulatedTransport : public client::Transport {
   absl::Status failure_;
   bool moving_ = false;
   bool waiting_ = false;
+};
+
+// Sends a piece of the first weights whenever the test says so.
+class SimulatedSupplier : public client::Supplier {
+ public:
+  // `slot` points to the supplier from Begin on, for as long as it lives.
+  SimulatedSupplier(const v1::Open& open, client::ReadPiece read, SimulatedSupplier*& slot)
+      : read_(std::move(read)), slot_(slot) {
+    request_.set_rank(open.rank());
+    request_.set_incarnation(open.incarnation());
+  }
+  ~SimulatedSupplier() override {
+    if (slot_ == this) slot_ = nullptr;
+  }
+
+  void Begin() override { slot_ = this; }
+  bool done() const override { return done_; }
+  absl::Status Run() override { return absl::UnimplementedError("no site here is sharded"); }
+
+  void SendPiece(server::Coordinator& coordinator, absl::Time now) {
+    const v1::SupplyResponse response = coordinator.Supply(request_, now).value();
+    done_ = response.blocks() == 0;
+    request_.mutable_piece()->set_first_block(response.first_block());
+    request_.mutable_piece()->set_blocks(response.blocks());
+    if (!done_) CHECK_OK(read_(*request_.mutable_piece()));
+  }
+
+ private:
+  const client::ReadPiece read_;
+  SimulatedSupplier*& slot_;
+  v1::SupplyRequest request_;
+  bool done_ = false;
 };
 
 }  // namespace gradwire::simulation

@@ -15,6 +15,8 @@ struct Scenario {
   std::vector<Fate> fates = {};
   bool faults = true;
   uint64_t generation = 1;
+  size_t shards = 0;
+  bool rolls_back = false;
 
   bool awaits_all() const { return policy.min_workers() == 0 && policy.participation() == 1; }
   bool kills() const { return std::ranges::count(fates, Fate::kKilled) > 0; }
@@ -49,6 +51,37 @@ inline Scenario DrawScenario(SeededRandom& random) {
   scenario.fates = {Fate::kStopped};
   if (one_in(2)) scenario.fates.push_back(Fate::kGoesOn);
   if (one_in(3)) scenario.fates.push_back(Fate::kKilled);
+  return scenario;
+}
+
+// A job that awaits all its ranks, with any mixture of the features that bear on a round.
+inline Scenario DrawFeatures(SeededRandom& random) {
+  const auto one_in = [&](uint64_t count) { return random.Below(count) == 0; };
+  Scenario scenario = {.ring_bytes = 1 << 20,
+                       .fates = {Fate::kStopped},
+                       .shards = one_in(5) ? 2U : 0U,
+                       .rolls_back = one_in(3)};
+  Program& program = scenario.program;
+  // Under Auto, the first weights of the larger are promised.
+  program.spec = {ExchangeKind::kWeights, LayoutOf({one_in(2) ? 4200U : 600U})};
+  program.training.local_steps = static_cast<int>(1 + random.Below(3));
+  Recipe& recipe = program.spec.recipe;
+  if (one_in(3)) {
+    recipe = RecipeFor(one_in(2) ? Stc(0.1) : Compressor{.method = Method::kDgc, .density = 0.1});
+    program.training.overlap = one_in(2);
+  } else {
+    recipe = AutoRecipe(one_in(2) ? Rule::kAutoSgd : Rule::kAutoAdaptive);
+    program.training.recipe = one_in(2) ? Auto{12} : Auto{.max_lag_steps = 4};
+    scenario.fates.push_back(Fate::kGoesOn);
+    // A shard with a small slice keeps too few results for a rank to repeat its rounds.
+    if (scenario.shards == 0) scenario.fates.push_back(Fate::kKilled);
+  }
+  if (one_in(2)) program.training.coding = Coding::kContext;
+  program.starts_alike = one_in(2);
+  program.outliers = one_in(3);
+  recipe.guard = program.outliers ? 4 : 0;
+  scenario.policy.set_world_size(static_cast<uint32_t>(2 + random.Below(2)));
+  scenario.policy.set_participation(1);
   return scenario;
 }
 

@@ -66,12 +66,14 @@ class SimulatedShards {
 
  private:
   struct Shard {
-    std::array<std::unique_ptr<server::Log>, 3> logs;
+    std::array<std::unique_ptr<server::Log>, 4> logs;
     std::unique_ptr<server::Slice> slice;
   };
 
   server::SliceContext ContextOf(Shard& shard) {
-    return {{*shard.logs[0], memory_, metrics_, ring_bytes_}, *shard.logs[1], *shard.logs[2]};
+    return {{*shard.logs[0], memory_, metrics_, ring_bytes_, 1, shard.logs[3].get()},
+            *shard.logs[1],
+            *shard.logs[2]};
   }
 
   server::Slice& SliceOf(Shard& shard) {

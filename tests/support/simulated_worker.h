@@ -21,6 +21,8 @@ struct Program {
   ExchangeSpec spec;  // A reduce exchange is used as the DDP hook uses it.
   TrainingOptions training;
   bool scaled = false;  // As under a GradScaler, which now and then finds an overflow.
+  bool starts_alike = false;
+  bool outliers = false;  // Whether rank 1 now and then takes a far larger step.
   // A checkpoint of another job, which rank 0 loads after it has joined this one.
   std::string carried_over = "";
 
@@ -36,13 +38,17 @@ enum class Fate : uint8_t {
   kEnds,
 };
 
+// A number of rollbacks, and a round.
+using Point = std::pair<uint64_t, uint64_t>;
+
 class SimulatedWorker {
  public:
   struct Hooks {
     // Joins as a new process.
     std::function<v1::Join()> join;
-    // Sees the weights that the worker holds for the job's after that round.
-    std::function<void(uint64_t round, std::string_view weights)> holds;
+    // Sees the weights that the worker holds for the job's at that point.
+    std::function<void(Point, std::string_view weights)> holds;
+    Clock clock;
   };
 
   SimulatedWorker(const Program& program, Hooks hooks)
@@ -51,6 +57,7 @@ class SimulatedWorker {
   Fiber& fiber() { return fiber_; }
   // Null between processes.
   SimulatedTransport* transport() const { return transport_; }
+  SimulatedSupplier* supplier() const { return supplier_; }
   void Interrupt(Fate fate) {
     const bool blocked = transport_ != nullptr && transport_->blocked();
     if (blocked) transport_->Interrupt();
@@ -79,18 +86,23 @@ class SimulatedWorker {
       rank_ = join.rank();
       // Only rank 0's first weights, which are zero, may reach the server.
       if (first)
-        saved = {Values(program_.size(), program_.hooked() ? 0.0F : static_cast<float>(rank_)),
-                 Values(program_.size())};
+        saved = {
+            Values(program_.size(),
+                   program_.hooked() || program_.starts_alike ? 0.0F : static_cast<float>(rank_)),
+            Values(program_.size())};
       now_ = saved;
       const auto connect = [this](client::RoundClient& client) {
         return std::make_unique<SimulatedTransport>(client, fiber_, transport_);
       };
+      const auto supply = [this](const v1::Open& open, client::ReadPiece read) {
+        return std::make_unique<SimulatedSupplier>(open, std::move(read), supplier_);
+      };
       const auto replica = client::ExchangeAccess::Wrap(
           client::ExchangeAccess::Wrap(
-              nullptr,
-              std::make_unique<client::Participant>(
-                  client::ParticipantContext{join, meter_, buffers_, absl::Hours(1), connect},
-                  "model", program_.spec)),
+              nullptr, std::make_unique<client::Participant>(
+                           client::ParticipantContext{join, meter_, buffers_, absl::Hours(1),
+                                                      connect, supply, std::nullopt, hooks_.clock},
+                           "model", program_.spec)),
           program_.training);
       if (!saved.state.empty()) CHECK_OK(replica->LoadState(saved.state, OtherJob::kCarryOver));
       needs_sync_ = true;
@@ -113,11 +125,20 @@ class SimulatedWorker {
     }
   }
 
+  static Point PointOf(Exchange& exchange) {
+    return {client::ExchangeAccess::participant(exchange).rollbacks(), exchange.round()};
+  }
+
   // Ranks take different numbers of steps, and save between any two.
   absl::Status TrainUnderAuto(Replica& replica, Checkpoint& saved) {
     std::array slots = {Slot{MutableView(now_.model)}};
     if (needs_sync_) ABSL_RETURN_IF_ERROR(replica.Sync(slots));
     needs_sync_ = false;
+    // It was killed after its last push had been counted, and the others have left.
+    if (replica.exchange().job_finished() &&
+        client::ExchangeAccess::participant(replica.exchange()).finishing() !=
+            client::Finishing::kAllShared)
+      return absl::OkStatus();
     while (now_.local_step < 2 * kRounds + 3 * uint64_t{rank_}) {
       if (now_.local_step % 5 == 0) {
         now_.state = replica.SaveState();
@@ -133,7 +154,7 @@ class SimulatedWorker {
       if (fate_ == Fate::kEnds) return absl::CancelledError();
     }
     ABSL_RETURN_IF_ERROR(replica.Finish(slots));
-    hooks_.holds(replica.exchange().round(), View(now_.model).bytes());
+    hooks_.holds(PointOf(replica.exchange()), View(now_.model).bytes());
     return absl::OkStatus();
   }
 
@@ -153,7 +174,7 @@ class SimulatedWorker {
       // First weights may still be replaced, and a hook that has lost its state is found out by a
       // push.
       if (exchange.round() > 0 && (!program_.hooked() || pushes)) {
-        hooks_.holds(exchange.round(),
+        hooks_.holds(PointOf(exchange),
                      weights ? weights->tensor(0).bytes() : View(now_.model).bytes());
       }
       if (round() % 3 == 2) {
@@ -184,6 +205,7 @@ class SimulatedWorker {
     Values update(program_.size());
     for (size_t i = 0; i < update.size(); ++i)
       update[i] = static_cast<float>(random.Below(19)) - 9 - std::floor(now_.model[i] / 8);
+    if (program_.outliers && rank_ == 1 && random.Below(5) == 0) update[0] = 1e4F;
     return update;
   }
 
@@ -235,6 +257,7 @@ class SimulatedWorker {
   client::Meter meter_;
   BufferPool buffers_;
   SimulatedTransport* transport_ = nullptr;
+  SimulatedSupplier* supplier_ = nullptr;
   uint32_t rank_ = 0;
   Fate fate_ = Fate::kGoesOn;
   Checkpoint now_;

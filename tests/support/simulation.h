@@ -19,12 +19,13 @@ using Tally = std::map<std::string, uint64_t>;
 class Simulation {
  public:
   Simulation(const Scenario& scenario, uint64_t seed, server::Log& log, Tally& tally,
-             SimulatedShards* shards = nullptr)
+             SimulatedShards* shards = nullptr, server::Log* history = nullptr)
       : scenario_(scenario),
         random_(seed),
         log_(log),
         tally_(tally),
         shards_(shards),
+        history_(history),
         seats_(scenario.policy.world_size()) {
     StartServer();
     for (uint32_t rank = 0; rank < seats_.size(); ++rank) {
@@ -34,13 +35,14 @@ class Simulation {
           scenario.program,
           SimulatedWorker::Hooks{
               [this, rank] { return JoinAnew(rank); },
-              [this, rank](uint64_t round, std::string_view weights) {
-                if (weights_by_round_.try_emplace(round, weights).first->second == weights) return;
+              [this, rank](Point point, std::string_view weights) {
+                if (weights_by_round_.try_emplace(point, weights).first->second == weights) return;
                 // The hook's weights are the user's, so others may learn of it only when they push.
                 EXPECT_TRUE(scenario_.program.hooked())
-                    << "rank " << rank << " differs after round " << round;
+                    << "rank " << rank << " differs after round " << point.second;
                 disagreed_ = true;
-              }});
+              },
+              [this] { return now_; }});
     }
   }
 
@@ -55,7 +57,7 @@ class Simulation {
 
   // Returns the error with which a worker has ended, if one has.
   absl::Status Run() {
-    for (int step = 0; step < 2'000'000; ++step) {
+    for (int step = 0; step < 400'000; ++step) {
       size_t finished = 0;
       for (const Seat& seat : seats_) {
         if (!seat.worker->fiber().finished()) continue;
@@ -68,7 +70,19 @@ class Simulation {
       }
       Step();
     }
-    return absl::InternalError("the schedule is stuck");
+    v1::ExchangeInfo info;
+    coordinator_->Describe(now_, info);
+    std::string text = absl::StrCat("the schedule is stuck after round ", info.version(), " and ",
+                                    info.rollbacks(), " rollbacks, waiting for ", info.awaited());
+    for (const Seat& seat : seats_) {
+      const SimulatedTransport* const transport = seat.worker->transport();
+      absl::StrAppend(&text, "; rank ", seat.join.rank(),
+                      transport == nullptr
+                          ? " has left"
+                          : absl::StrCat(" has round ", transport->client().version(),
+                                         transport->client().fetching() ? " and fetches" : ""));
+    }
+    return absl::InternalError(text);
   }
 
   const std::string& final_weights() const { return weights_by_round_.rbegin()->second; }
@@ -95,6 +109,7 @@ class Simulation {
   void CountStats() const {
     for (const Seat& seat : seats_) {
       tally_["missed rounds"] += seat.worker->stats().missed_rounds;
+      tally_["clipped pushes"] += seat.worker->stats().clipped_pushes;
       tally_["skipped rounds"] += seat.worker->stats().skipped_rounds;
     }
   }
@@ -123,7 +138,7 @@ class Simulation {
   void StartServer() {
     coordinator_.reset();
     membership_.emplace(seats_.size(), absl::Hours(100), Membership::Origin::kRecovered);
-    server::LedgerContext context = {log_, memory_, metrics_, scenario_.ring_bytes};
+    server::LedgerContext context = {log_, memory_, metrics_, scenario_.ring_bytes, 1, history_};
     context.connect = [this](const stored::v1::Placement& /*placement*/) {
       return
           [this](const std::vector<std::string>& commands) { return shards_->Command(commands); };
@@ -133,9 +148,10 @@ class Simulation {
       ledger = Ledger::Create(context, scenario_.program.spec,
                               shards_ != nullptr ? shards_->placement() : stored::v1::Placement())
                    .value();
-    coordinator_.emplace(
-        server::CoordinatorContext{scenario_.policy, *membership_, limits_, memory_, metrics_},
-        std::move(ledger));
+    server::CoordinatorContext surroundings = {scenario_.policy, *membership_, limits_, memory_,
+                                               metrics_};
+    surroundings.clock = [this] { return now_; };
+    coordinator_.emplace(std::move(surroundings), std::move(ledger));
   }
 
   void RestartServer() {
@@ -150,14 +166,32 @@ class Simulation {
     }
   }
 
+  // Only while no rank can have left.
+  void RollBack() {
+    Ledger& ledger = coordinator_->ledger();
+    const std::vector<v1::RoundRange> kept = ledger.KeptRounds();
+    if (kept.empty() || ledger.rollbacks() > 1 || ledger.finished() ||
+        ledger.version() > kRounds / 2)
+      return;
+    const v1::RoundRange& range = kept[random_.Below(kept.size())];
+    if (!ledger.RollBack(range.first() + random_.Below(range.last() - range.first() + 1)).ok())
+      return;
+    ++tally_["rollbacks"];
+    version_ = ledger.version();
+    RestartServer();
+  }
+
   // Follows the server's own account of which pushes it has counted.
   void NoteRound() {
     Ledger& ledger = coordinator_->ledger();
     if (ledger.sharded() || std::exchange(version_, ledger.version()) == ledger.version()) return;
     const size_t size = scenario_.program.size();
-    if (ledger.spec().kind == ExchangeKind::kWeights) {
+    tally_["rounds on a promise"] += ledger.promised() ? 1 : 0;
+    tally_["context-coded results"] +=
+        HasContextCoding(*ledger.ring().Find(version_)->payload) ? 1 : 0;
+    if (ledger.spec().kind == ExchangeKind::kWeights && !ledger.promised()) {
       const Values published = DecodeValues(*ledger.Snapshot()->payload, size);
-      weights_by_round_.emplace(version_, View(published).bytes());
+      weights_by_round_.emplace(Point(ledger.rollbacks(), version_), View(published).bytes());
     }
     const auto contributors =
         static_cast<float>(ledger.ring().Find(version_)->result.contributors());
@@ -230,6 +264,7 @@ class Simulation {
     } else {
       RestartServer();
     }
+    if (scenario_.rolls_back && fault % 4 == 0) RollBack();
   }
 
   void Step() {
@@ -237,7 +272,11 @@ class Simulation {
     SimulatedWorker& worker = *seat.worker;
     SimulatedTransport* const transport = worker.transport();
     const uint64_t event = random_.Below(1000);
-    if (event < 300) {
+    // Where the ranks need no snapshot, pieces are slow to come until some rounds have passed.
+    const uint64_t pieces = scenario_.program.starts_alike && version_ < 3 ? 1 : 20;
+    if (event < pieces && worker.supplier() != nullptr && !worker.supplier()->done()) {
+      worker.supplier()->SendPiece(*coordinator_, now_);
+    } else if (event < 300) {
       DeliverToServer();
     } else if (event < 350) {
       now_ += absl::Milliseconds(random_.Below(400));
@@ -258,6 +297,7 @@ class Simulation {
   server::Log& log_;
   Tally& tally_;
   SimulatedShards* const shards_;
+  server::Log* const history_;
   absl::Time now_ = absl::UnixEpoch();
   server::Limits limits_;
   server::MemoryBudget memory_{1 << 30};
@@ -267,7 +307,7 @@ class Simulation {
   std::vector<std::shared_ptr<Wire>> wires_;
   uint64_t version_ = 0;
   bool disagreed_ = false;
-  std::map<uint64_t, std::string> weights_by_round_;
+  std::map<Point, std::string> weights_by_round_;
   Values means_;  // The sum of each round's mean.
   std::vector<Seat> seats_;
 };

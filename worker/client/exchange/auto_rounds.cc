@@ -52,7 +52,7 @@ void AutoRounds::NoteStep(std::span<const Slot> model) {
   for (size_t i = 0; i < model.size(); ++i) {
     if (model[i].present) participant_.store().NoteTrained(i);
   }
-  const absl::Time now = SteadyNow();
+  const absl::Time now = participant_.now();
   if (step_began_) pacer_->NoteStepTime(now - *step_began_);
   step_began_ = now;
 }
@@ -80,7 +80,7 @@ absl::Status AutoRounds::KeepInStep(uint64_t steps) {
   if (yielded_ || !limit_.Reached(steps + 1) || participant_.landed()) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(participant_.Linger(limit_.patience()));
   if (!participant_.landed()) limit_.NoteWaitInVain();
-  step_began_ = SteadyNow();
+  step_began_ = participant_.now();
   return absl::OkStatus();
 }
 
@@ -201,9 +201,9 @@ void AutoRounds::Announce(const RoundPlan& plan) {
       !announced_ || DiffersMarkedly(plan.density, announced_->density) ||
       DiffersMarkedly(static_cast<double>(plan.steps), static_cast<double>(announced_->steps)) ||
       DiffersMarkedly(plan.value_bits, announced_->value_bits) || plan.coding != announced_->coding;
-  if (!on_choice_ || !news || SteadyNow() - announced_at_ < kLeastInterval) return;
+  if (!on_choice_ || !news || participant_.now() - announced_at_ < kLeastInterval) return;
   announced_ = plan;
-  announced_at_ = SteadyNow();
+  announced_at_ = participant_.now();
   on_choice_(absl::StrFormat(
       "Auto chose %d step%s a round, a density of %.3g, %d-bit values%s, a residual "
       "share of %.2f and "
@@ -217,9 +217,9 @@ absl::StatusOr<std::optional<RoundOutcome>> AutoRounds::Turn(std::span<Slot> mod
                                                              int threads, bool last) {
   TurnPlan plan = Plan(model, steps, last);
   plan.threads = threads;
-  const absl::Time start = SteadyNow();
+  const absl::Time start = participant_.now();
   auto outcome = participant_.Turn(model, plan);
-  step_began_ = SteadyNow();
+  step_began_ = participant_.now();
   pacer_->NoteCodecTime(*step_began_ - start);
   return outcome;
 }

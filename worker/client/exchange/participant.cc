@@ -18,7 +18,7 @@ Participant::Participant(const ParticipantContext& context, const std::string& e
       meter_(context.meter),
       buffers_(context.buffers),
       host_(spec_, context.join),
-      client_(context.join, exchange, spec_, meter_),
+      client_(context.join, exchange, spec_, meter_, context.clock),
       transport_(context.make_transport(client_)),
       missed_rounds_(context.timeout) {
   if (context.run) client_.mutable_open().set_run(*context.run);

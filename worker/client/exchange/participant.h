@@ -30,10 +30,10 @@ struct ParticipantContext {
   absl::Duration timeout;
   MakeTransport make_transport;
   // Without this, the first weights go whole, before the first round.
-  std::function<std::unique_ptr<WeightsSupplier>(const v1::Open&, ReadPiece)> make_supplier =
-      nullptr;
+  std::function<std::unique_ptr<Supplier>(const v1::Open&, ReadPiece)> make_supplier = nullptr;
   // As in Open.
   std::optional<uint32_t> run = std::nullopt;
+  Clock clock = SteadyNow;
 };
 
 // What Step takes besides StepOptions.
@@ -123,6 +123,8 @@ class Participant {
   void ResumeTraining() { finishing_ = Finishing::kTraining; }
   const ExchangeSpec& spec() const { return spec_; }
   bool failed() const { return !diverged_.ok(); }
+  absl::Time now() const { return client_.now(); }
+  uint64_t rollbacks() const { return rollbacks_; }
   uint64_t followed_rollbacks() const { return followed_rollbacks_; }
 
   // See LoadedTensors.
@@ -289,7 +291,7 @@ class Participant {
   bool keeps_buffers_ = false;
   uint64_t followed_rollbacks_ = 0;
 
-  std::unique_ptr<WeightsSupplier> supplier_;
+  std::unique_ptr<Supplier> supplier_;
   bool supply_broke_off_ = false;  // A sharded site's, which has no thread to try again.
 };
 

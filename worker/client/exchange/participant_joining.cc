@@ -64,6 +64,7 @@ absl::Status Participant::MeetServer(Call& call, bool repeatable) {
   if (restored_.overtaken && holds_weights()) {
     restored_.push.reset();
     queued_.reset();
+    finishing_ = Finishing::kTraining;
   } else if (restored_.overtaken) {
     repeats_until_ = opened.counted_round();
   }

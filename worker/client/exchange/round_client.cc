@@ -29,10 +29,11 @@ RoundOutcome OutcomeOf(const v1::Result& result) {
 }
 
 RoundClient::RoundClient(const v1::Join& join, const std::string& exchange,
-                         const ExchangeSpec& spec, Meter& meter)
+                         const ExchangeSpec& spec, Meter& meter, Clock clock)
     : holds_weights_(spec.kind == ExchangeKind::kWeights),
       recipe_(spec.recipe),
       meter_(meter),
+      clock_(std::move(clock)),
       max_payload_bytes_(MaxPayloadBytes(spec.layout)) {
   open_.set_job(join.job());
   open_.set_exchange(exchange);
@@ -115,6 +116,7 @@ void RoundClient::FollowRollback() {
   if (rollback_ != Rollback::kNoticed || !(push_ || fetch_)) return;
   rollback_ = Rollback::kFetched;
   version_ = repeats_until_ = 0;
+  catching_up_ = {};
   arrivals_.clear();
   answered_ = push_.has_value();
   result_.reset();
@@ -162,7 +164,7 @@ std::optional<Whole<v1::RunRequest>> RoundClient::NextRequest() {
     }
     send_time_.reset();
     if (head.round() % kRoundsBetweenTimings == 2) head.set_timed(true);
-    if (!std::exchange(sent_before_, true) && !head.inquiry()) send_time_ = SteadyNow();
+    if (!std::exchange(sent_before_, true) && !head.inquiry()) send_time_ = now();
     awaiting_ = Awaiting::kResult;
   } else if (fetch_) {
     fetch_->set_version(version_);
@@ -227,10 +229,10 @@ void RoundClient::NoteCost(const Whole<v1::RunResponse>& answer) {
     cost_->wants_buffers = result.wants_buffers();
     if (result.has_most_steps()) cost_->most_steps = result.most_steps();
     cost_->least_steps = result.least_steps();
-    if (send_time_) cost_->in_flight = SteadyNow() - *send_time_;
+    if (send_time_) cost_->in_flight = now() - *send_time_;
   }
   if (send_time_ && result.has_held_seconds())
-    cost_->on_link = SteadyNow() - *send_time_ - absl::Seconds(result.held_seconds());
+    cost_->on_link = now() - *send_time_ - absl::Seconds(result.held_seconds());
   meter_.NoteRoundOnLink(sent_bytes_ + cost_->bytes_down, cost_->on_link);
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/base/clock.h"
 #include "common/rpc/transfer_client.h"
 #include "gradwire/compression.h"
 #include "gradwire/exchange.h"
@@ -52,7 +53,9 @@ class RoundClient : public Conversation {
  public:
   // `join` has the rank and generation that the server gave. `meter` outlives it.
   RoundClient(const v1::Join& join, const std::string& exchange, const ExchangeSpec& spec,
-              Meter& meter);
+              Meter& meter, Clock clock = SteadyNow);
+
+  absl::Time now() const { return clock_(); }
 
   // Between tensors and payloads. `layout` is the exchange's, or that of the push if it has none.
   // A push that asks for context coding is given that coding itself.
@@ -152,6 +155,7 @@ class RoundClient : public Conversation {
   const bool holds_weights_;
   const Recipe recipe_;
   Meter& meter_;
+  const Clock clock_;
   uint64_t max_payload_bytes_;
 
   uint64_t version_ = 0;

@@ -16,19 +16,26 @@ namespace gradwire::client {
 // Fills in a piece that has only its first_block and blocks.
 using ReadPiece = std::function<absl::Status(v1::Piece&)>;
 
+class Supplier {
+ public:
+  virtual ~Supplier() = default;
+  // Supplies in the background, until the server needs nothing more or the session ends, through
+  // any failure: a rank that waits for the weights hears from the server how far they are.
+  virtual void Begin() = 0;
+  virtual bool done() const = 0;
+  // The same on the caller's thread, with the session's timeout.
+  virtual absl::Status Run() = 0;
+};
+
 // A forked child must not destroy it.
-class WeightsSupplier {
+class WeightsSupplier : public Supplier {
  public:
   WeightsSupplier(std::shared_ptr<Session> session, const v1::Open& open, ReadPiece read);
-  ~WeightsSupplier();
+  ~WeightsSupplier() override;
 
-  // Starts a thread, which calls `read`. It goes on until the server needs nothing more or the
-  // session ends, through any failure: a rank that waits for the weights hears from the server how
-  // far they are.
-  void Begin() { thread_ = std::thread(&WeightsSupplier::Work, this); }
-  bool done() const { return done_; }
-  // The same on the caller's thread, with the session's timeout.
-  absl::Status Run();
+  void Begin() override { thread_ = std::thread(&WeightsSupplier::Work, this); }
+  bool done() const override { return done_; }
+  absl::Status Run() override;
 
  private:
   void Work();
