@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "absl/log/check.h"
-#include "common/base/archive.h"
+#include "common/formats/archive.h"
 #include "common/round/weights.h"
 #include "gradwire/exchange.h"
 #include "gradwire/v1/exchange.pb.h"

@@ -4,7 +4,6 @@ import collections
 import json
 import math
 import statistics
-import subprocess
 
 from bench import codec, scale
 from bench.link_site import Site
@@ -78,7 +77,8 @@ def steps_on(cluster, round_trip, names):
 
 
 def run(cluster):
-    subprocess.run(["bash", released.ROOT / "scripts" / "build_released.sh"], check=True)
+    programs = "gradwire-server", "gradwire-worker", "_native", "codec_bench", "load_bench"
+    released.build(released.RELEASE, *programs)
     header("Milliseconds", f"Release {released.RELEASE}", "Now", "Now / release", "Its range")
     yield from steps_on(cluster, 0, METHODS)
     yield from steps_on(cluster, 0.04, ["STC, overlap"])

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <utility>
 
-#include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "common/formats/archive.h"
 #include "common/tensor/tensor.h"
 
 namespace gradwire {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/base/archive.h"
 #include "common/compression/bit_counts.h"
+#include "common/formats/archive.h"
 
 namespace gradwire {
 

@@ -2,9 +2,9 @@
 find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 
 # Each of these groups is compiled as one unit.
-gradwire_sources(rounds exchange jobs)
+gradwire_sources(rounds exchange screening)
 gradwire_sources(services access meetings neighbors publication replay routing)
-gradwire_sources(shards shards)
+gradwire_sources(shards jobs ledger services shards)
 gradwire_sources(support metrics runtime storage web)
 list(REMOVE_ITEM support web/http_server.cc)
 list(APPEND support server.cc)

@@ -70,6 +70,13 @@ size_t BitsPerValue(ValueCoding coding) {
   return kBits.at(static_cast<size_t>(coding));
 }
 
+std::vector<CompressedTensor> Absent(const Layout& layout) {
+  std::vector<CompressedTensor> tensors;
+  tensors.reserve(layout.size());
+  for (const TensorSpec& tensor : layout) tensors.push_back({tensor.size(), AbsentForm{}});
+  return tensors;
+}
+
 CompressedTensor OwningDense(Tensor values) {
   auto owner = std::make_shared<const Tensor>(std::move(values));
   return {owner->size(), DenseForm{owner->view(), owner}};

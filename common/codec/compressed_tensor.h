@@ -63,6 +63,9 @@ struct CompressedTensor {
   bool absent() const { return std::holds_alternative<AbsentForm>(form); }
 };
 
+// "No gradient" for every tensor.
+std::vector<CompressedTensor> Absent(const Layout& layout);
+
 // A dense tensor that owns `values`.
 CompressedTensor OwningDense(Tensor values);
 // A replacement with a copy of `values`, as `dtype`.

@@ -2,6 +2,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <optional>
 
 #include "common/base/bytes.h"
 #include "common/codec/context_record.h"
@@ -22,26 +23,6 @@ void AppendDense(TensorView values, std::string& out) {
   out.append(values.bytes());
 }
 
-void AppendSparseFloats(const CompressedTensor& tensor, const SparseForm& sparse,
-                        std::string& out) {
-  const DType dtype = sparse.coding == ValueCoding::kBFloat16 ? DType::kBFloat16 : DType::kFloat32;
-  const size_t count = sparse.indices.size();
-  const RiceCode code = CheapestRiceCode(sparse.indices, tensor.size);
-  if (VarintBytes(count) + BytesForBits(code.bits) >= (tensor.size - count) * ByteWidth(dtype)) {
-    Tensor dense(tensor.size, dtype);
-    Expand(tensor, dense.mutable_view());
-    AppendDense(dense.view(), out);
-    return;
-  }
-  AppendFixed(record::Tag(sparse.coding, code.parameter), out);
-  AppendVarint(count, out);
-  {
-    BitWriter bits(code.bits, out);
-    WriteRice(sparse.indices, code.parameter, bits);
-  }
-  record::AppendFloats(sparse.values, sparse.coding, out);
-}
-
 // Writes `width` bits for each value, a word at a time.
 template <typename Value, typename Code>
 void PutCodes(std::span<const Value> values, size_t width, BitWriter& out, Code code) {
@@ -54,17 +35,50 @@ void PutCodes(std::span<const Value> values, size_t width, BitWriter& out, Code 
   }
 }
 
-void AppendSparseLevels(const SparseForm& sparse, size_t size, std::string& out) {
+// A record that lists a sparse tensor's entries, measured before it is written.
+struct Listing {
+  ValueCoding coding;
+  RiceCode code;
+  size_t bytes;
+
+  uint8_t tag() const { return record::Tag(coding, code.parameter); }
+};
+
+// Nothing if another kind of record is smaller. Requires an entry.
+std::optional<Listing> ListingOf(const SparseForm& sparse, size_t size) {
   const size_t count = sparse.indices.size();
-  const size_t width = BitsPerValue(sparse.coding);
+  if (sparse.coding == ValueCoding::kSign && !record::WorthListing(count, size))
+    return std::nullopt;
   const RiceCode code = CheapestRiceCode(sparse.indices, size);
-  AppendFixed(record::Tag(sparse.coding, code.parameter), out);
+  const size_t head = 1 + VarintBytes(count);
+  ValueCoding coding = sparse.coding;
+  if (const size_t width = BitsPerValue(coding); width <= 2) {
+    const size_t bytes = head + width * sizeof(float) + BytesForBits(code.bits + count * width);
+    // Two levels and a count outweigh the plain floats of a tensor of two or three entries.
+    if (bytes <= 1 + size * sizeof(float)) return Listing{coding, code, bytes};
+    coding = ValueCoding::kFloat32;
+  }
+  const size_t value_bytes = BitsPerValue(coding) / 8;
+  const size_t bytes = head + BytesForBits(code.bits) + count * value_bytes;
+  if (bytes < 1 + size * value_bytes) return Listing{coding, code, bytes};
+  return std::nullopt;
+}
+
+void AppendListed(const SparseForm& sparse, const Listing& listing, std::string& out) {
+  const size_t count = sparse.indices.size();
+  const size_t width = BitsPerValue(listing.coding) <= 2 ? BitsPerValue(listing.coding) : 0;
+  AppendFixed(listing.tag(), out);
   AppendVarint(count, out);
-  const float small = record::AppendLevels(sparse, out);
-  BitWriter bits(code.bits + count * width, out);
-  WriteRice(sparse.indices, code.parameter, bits);
-  PutCodes<float>(sparse.values, width, bits,
-                  [small](float value) { return uint64_t{record::CodeOf(value, small)}; });
+  const float small = width > 0 ? record::AppendLevels(sparse, out) : 0;
+  {
+    BitWriter bits(listing.code.bits + count * width, out);
+    WriteRice(sparse.indices, listing.code.parameter, bits);
+    if (width > 0) {
+      PutCodes<float>(sparse.values, width, bits,
+                      [small](float value) { return uint64_t{record::CodeOf(value, small)}; });
+    }
+  }
+  if (width == 0) record::AppendFloats(sparse.values, listing.coding, out);
 }
 
 // The same record for `count` signs, without making their values. Requires one at least.
@@ -164,23 +178,54 @@ void AppendSignPlanes(const SignForm& signs, size_t count, size_t size, std::str
   bits.PutSelected(signs.negative, {signs.nonzero.data()});
 }
 
+DType DenseTypeOf(const SparseForm& sparse) {
+  return sparse.coding == ValueCoding::kBFloat16 ? DType::kBFloat16 : DType::kFloat32;
+}
+
 void AppendSparse(const CompressedTensor& tensor, const SparseForm& sparse, std::string& out) {
   const size_t count = sparse.indices.size();
   if (count == 0) {
     AppendFixed(record::kZeroTag, out);
+  } else if (const std::optional<Listing> listing = ListingOf(sparse, tensor.size)) {
+    AppendListed(sparse, *listing, out);
   } else if (sparse.coding == ValueCoding::kSign && !record::WorthListing(count, tensor.size)) {
     AppendSignPlanes(ToSigns(sparse, tensor.size), count, tensor.size, out);
-  } else if (sparse.coding == ValueCoding::kSign || sparse.coding == ValueCoding::kTwoBit) {
-    // Two levels and a count outweigh the plain floats of a tensor of two or three entries.
-    const size_t start = out.size();
-    AppendSparseLevels(sparse, tensor.size, out);
-    if (out.size() - start > 1 + tensor.size * sizeof(float)) {
-      out.resize(start);
-      AppendSparseFloats(tensor, {sparse.indices, sparse.values, ValueCoding::kFloat32}, out);
-    }
   } else {
-    AppendSparseFloats(tensor, sparse, out);
+    Tensor dense(tensor.size, DenseTypeOf(sparse));
+    Expand(tensor, dense.mutable_view());
+    AppendDense(dense.view(), out);
   }
+}
+
+// Appends the record in context coding if that is smaller, and returns the bytes saved.
+size_t AppendWithContexts(const CompressedTensor& tensor, const TensorSpec& spec,
+                          std::string& payload) {
+  const size_t start = payload.size();
+  const auto* sparse = std::get_if<SparseForm>(&tensor.form);
+  const std::optional<Listing> listing = sparse != nullptr && !sparse->indices.empty()
+                                             ? ListingOf(*sparse, tensor.size)
+                                             : std::nullopt;
+  if (!listing) AppendRecord(tensor, payload);
+  const size_t golomb_bytes = listing ? listing->bytes : payload.size() - start;
+  std::string rival;
+  context::AppendRecord(tensor, spec,
+                        listing ? listing->tag() : static_cast<uint8_t>(payload[start]), rival);
+  if (rival.empty() || rival.size() >= golomb_bytes) {
+    if (listing) AppendListed(*sparse, *listing, payload);
+    return 0;
+  }
+  payload.replace(start, std::string::npos, rival);
+  payload[0] = std::max<char>(payload[0], kContextPayloadVersion);
+  return golomb_bytes - rival.size();
+}
+
+size_t RoomFor(std::span<const CompressedTensor> tensors) {
+  size_t bytes = 1 + 2 * tensors.size();
+  for (const CompressedTensor& tensor : tensors) {
+    if (const auto* dense = std::get_if<DenseForm>(&tensor.form))
+      bytes += dense->values.bytes().size();
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -221,30 +266,63 @@ void AppendRecord(const CompressedTensor& tensor, std::string& payload) {
 }
 
 std::string EncodePayload(std::span<const CompressedTensor> tensors) {
-  size_t dense_bytes = 0;
-  for (const CompressedTensor& tensor : tensors) {
-    if (const auto* dense = std::get_if<DenseForm>(&tensor.form)) {
-      dense_bytes += dense->values.bytes().size();
-    }
-  }
-  std::string payload = StartPayload(1 + 2 * tensors.size() + dense_bytes);
+  std::string payload = StartPayload(RoomFor(tensors));
   for (const CompressedTensor& tensor : tensors) AppendRecord(tensor, payload);
   return payload;
 }
 
 std::string EncodeWithContexts(std::span<const CompressedTensor> tensors, const Layout& layout) {
   std::string payload = StartPayload();
-  std::string rival;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const size_t start = payload.size();
-    AppendRecord(tensors[i], payload);
-    rival.clear();
-    context::AppendRecord(tensors[i], layout[i], static_cast<uint8_t>(payload[start]), rival);
-    if (rival.empty() || rival.size() >= payload.size() - start) continue;
-    payload.replace(start, std::string::npos, rival);
-    payload[0] = std::max<char>(payload[0], kContextPayloadVersion);
-  }
+  for (size_t i = 0; i < tensors.size(); ++i) AppendWithContexts(tensors[i], layout[i], payload);
   return payload;
+}
+
+void PayloadWriter::Set(size_t place, CompressedTensor tensor) {
+  if (place != written_.size()) {
+    if (auto* dense = std::get_if<DenseForm>(&tensor.form); dense != nullptr && !dense->owner)
+      tensor.form = Replacement(dense->values, dense->values.dtype).form;
+    waiting_.emplace(place, std::move(tensor));
+    return;
+  }
+  Append(std::move(tensor));
+  while (auto next = waiting_.extract(written_.size())) Append(std::move(next.mapped()));
+}
+
+void PayloadWriter::Append(CompressedTensor tensor) {
+  const size_t start = payload_.size();
+  if (coding_ == Coding::kContext) {
+    saved_bytes_ += AppendWithContexts(tensor, layout_[written_.size()], payload_);
+  } else {
+    AppendRecord(tensor, payload_);
+  }
+  if (auto* dense = std::get_if<DenseForm>(&tensor.form)) dense->owner = nullptr;
+  // The zeros of a dense record turn a weight of -0 into 0, which a list would not.
+  const auto tag = static_cast<uint8_t>(payload_[start]);
+  const auto* sparse = std::get_if<SparseForm>(&tensor.form);
+  if (sparse != nullptr && (tag == record::Tag(ValueCoding::kFloat32, record::kAll) ||
+                            tag == record::Tag(ValueCoding::kBFloat16, record::kAll)))
+    tensor.form = DenseForm{{nullptr, tensor.size, DenseTypeOf(*sparse)}, nullptr};
+  written_.push_back(std::move(tensor));
+  ends_.push_back(payload_.size());
+}
+
+Encoded PayloadWriter::Finish() && {
+  const uint64_t golomb_bytes = coding_ == Coding::kContext ? payload_.size() + saved_bytes_ : 0;
+  const SharedBytes payload = Share(std::move(payload_));
+  for (size_t i = 0; i < written_.size(); ++i) {
+    auto* dense = std::get_if<DenseForm>(&written_[i].form);
+    if (dense == nullptr) continue;
+    dense->values.data =
+        payload->data() + ends_[i] - dense->values.size * ByteWidth(dense->values.dtype);
+    dense->owner = payload;
+  }
+  return {payload, std::move(written_), golomb_bytes};
+}
+
+Encoded Encode(std::vector<CompressedTensor> tensors, const Layout& layout, Coding coding) {
+  PayloadWriter writer(layout, coding, RoomFor(tensors));
+  for (size_t i = 0; i < tensors.size(); ++i) writer.Set(i, std::move(tensors[i]));
+  return std::move(writer).Finish();
 }
 
 uint64_t MaxPayloadBytes(const Layout& layout) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -11,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/codec/compressed_tensor.h"
+#include "gradwire/compression.h"
 #include "gradwire/tensor.h"
 
 namespace gradwire {
@@ -39,6 +41,38 @@ void AppendRecord(const CompressedTensor& tensor, std::string& payload);
 std::string EncodePayload(std::span<const CompressedTensor> tensors);
 // With each tensor in context coding where that is smaller. It decodes to the same forms.
 std::string EncodeWithContexts(std::span<const CompressedTensor> tensors, const Layout& layout);
+
+// A payload with its tensors, which change the same bits as those that it decodes to.
+struct Encoded {
+  SharedBytes payload = nullptr;
+  std::vector<CompressedTensor> tensors = {};
+  uint64_t golomb_bytes = 0;  // Its length without context coding, if that was asked for.
+};
+
+// Makes a payload of tensors that come in any order. It frees a dense one as soon as it can.
+class PayloadWriter {
+ public:
+  // `layout` outlives it.
+  PayloadWriter(const Layout& layout, Coding coding, size_t capacity = 0)
+      : layout_(layout), coding_(coding), payload_(StartPayload(capacity)) {}
+
+  // Once for each tensor. Dense values without an owner need only last for the call.
+  void Set(size_t place, CompressedTensor tensor);
+  Encoded Finish() &&;
+
+ private:
+  void Append(CompressedTensor tensor);
+
+  const Layout& layout_;
+  const Coding coding_;
+  std::string payload_;
+  uint64_t saved_bytes_ = 0;  // By context coding.
+  std::vector<CompressedTensor> written_;
+  std::vector<size_t> ends_;  // Of their records.
+  std::map<size_t, CompressedTensor> waiting_;
+};
+
+Encoded Encode(std::vector<CompressedTensor> tensors, const Layout& layout, Coding coding);
 
 // Checks everything: lengths, indices, padding and that every value is finite. It allocates no more
 // than a constant times the payload's length. Dense tensors point into `payload`, and keep it alive

@@ -4,11 +4,11 @@
 #include <array>
 #include <cfloat>
 
-#include "common/base/archive.h"
 #include "common/base/bytes.h"
 #include "common/base/errors.h"
 #include "common/codec/payload.h"
 #include "common/compression/method.h"
+#include "common/formats/archive.h"
 #include "common/tensor/kernels.h"
 
 namespace gradwire {

@@ -39,47 +39,50 @@ CompressedTensor ErrorFeedback::CompressChecked(const Update& update, const Roun
   return sent;
 }
 
-CompressedTensor ErrorFeedback::CompressChecked(const CompressedTensor& update,
-                                                const RoundSettings& round) {
+void ErrorFeedback::Accumulate(const CompressedTensor& update, Factors factors) {
   const auto* sparse = std::get_if<SparseForm>(&update.form);
-  const bool few_change =
-      sparse != nullptr && compressor_.sample_fraction == 1 &&
-      BlockMaxima::SaveTime(size_, sparse->indices.size() + EntriesToKeep(size_, round.density));
-  if (!few_change) block_maxima_.reset();
-  Add(update, 1);
-  if (few_change && !block_maxima_) block_maxima_.emplace(residual_);
-  return CompressResidual(round);
-}
-
-CompressedTensor ErrorFeedback::CompressResidual(const RoundSettings& round) {
-  const Signal signal = {.size = size_,
-                         .residual = residual_,
-                         .threads = round.threads,
-                         .block_maxima = block_maxima_ ? &*block_maxima_ : nullptr};
-  CompressedTensor sent = method_->compress(signal, compressor_, round);
-  Add(sent, -1);
-  return sent;
-}
-
-SparseForm ErrorFeedback::LargestWith(const CompressedTensor& update, size_t k) {
-  const auto* sparse = std::get_if<SparseForm>(&update.form);
-  if (sparse == nullptr) {
-    ErrorFeedback trial = *this;
-    trial.Add(update, 1);
-    return SelectExactly({.size = size_, .residual = trial.mutable_residual()}, k, 0);
+  changes_ = sparse != nullptr && factors.decay == 1 ? sparse->indices.size() : size_;
+  if (!BlockMaxima::SaveTime(size_, changes_)) block_maxima_.reset();
+  if (factors.decay != 1) {
+    for (float& entry : residual_) entry = Decayed(entry, factors.decay);
   }
-  const bool few_change = BlockMaxima::SaveTime(size_, sparse->indices.size() + k);
-  if (!few_change) block_maxima_.reset();
+  Add(update, factors.rate);
+}
+
+Signal ErrorFeedback::SignalFor(size_t k, int threads) {
+  if (compressor_.sample_fraction != 1 || !BlockMaxima::SaveTime(size_, changes_ + k)) {
+    block_maxima_.reset();
+  } else if (!block_maxima_) {
+    block_maxima_.emplace(residual_);
+  }
+  return {.size = size_,
+          .residual = residual_,
+          .threads = threads,
+          .block_maxima = block_maxima_ ? &*block_maxima_ : nullptr};
+}
+
+CompressedTensor ErrorFeedback::Select(const RoundSettings& round) {
+  const Signal signal = SignalFor(EntriesToKeep(size_, round.density), round.threads);
+  return method_->compress(signal, compressor_, round);
+}
+
+SparseForm ErrorFeedback::LargestWith(const CompressedTensor& update, Factors factors, size_t k) {
+  const auto largest = [&](ErrorFeedback& feedback) {
+    feedback.Accumulate(update, factors);
+    return SelectExactly(feedback.SignalFor(k, 1), k, 0);
+  };
+  const auto* sparse = std::get_if<SparseForm>(&update.form);
+  if (sparse == nullptr || factors.decay != 1) {
+    ErrorFeedback trial = *this;
+    return largest(trial);
+  }
   std::vector<float> before(sparse->indices.size());
   for (size_t i = 0; i < before.size() && !residual_.empty(); ++i)
     before[i] = residual_[sparse->indices[i]];
-  Add(update, 1);
-  if (few_change && !block_maxima_) block_maxima_.emplace(residual_);
-  SparseForm largest = block_maxima_ ? block_maxima_->Select(residual_, k, 0)
-                                     : SelectExactly({.size = size_, .residual = residual_}, k, 0);
+  SparseForm entries = largest(*this);
   for (size_t i = 0; i < before.size(); ++i) residual_[sparse->indices[i]] = before[i];
   if (block_maxima_) block_maxima_->Refresh(residual_, sparse->indices);
-  return largest;
+  return entries;
 }
 
 void ErrorFeedback::Add(const CompressedTensor& tensor, double factor) {
@@ -89,12 +92,6 @@ void ErrorFeedback::Add(const CompressedTensor& tensor, double factor) {
   const auto* sparse = std::get_if<SparseForm>(&tensor.form);
   if (sparse == nullptr) block_maxima_.reset();
   if (block_maxima_) block_maxima_->Refresh(residual_, sparse->indices);
-}
-
-std::span<float> ErrorFeedback::mutable_residual() {
-  block_maxima_.reset();
-  if (residual_.empty()) residual_ = ZerosInHugePages<float>(size_);
-  return residual_;
 }
 
 void ErrorFeedback::set_residual(std::vector<float> residual) {

@@ -1,6 +1,7 @@
 // Compression of one tensor over many rounds: what is not sent now is sent later.
 #pragma once
 
+#include <bit>
 #include <optional>
 #include <span>
 #include <vector>
@@ -10,6 +11,19 @@
 #include "common/compression/method.h"
 
 namespace gradwire {
+
+// What a round multiplies an update, and the residual that it joins, by.
+struct Factors {
+  float rate = 1;
+  float decay = 1;
+};
+
+// An entry that only decays would end up subnormal, which is slow to compute with.
+inline float Decayed(float entry, float decay) {
+  const auto bits = std::bit_cast<int32_t>(entry);
+  const int32_t kept = (bits & INT32_MAX) < std::bit_cast<int32_t>(0x1p-100F) ? 0 : bits;
+  return std::bit_cast<float>(kept) * decay;
+}
 
 // Not thread-safe. The residual is float32, and takes no memory until something is left in it.
 class ErrorFeedback {
@@ -24,14 +38,16 @@ class ErrorFeedback {
 
   // The same for an update that the caller has checked. A sparse method rewinds it.
   CompressedTensor CompressChecked(const Update& update, const RoundSettings& round);
-  // For a sparse method only. With a sparse update, its time mostly follows the entries.
-  CompressedTensor CompressChecked(const CompressedTensor& update, const RoundSettings& round);
-  // For a sparse method only: the same with no update.
-  CompressedTensor CompressResidual(const RoundSettings& round);
 
-  // For a sparse method only: the k largest entries of residual + update. It leaves the residual as
-  // it was.
-  SparseForm LargestWith(const CompressedTensor& update, size_t k);
+  // The next three are for a sparse method. With sparse updates and no decay, their time mostly
+  // follows the entries.
+  //
+  // residual = factors.decay * residual + factors.rate * update
+  void Accumulate(const CompressedTensor& update, Factors factors);
+  // What the method would send of the residual, which stays as it is.
+  CompressedTensor Select(const RoundSettings& round);
+  // The k largest entries that Accumulate would leave. The residual stays as it is.
+  SparseForm LargestWith(const CompressedTensor& update, Factors factors, size_t k);
 
   // residual += factor * tensor. With a factor of 1, this takes back what was sent and not counted.
   void Add(const CompressedTensor& tensor, double factor);
@@ -39,16 +55,17 @@ class ErrorFeedback {
   size_t size() const { return size_; }
   // Empty when nothing has been kept.
   std::span<const float> residual() const { return residual_; }
-  // Has an entry for each of the tensor's, which the caller may change until the next call.
-  std::span<float> mutable_residual();
   // Requires no entries, or one for each of the tensor's.
   void set_residual(std::vector<float> residual);
 
  private:
+  Signal SignalFor(size_t k, int threads);
+
   Compressor compressor_;
   const MethodInfo* method_;
   size_t size_;
   std::vector<float> residual_;
+  size_t changes_ = size_;                   // By the last Accumulate.
   std::optional<BlockMaxima> block_maxima_;  // Only for as long as they are up to date.
 };
 

@@ -11,8 +11,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "common/formats/archive.h"
 #include "common/tensor/bit_kernels.h"
 
 namespace gradwire::publication {

@@ -124,6 +124,11 @@ SignForm SignsOfAnyForm(const CompressedTensor& tensor) {
   return SignsOf(values, 1);
 }
 
+void WeighEquallyWithoutExamples(std::span<Contribution> parts) {
+  if (std::ranges::any_of(parts, [](const Contribution& part) { return part.weight > 0; })) return;
+  for (Contribution& part : parts) part.weight = 1;
+}
+
 }  // namespace
 
 CompressedTensor WeightedMean(std::span<const Contribution> parts, DType dtype) {
@@ -198,6 +203,36 @@ CompressedTensor MajorityVote(std::span<const Contribution> parts) {
   const float rate = VoteRate(magnitudes);
   if (rate == 0) return {size, SparseForm{}};
   return {size, SignsOf(votes, rate)};
+}
+
+std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
+                                        Aggregation aggregation, std::span<const uint32_t> loaded) {
+  std::vector<CompressedTensor> aggregate;
+  std::vector<Contribution> parts;
+  for (size_t i = 0; i < layout.size(); ++i) {
+    const CompressedTensor nothing = {layout[i].size(), AbsentForm{}};
+    const bool buffer = layout[i].role == Role::kBuffer;
+    const auto replaces = [i](const PushedTensors& push) { return push.tensors[i].replaces; };
+    const bool replaced =
+        buffer ? std::ranges::any_of(pushes, replaces) : std::ranges::binary_search(loaded, i);
+    parts.clear();
+    for (const PushedTensors& push : pushes) {
+      const auto weight = static_cast<double>(push.examples);
+      if (!replaced) {
+        parts.push_back({replaces(push) ? &nothing : &push.tensors[i], weight,
+                         buffer ? push.buffer_scale : push.parameter_scale});
+      } else if (replaces(push) ? push.buffer_scale == 1 : buffer && !push.tensors[i].absent()) {
+        parts.push_back({&push.tensors[i], weight});
+      }
+    }
+    WeighEquallyWithoutExamples(parts);
+    const bool votes = aggregation == Aggregation::kVote && !buffer;
+    aggregate.push_back(parts.empty() ? nothing
+                        : replaced    ? MeanReplacement(parts, layout[i])
+                        : votes       ? MajorityVote(parts)
+                                      : WeightedMean(parts, HeldAs(layout[i].dtype)));
+  }
+  return aggregate;
 }
 
 }  // namespace gradwire

@@ -1,11 +1,13 @@
-// Combining one tensor from several workers. Sums are taken in float64 in the order given, so the
+// Combining the workers' tensors. Sums are taken in float64 in the order given, so the
 // result depends on nothing else. An absent tensor counts as zero; if all are absent, so is the
 // result.
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "common/codec/compressed_tensor.h"
+#include "gradwire/compression.h"
 
 namespace gradwire {
 
@@ -27,5 +29,19 @@ CompressedTensor MeanReplacement(std::span<const Contribution> all, const Tensor
 CompressedTensor MajorityVote(std::span<const Contribution> parts);
 // That rate. A magnitude of 0 is no voter's.
 float VoteRate(std::span<const double> magnitudes);
+
+struct PushedTensors {
+  std::span<const CompressedTensor> tensors;
+  uint64_t examples = 1;
+  // What the guard scales its changes by. Below 1, the second leaves out its replacements.
+  double parameter_scale = 1;
+  double buffer_scale = 1;
+};
+
+// Aggregates the pushes, tensor by tensor. If no push has an example, all weigh the same. Buffers,
+// and the `loaded` parameters (ascending), take the mean of the replacements that were sent.
+std::vector<CompressedTensor> Aggregate(std::span<const PushedTensors> pushes, const Layout& layout,
+                                        Aggregation aggregation,
+                                        std::span<const uint32_t> loaded = {});
 
 }  // namespace gradwire

@@ -1,30 +1,37 @@
-// The anchor is where a worker's last round left a tensor of its model:
-//
-//   published weights + a share of the residual + a share of the push in flight.
-//
-// What the tensor has beyond that, training has done since. The anchor is never stored: it is
-// computed, a block at a time and always to the same bits, from parts that only a round changes.
+// One tensor's anchor in this process's memory; see AnchorTerms. It is computed a block at a time,
+// and always to the same bits, from parts that only a round changes.
 #pragma once
 
+#include <array>
 #include <span>
+#include <vector>
 
 #include "common/codec/compressed_tensor.h"
-#include "common/round/auto_rule.h"
 
 namespace gradwire {
 
 struct Anchor {
-  TensorView published;
-  std::span<float> residual;               // Empty if there is none.
-  const CompressedTensor* push = nullptr;  // Null if there is none.
-  AnchorShares shares = {};
+  struct Share {
+    std::span<const float> values;
+    float factor;
+  };
+  struct Block {
+    alignas(double) std::array<std::byte, kBlockSize * sizeof(double)> bytes;
+  };
 
-  // residual = decay * residual + (model - anchor). Requires a residual.
-  void TakeSteps(TensorView model, float decay, int threads) const;
+  TensorView published;
+  std::vector<Share> shares = {};
+  const CompressedTensor* push = nullptr;  // Null if there is none.
+  float push_share = 0;
+
+  bool is_published() const { return shares.empty() && push == nullptr; }
+
+  // Up to kBlockSize entries, from a multiple of that. They may be written to `scratch`.
+  TensorView Read(size_t begin, size_t count, Block& scratch) const;
   // model = anchor, rounded to the model's type.
   void CopyTo(MutableTensorView model, int threads) const;
   // Whether the model has the bits that CopyTo would give it, in one of `parts` interleaved parts.
-  bool Matches(TensorView model, size_t parts, uint64_t part) const;
+  bool Matches(TensorView model, size_t parts = 1, uint64_t part = 0) const;
 };
 
 }  // namespace gradwire

@@ -49,7 +49,7 @@ float ResidualDecay(Rule rule, Tempo tempo) {
   return static_cast<float>(std::exp(-static_cast<double>(tempo.steps) / MemorySteps(tempo)));
 }
 
-OuterFactors OuterFactorsFor(Rule rule, Tempo tempo, size_t contributors) {
+Factors OuterFactorsFor(Rule rule, Tempo tempo, size_t contributors) {
   if (rule == Rule::kAutoSgd) return {};
   const double starvation = Starvation(tempo);
   const double forgetting = 0.6 * starvation / MemorySteps(tempo);

@@ -2,9 +2,9 @@
 // itself, and says how they were found.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
+#include "common/compression/error_feedback.h"
 #include "gradwire/compression.h"
 
 namespace gradwire {
@@ -24,12 +24,6 @@ struct AnchorShares {
   float push = 0;
 };
 
-// What the server multiplies a round's aggregate and its own residual by.
-struct OuterFactors {
-  float rate = 1;
-  float residual_decay = 1;
-};
-
 // Below this density, Auto runs fewer rounds instead.
 double LeastDensity(Rule rule);
 // The largest share of a round's bytes that headers may take.
@@ -41,13 +35,7 @@ double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool last);
 AnchorShares AnchorSharesFor(Rule rule, Tempo tempo);
 // What a worker multiplies its residual by in a round.
 float ResidualDecay(Rule rule, Tempo tempo);
-OuterFactors OuterFactorsFor(Rule rule, Tempo tempo, size_t contributors);
-
-// An entry that only decays would end up subnormal, which is slow to compute with.
-inline float Decayed(float entry, float decay) {
-  const auto bits = std::bit_cast<int32_t>(entry);
-  const int32_t kept = (bits & INT32_MAX) < std::bit_cast<int32_t>(0x1p-100F) ? 0 : bits;
-  return std::bit_cast<float>(kept) * decay;
-}
+// For the server's residual.
+Factors OuterFactorsFor(Rule rule, Tempo tempo, size_t contributors);
 
 }  // namespace gradwire

@@ -113,19 +113,8 @@ uint32_t ChainChecksum(uint32_t before, uint32_t digest) {
   return CrcOfWords(std::array{before, digest});
 }
 
-absl::Status CheckFitsLayout(const Layout& layout, std::span<const MutableTensorView> tensors) {
-  if (tensors.size() != layout.size()) {
-    return Invalid("there are ", tensors.size(), " tensors, expected ", layout.size());
-  }
-  for (size_t i = 0; i < layout.size(); ++i) {
-    ABSL_RETURN_IF_ERROR(CheckFits(layout[i], tensors[i]));
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Weights> Weights::FromModel(const Layout& layout,
                                            std::span<const MutableTensorView> model) {
-  ABSL_RETURN_IF_ERROR(CheckFitsLayout(layout, model));
   Weights weights;
   weights.hashes_.resize(layout.size());
   for (size_t i = 0; i < layout.size(); ++i) {
@@ -140,12 +129,16 @@ absl::StatusOr<Weights> Weights::FromModel(const Layout& layout,
 
 absl::StatusOr<Weights> Weights::Decode(const Layout& layout, std::string_view payload) {
   ABSL_ASSIGN_OR_RETURN(const auto tensors, DecodeWeights(layout, payload));
+  return FromRecords(layout, tensors);
+}
+
+Weights Weights::FromRecords(const Layout& layout, std::span<const CompressedTensor> records) {
   Weights weights;
   weights.hashes_.resize(layout.size());
   for (size_t i = 0; i < layout.size(); ++i) {
-    weights.bounds_.push_back(IsFloat(layout[i].dtype) ? Peak(tensors[i]) : 0);
-    Expand(tensors[i],
-           weights.tensors_.emplace_back(tensors[i].size, HeldAs(layout[i].dtype)).mutable_view());
+    weights.bounds_.push_back(IsFloat(layout[i].dtype) ? Peak(records[i]) : 0);
+    Expand(records[i],
+           weights.tensors_.emplace_back(records[i].size, HeldAs(layout[i].dtype)).mutable_view());
   }
   return weights;
 }
@@ -205,41 +198,11 @@ bool Weights::Resembles(size_t index, TensorView values, uint64_t turn) const {
   return values.Slice(begin, count).bytes() == own.Slice(begin, count).bytes();
 }
 
-void Weights::CopyTo(std::span<const MutableTensorView> model) const {
-  for (size_t i = 0; i < model.size(); ++i) {
-    if (model[i].size > 0) Convert(tensors_[i].view(), model[i]);
-  }
-}
-
-void Weights::CopyChanged(std::span<const CompressedTensor> result,
-                          std::span<const MutableTensorView> model) const {
-  for (size_t i = 0; i < model.size(); ++i) {
-    if (model[i].size == 0) continue;
-    const auto* sparse = std::get_if<SparseForm>(&result[i].form);
-    if (sparse != nullptr && sparse->indices.empty()) continue;
-    if (sparse != nullptr && model[i].dtype == DType::kFloat32) {
-      const auto* from = static_cast<const float*>(tensor(i).data);
-      auto* to = static_cast<float*>(model[i].data);
-      for (uint32_t j : sparse->indices) to[j] = from[j];
-    } else if (sparse != nullptr && sparse->indices.size() < model[i].size / 32) {
-      for (uint32_t j : sparse->indices) Convert(tensor(i).Slice(j, 1), model[i].Slice(j, 1));
-    } else if (!result[i].absent()) {
-      Convert(tensor(i), model[i]);
-    }
-  }
-}
-
 std::string Weights::Encode() const {
   std::vector<CompressedTensor> dense;
   dense.reserve(tensors_.size());
   for (const Tensor& tensor : tensors_) dense.push_back(WeightsRecord(tensor.view()));
   return EncodePayload(dense);
-}
-
-void Weights::AppendBytes(std::span<const WeightBlocks::Stretch> stretches,
-                          std::string& out) const {
-  for (const auto& [index, begin, count] : stretches)
-    out.append(tensor(index).Slice(begin, count).bytes());
 }
 
 uint32_t Weights::BaseChecksum() {

@@ -11,19 +11,18 @@
 #include "absl/status/statusor.h"
 #include "common/codec/compressed_tensor.h"
 #include "common/compression/update.h"
-#include "common/round/weight_blocks.h"
 #include "gradwire/tensor.h"
 
 namespace gradwire {
 
 class Weights {
  public:
-  // Copies a model's tensors. Refuses other sizes or types than the layout's, and non-finite
-  // values.
+  // Copies a model's tensors. They must fit the layout. Refuses non-finite values.
   static absl::StatusOr<Weights> FromModel(const Layout& layout,
                                            std::span<const MutableTensorView> model);
   // Reads what Encode wrote.
   static absl::StatusOr<Weights> Decode(const Layout& layout, std::string_view payload);
+  static Weights FromRecords(const Layout& layout, std::span<const CompressedTensor> records);
   // Takes tensors of the types that weights are held in. Refuses non-finite values.
   static absl::StatusOr<Weights> FromTensors(std::vector<Tensor> tensors);
 
@@ -41,17 +40,8 @@ class Weights {
   // chooses.
   bool Resembles(size_t index, TensorView values, uint64_t turn) const;
 
-  // Overwrites the tensors of a model that FromModel accepted, rounding to their types. It passes
-  // over empty views.
-  void CopyTo(std::span<const MutableTensorView> model) const;
-
-  // The same for a model that lacks only `result`, in time that follows its entries.
-  void CopyChanged(std::span<const CompressedTensor> result,
-                   std::span<const MutableTensorView> model) const;
-
   // A dense payload; see WeightsRecord.
   std::string Encode() const;
-  void AppendBytes(std::span<const WeightBlocks::Stretch> stretches, std::string& out) const;
   // The CRC32C of the tensors' bytes, in order.
   uint32_t Checksum() const;
   // The checksum by which a push names its base; docs/protocol.md defines it. Sparse results keep
@@ -85,8 +75,5 @@ uint32_t BaseChecksumOf(std::span<const uint32_t> hashes);
 // A reduce exchange has no weights. Its base checksum starts at 0, and takes in each result's
 // digest.
 uint32_t ChainChecksum(uint32_t before, uint32_t digest);
-
-// Refuses tensors of another number, size or type than the layout's.
-absl::Status CheckFitsLayout(const Layout& layout, std::span<const MutableTensorView> tensors);
 
 }  // namespace gradwire

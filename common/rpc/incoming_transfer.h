@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
+#include "common/formats/archive.h"
 #include "common/rpc/chunks.h"
 #include "gradwire/v1/exchange.pb.h"
 

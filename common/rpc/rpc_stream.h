@@ -7,9 +7,11 @@
 #include <optional>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "common/rpc/channel.h"
+#include "common/rpc/chunks.h"
 #include "common/rpc/deadline.h"
 #include "common/rpc/endpoint.h"
 #include "grpcpp/completion_queue.h"
@@ -75,6 +77,40 @@ class RpcStream {
       ABSL_ASSIGN_OR_RETURN(std::optional<In> message, Poll(deadline.Slice()));
       if (message) return *std::move(message);
       ABSL_RETURN_IF_ERROR(MayWaitOn(deadline));
+    }
+  }
+
+  // In these two, each chunk that gets further than before renews the deadline, so the timeout does
+  // not limit a payload's size. `next` cuts a chunk, and `moved` sees it once it has gone or come.
+  absl::Status Send(Whole<Out> message, Deadline& deadline,
+                    absl::FunctionRef<Out(Splitter<Out>&)> next,
+                    absl::FunctionRef<void(const Out&)> moved) {
+    for (Splitter chunks(std::move(message)); !chunks.done();) {
+      if (chunks.started() && !deadline.Continue()) return deadline.ended();
+      const Out chunk = next(chunks);
+      ABSL_RETURN_IF_ERROR(Write(chunk, deadline));
+      moved(chunk);
+      if (!chunks.done()) deadline.NoteProgress();
+    }
+    return absl::OkStatus();
+  }
+
+  // `receiver` is an Assembler, or an IncomingTransfer if the payload can be resumed.
+  template <typename Receiver>
+  absl::StatusOr<Whole<In>> Receive(Receiver& receiver, uint64_t max_payload_bytes,
+                                    Deadline& deadline, absl::FunctionRef<void(const In&)> moved) {
+    while (true) {
+      ABSL_ASSIGN_OR_RETURN(In chunk, Read(deadline));
+      moved(chunk);
+      if (!receiver.in_progress()) {
+        ABSL_RETURN_IF_ERROR(Assembler<In>::CheckLength(chunk, max_payload_bytes).status());
+      } else if constexpr (requires { receiver.partial(); }) {
+        deadline.Renew();
+      }
+      ABSL_ASSIGN_OR_RETURN(auto whole, receiver.Add(std::move(chunk)));
+      if (whole) return *std::move(whole);
+      if constexpr (!requires { receiver.partial(); }) deadline.NoteProgress();
+      if (!deadline.Continue()) return deadline.ended();
     }
   }
 

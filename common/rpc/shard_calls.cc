@@ -63,26 +63,22 @@ class ShardCalls::Shard {
       return calls_.cancelled_ ? absl::CancelledError() : absl::OkStatus();
     });
     const TrafficKind kind = KindOf(request.head);
-    for (Splitter chunks(std::move(request)); !chunks.done();) {
-      if (!deadline.Continue()) return deadline.ended();
-      const v1::UseShardRequest chunk = chunks.Next(sizer_, SteadyNow());
-      ABSL_RETURN_IF_ERROR(stream_->Write(chunk, deadline));
-      calls_.NoteChunk(
-          {Direction::kUp, kind, chunk.ByteSizeLong(), FramingBytes(chunk), !chunks.done()});
-    }
-    for (bool first = true; deadline.Continue(); first = false) {
-      ABSL_ASSIGN_OR_RETURN(v1::UseShardResponse chunk, stream_->Read(deadline));
+    bool more = false;
+    const auto next = [&](auto& chunks) {
+      v1::UseShardRequest chunk = chunks.Next(sizer_, SteadyNow());
+      more = !chunks.done();
+      return chunk;
+    };
+    ABSL_RETURN_IF_ERROR(stream_->Send(std::move(request), deadline, next, [&](const auto& chunk) {
+      calls_.NoteChunk({Direction::kUp, kind, chunk.ByteSizeLong(), FramingBytes(chunk), more});
+    }));
+    auto whole = stream_->Receive(download_, max_bytes, deadline, [&](const auto& chunk) {
+      const bool first = !download_.in_progress();
       calls_.NoteChunk({Direction::kDown, kind, chunk.ByteSizeLong(), FramingBytes(chunk), !first});
       if (first) sizer_.NoteDelivered(SteadyNow());
-      if (first)
-        ABSL_RETURN_IF_ERROR(
-            Assembler<v1::UseShardResponse>::CheckLength(chunk, max_bytes).status());
-      ABSL_ASSIGN_OR_RETURN(auto whole, download_.Add(std::move(chunk)));
-      if (!whole) continue;
-      if (whole->payload) download_.Forget();
-      return *std::move(whole);
-    }
-    return deadline.ended();
+    });
+    if (whole.ok() && whole->payload) download_.Forget();
+    return whole;
   }
 
   ShardCalls& calls_;

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "common/formats/archive.h"
 #include "common/sinkhorn/rank_rows.h"
 #include "common/sinkhorn/real_rows.h"
 #include "gradwire/tensor.h"

@@ -266,6 +266,10 @@ void AddSigns(std::span<float> sum, float scale, const uint64_t* nonzero,
   HWY_DYNAMIC_DISPATCH(AddSignsImpl)(sum.data(), sum.size(), scale, nonzero, negative);
 }
 
+void SortAscending(std::span<uint64_t> keys) {
+  hwy::VQSort(keys.data(), keys.size(), hwy::SortAscending());
+}
+
 uint32_t KthLargest(std::span<uint32_t> keys, size_t k) {
   hwy::VQSelect(keys.data(), keys.size(), k - 1, hwy::SortDescending());
   return keys[k - 1];

@@ -53,6 +53,8 @@ uint32_t PackSigns(std::span<const float> x, uint64_t* nonzero, uint64_t* negati
 // sum += ±scale at the entries set in `nonzero`. Other entries keep their bits.
 void AddSigns(std::span<float> sum, float scale, const uint64_t* nonzero, const uint64_t* negative);
 
+void SortAscending(std::span<uint64_t> keys);
+
 // The k-th largest of `keys` (k from 1), which it reorders.
 uint32_t KthLargest(std::span<uint32_t> keys, size_t k);
 

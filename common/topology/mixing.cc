@@ -7,10 +7,10 @@
 #include <set>
 
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
 #include "common/base/errors.h"
 #include "common/codec/payload.h"
 #include "common/compression/method.h"
+#include "common/formats/archive.h"
 #include "common/tensor/kernels.h"
 
 namespace gradwire::topology {

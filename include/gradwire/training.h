@@ -142,10 +142,10 @@ struct SampledChanges {
 };
 
 namespace client {
-class AutoRounds;
 class EditWatch;
 class Enrolment;
 struct Place;
+class Schedule;
 }  // namespace client
 
 // Not thread-safe.
@@ -196,7 +196,7 @@ class Replica {
   // gradients.
   bool CanFuse(std::span<const Slot> model) const { return fused() && exchange_->CanFuse(model); }
   bool fused() const { return options_.fused && options_.local_steps == 1; }
-  uint64_t steps_since_round() const { return steps_; }
+  uint64_t steps_since_round() const;
   // Whether the next AfterStep runs a round.
   bool round_is_due() const;
   // Whether it may touch the model. If not, the slots' values can be left empty for AfterLocalStep,
@@ -239,32 +239,18 @@ class Replica {
   // Says whether it has moved to another place.
   absl::StatusOr<bool> Decide();
   void Hold(size_t tensor);
-  absl::Status FinishExplicitly(std::span<Slot> model, int threads);
   absl::Status CountStep(std::span<const Slot> model, std::optional<uint64_t> examples);
-  // Gives the slots the gradients and rates of all the steps since the last round.
-  void DescribeSteps(std::span<Slot> model) const;
-  // Adds the parameters that have changed without a gradient to those, and says if there are any.
-  absl::StatusOr<bool> NoteEdits(std::span<const Slot> model);
-  void ForgetSteps();
-  absl::StatusOr<std::optional<RoundOutcome>> RunRound(std::span<Slot> model, int threads,
-                                                       bool last);
+  void NoteUnfinished(bool unfinished);
 
   const TrainingOptions options_;
   const OptimizerMomentum momentum_;
   const std::unique_ptr<Exchange> exchange_;
   const std::unique_ptr<client::Enrolment> enrolment_;
   std::unique_ptr<client::EditWatch> watch_;
-  std::unique_ptr<client::AutoRounds> auto_rounds_;  // Null without Auto.
+  std::unique_ptr<client::Schedule> schedule_;
   bool replaces_momentum_ = false;
-  bool has_stepped_ = false;
   bool unfinished_ = false;  // Whether it has stepped since it last finished.
   bool rewound_ = false;     // Whether the user has gone back to a checkpoint since the last step.
-  std::optional<uint64_t> step_examples_;  // The latest count that the user has given.
-
-  // Since the last round.
-  uint64_t steps_ = 0;
-  uint64_t examples_ = 0;                     // Or steps, if they are not counted.
-  std::vector<std::optional<double>> rates_;  // Summed over the steps that had a gradient.
 };
 
 }  // namespace gradwire

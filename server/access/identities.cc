@@ -38,7 +38,7 @@ void AddStored(const Principal& site, stored::v1::Identities& stored) {
 }  // namespace
 
 absl::Status Identities::Recover() {
-  ABSL_ASSIGN_OR_RETURN(const stored::v1::Identities stored, store_.ReadIdentities());
+  ABSL_ASSIGN_OR_RETURN(const stored::v1::Identities stored, store_.tokens().Read());
   ByName sites;
   for (const stored::v1::HashedToken& entry : stored.tokens()) {
     ABSL_ASSIGN_OR_RETURN(sites[entry.identity().name()], FromStored(entry));
@@ -111,7 +111,7 @@ absl::Status Identities::Commit(ByName sites) {
   stored::v1::Identities stored;
   for (const auto& [name, site] : sites) AddStored(*site, stored);
   ABSL_RETURN_IF_ERROR(
-      InContext("the server cannot store the tokens", store_.WriteIdentities(stored)));
+      InContext("the server cannot store the tokens", store_.tokens().Write(stored)));
   Adopt(std::move(sites));
   return absl::OkStatus();
 }

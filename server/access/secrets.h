@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "common/rpc/server_tls.h"
 #include "server/access/own_token.h"
-#include "server/options.h"
+#include "server/config/options.h"
 
 namespace gradwire::server {
 

@@ -9,7 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
 #include "common/base/errors.h"
-#include "common/base/safetensors.h"
+#include "common/formats/safetensors.h"
 #include "common/publication/changes.h"
 #include "common/rpc/incoming_transfer.h"
 #include "common/rpc/rpc_stream.h"
@@ -53,18 +53,12 @@ class VersionDownload {
       ABSL_RETURN_IF_ERROR(stream.Write(follow_, deadline));
       has_model_only = false;
       while (true) {
-        ABSL_ASSIGN_OR_RETURN(v1::FollowResponse chunk, stream.Read(deadline));
-        if (transfer_.in_progress()) {
-          deadline.Renew();
-        } else {
-          const uint64_t most = layout_ ? layout_->bytes() : 0;
-          ABSL_RETURN_IF_ERROR(Assembler<v1::FollowResponse>::CheckLength(chunk, most).status());
-        }
-        ABSL_ASSIGN_OR_RETURN(const auto whole, transfer_.Add(std::move(chunk)));
-        if (!whole) continue;
-        if (whole->head.has_newest()) break;
-        has_model_only = whole->head.has_model();
-        ABSL_RETURN_IF_ERROR(has_model_only ? Adopt(whole->head.model()) : Take(*whole));
+        ABSL_ASSIGN_OR_RETURN(const auto whole,
+                              stream.Receive(transfer_, layout_ ? layout_->bytes() : 0, deadline,
+                                             [](const auto&) {}));
+        if (whole.head.has_newest()) break;
+        has_model_only = whole.head.has_model();
+        ABSL_RETURN_IF_ERROR(has_model_only ? Adopt(whole.head.model()) : Take(whole));
       }
     }
     if (version_) return absl::OkStatus();

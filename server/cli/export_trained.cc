@@ -11,7 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/base/errors.h"
-#include "common/base/safetensors.h"
+#include "common/formats/safetensors.h"
 #include "server/cli/run_download.h"
 
 namespace gradwire::jobs {

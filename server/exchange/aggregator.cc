@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 #include <tuple>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "common/base/clock.h"
+#include "common/round/aggregation.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
 #include "server/exchange/load_vote.h"
@@ -23,25 +23,6 @@ absl::Status CheckSkipReason(std::string_view reason) {
   return Invalid("a skip reason takes up to ", kMaxSkipReasonBytes, " printable ASCII characters");
 }
 
-absl::Status CheckDensity(const CompressedTensor& tensor, size_t whole_size,
-                          const Compressor& uplink, uint64_t round) {
-  // The smallest form of a few signs is their floats.
-  constexpr size_t kMostSignsAsFloats = 8;
-  const MethodInfo& method = MethodOf(uplink);
-  const auto* sparse = std::get_if<SparseForm>(&tensor.form);
-  const bool has_values = sparse != nullptr
-                              ? sparse->coding != ValueCoding::kSign && !sparse->values.empty()
-                              : std::holds_alternative<DenseForm>(tensor.form);
-  if (method.sends_signs() && has_values && tensor.size > kMostSignsAsFloats) {
-    return Damaged("it has values, and the recipe allows only signs");
-  }
-  if (!method.sparse()) return absl::OkStatus();
-  const size_t count = sparse != nullptr ? sparse->indices.size() : NonzeroIndices(tensor).size();
-  const size_t most = EntriesToKeep(whole_size, DensityInRound(uplink, round));
-  if (count <= most) return absl::OkStatus();
-  return Damaged("it has ", count, " entries, and the recipe's density allows ", most);
-}
-
 stored::v1::Portion PortionOf(uint32_t rank, const PushedTensors& part) {
   stored::v1::Portion portion;
   portion.set_rank(rank);
@@ -52,28 +33,6 @@ stored::v1::Portion PortionOf(uint32_t rank, const PushedTensors& part) {
 }
 
 }  // namespace
-
-absl::Status CheckPushedTensors(std::span<const CompressedTensor> tensors,
-                                const ExchangeSpec& whole, uint64_t base_version) {
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const TensorSpec& spec = whole.layout[i];
-    absl::Status status;
-    if (!IsFloat(spec.dtype)) continue;
-    const double limit = !tensors[i].replaces            ? kMaxPushMagnitude
-                         : spec.dtype == DType::kFloat64 ? DBL_MAX
-                                                         : LargestFinite(spec.dtype);
-    if (const double peak = Peak(tensors[i]); peak > limit) {
-      status = Damaged("a value of magnitude ", peak, " is over the limit of ", limit);
-    } else if (tensors[i].kept != 0) {
-      status = Damaged("only a result can keep a share of the old values");
-    } else if (spec.role == Role::kParameter && !tensors[i].replaces) {
-      // The density only falls during warm-up, and the push was made no earlier than its base.
-      status = CheckDensity(tensors[i], spec.size(), whole.recipe.uplink, base_version + 1);
-    }
-    if (!status.ok()) return InContext("bad payload: tensor " + Quote(spec.name), status);
-  }
-  return absl::OkStatus();
-}
 
 absl::Status Aggregator::CheckHead(const v1::Push& head) const {
   if (spec_.recipe.automatic() != head.has_pace())
@@ -120,6 +79,7 @@ absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) co
   if (!push.layout.empty() && !working_memory_)
     ABSL_RETURN_IF_ERROR(memory_.Reserve(Ledger::WorkingBytes(push.layout)).status());
   ABSL_ASSIGN_OR_RETURN(push.tensors, DecodePayload(request.payload, layout));
+  push.payload = request.payload;
   if (!spec_.stateless())
     ABSL_RETURN_IF_ERROR(CheckPushedTensors(push.tensors, spec_, push.head.base_version()));
   if (spec_.recipe.guarded()) push.norms = NormsFrom(SquaredNormsOf(push.tensors, layout));
@@ -236,10 +196,10 @@ AutoRound Aggregator::PlanResult(std::span<const stored::v1::Mark> marks,
     tempo = {std::max<uint64_t>(tempo.steps, head.pace().steps()),
              std::max<uint64_t>(tempo.cycle_steps, head.pace().cycle_steps())};
   }
-  OuterFactors factors = OuterFactorsFor(spec_.recipe.rule, tempo, contributors);
+  Factors factors = OuterFactorsFor(spec_.recipe.rule, tempo, contributors);
   // The workers have made again the progress that waits in the server's residual, so whole models
   // on top of it would overshoot. Once a rank is idle, the residual has that rank's model.
-  if (any_whole() && !any_idle) factors.residual_decay = 0;
+  if (any_whole() && !any_idle) factors.decay = 0;
   return {factors, result_bytes, tempo.steps, all_last()};
 }
 
@@ -305,7 +265,8 @@ RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks
     }
     if (!mark.guard().set_aside() && (idle_count || !push.head.idle())) {
       pushed.push_back(part);
-      if (push.manifest) input.portions.push_back(PortionOf(rank, part));
+      input.portions.push_back(PortionOf(rank, part));
+      input.pushes.push_back(push.payload);
     }
     if (push.head.context_coding() && !spec_.stateless()) input.coding = Coding::kContext;
     mark.set_rank(rank);

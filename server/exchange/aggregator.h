@@ -11,16 +11,16 @@
 
 #include "absl/status/statusor.h"
 #include "common/rpc/chunks.h"
-#include "server/exchange/disagreement.h"
-#include "server/exchange/guard.h"
-#include "server/exchange/ledger.h"
-#include "server/runtime/limits.h"
+#include "server/config/limits.h"
+#include "server/ledger/ledger.h"
+#include "server/screening/push_checks.h"
 
 namespace gradwire::server {
 
 struct DecodedPush {
   v1::Push head;
   Layout layout = {};  // Only if the exchange has none.
+  SharedBytes payload = nullptr;
   std::vector<CompressedTensor> tensors = {};
   MemoryBudget::Reservation memory = {};
   uint64_t incarnation = 0;  // Of the process that sent it.
@@ -31,10 +31,6 @@ struct DecodedPush {
   // In place of the tensors, if they lie on shards.
   std::optional<v1::Manifest> manifest = std::nullopt;
 };
-
-// Refuses tensors that are out of range, or denser than the recipe allows. They may be slices.
-absl::Status CheckPushedTensors(std::span<const CompressedTensor> tensors,
-                                const ExchangeSpec& whole, uint64_t base_version);
 
 // Not thread-safe.
 class Aggregator {

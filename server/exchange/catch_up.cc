@@ -35,13 +35,14 @@ const PublishedRound* CatchUp::Find(uint64_t round) const {
   return place < backlog_.size() ? &backlog_[place].round : nullptr;
 }
 
-std::optional<WeightsSnapshot> CatchUp::SnapshotFor(Reader reader, const v1::Partial& partial) {
+absl::StatusOr<std::optional<WeightsSnapshot>> CatchUp::SnapshotFor(Reader reader,
+                                                                    const v1::Partial& partial) {
   if (const auto pin = pins_.find(reader); pin != pins_.end()) {
     std::optional<WeightsSnapshot>& kept = pin->second.snapshot;
     if (kept && partial.bytes() > 0 && kept->digest == partial.digest()) return kept;
     Release(reader);
   }
-  if (std::optional<WeightsSnapshot> snapshot = ledger_.Snapshot()) return snapshot;
+  if (auto snapshot = ledger_.Snapshot(); !snapshot.ok() || *snapshot) return snapshot;
   // Those that only wait for a reader who may never come back give way.
   for (auto& [other, pin] : pins_) {
     if (pin.snapshot && pin.snapshot->payload.use_count() == 1) pin.snapshot.reset();
@@ -49,8 +50,8 @@ std::optional<WeightsSnapshot> CatchUp::SnapshotFor(Reader reader, const v1::Par
   return ledger_.Snapshot();
 }
 
-std::vector<Reply> CatchUp::Answer(Reader reader, const v1::Fetch& fetch,
-                                   const v1::Partial& partial, absl::Time now) {
+absl::StatusOr<std::vector<Reply>> CatchUp::Answer(Reader reader, const v1::Fetch& fetch,
+                                                   const v1::Partial& partial, absl::Time now) {
   const uint64_t version = ledger_.version();
   std::vector<Reply> replies;
   const bool follows = reader.observer && fetch.follows();
@@ -67,8 +68,9 @@ std::vector<Reply> CatchUp::Answer(Reader reader, const v1::Fetch& fetch,
       Trim();
     }
   } else {
-    const std::optional<WeightsSnapshot> snapshot = SnapshotFor(reader, partial);
-    if (!snapshot) return {};
+    ABSL_ASSIGN_OR_RETURN(const std::optional<WeightsSnapshot> snapshot,
+                          SnapshotFor(reader, partial));
+    if (!snapshot) return replies;
     const auto results_from = reader.observer ? std::nullopt : std::optional(snapshot->version);
     pins_.try_emplace(reader, Pin{snapshot, results_from, now});
     return SnapshotReplies(*snapshot, !reader.observer && snapshot->version > 0);

@@ -9,13 +9,10 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "server/exchange/ledger.h"
 #include "server/exchange/peer.h"
+#include "server/ledger/ledger.h"
 
 namespace gradwire::server {
-
-// How long the server keeps a transfer for a client that has no stream.
-inline constexpr absl::Duration kTransferRetention = absl::Minutes(10);
 
 // The Snapshot, and its Current.
 std::vector<Reply> SnapshotReplies(const WeightsSnapshot& snapshot, bool catch_up);
@@ -37,8 +34,8 @@ class CatchUp {
   bool HasBase(const v1::Fetch& fetch) const;
   // The replies, of which the last is Current; or none while there can be no snapshot.
   // `partial` is what the reader has of an earlier one.
-  std::vector<Reply> Answer(Reader reader, const v1::Fetch& fetch, const v1::Partial& partial,
-                            absl::Time now);
+  absl::StatusOr<std::vector<Reply>> Answer(Reader reader, const v1::Fetch& fetch,
+                                            const v1::Partial& partial, absl::Time now);
   // Null if the round's result is no longer held.
   const PublishedRound* Find(uint64_t round) const;
 
@@ -62,7 +59,8 @@ class CatchUp {
     MemoryBudget::Reservation memory;
   };
 
-  std::optional<WeightsSnapshot> SnapshotFor(Reader reader, const v1::Partial& partial);
+  absl::StatusOr<std::optional<WeightsSnapshot>> SnapshotFor(Reader reader,
+                                                             const v1::Partial& partial);
   void Trim();
 
   Ledger& ledger_;

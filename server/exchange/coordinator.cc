@@ -4,16 +4,11 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/base/clock.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
 
 namespace gradwire::server {
 namespace {
-
-absl::Status AheadOfServer(uint64_t held, uint64_t version) {
-  return Refused("the worker has seen round ", held, " but the server has finished only ", version);
-}
 
 // Within one framework such a worker has been refused already.
 std::string NoticeOfOtherNames(const Layout& layout, const v1::ExchangeSpec& of_worker) {
@@ -28,49 +23,67 @@ std::string NoticeOfOtherNames(const Layout& layout, const v1::ExchangeSpec& of_
 
 }  // namespace
 
-absl::Status Coordinator::ModelDiffers(uint32_t rank, std::string_view others, uint64_t round) {
-  return Damaged("the weights of rank ", rank, " differ from those of ", others, " in round ",
-                 round,
-                 "; start all ranks from the same weights, or from checkpoints of the same run");
-}
-
 Coordinator::Coordinator(CoordinatorContext context, std::unique_ptr<Ledger> ledger)
     : context_(std::move(context)),
       ledger_(std::move(ledger)),
-      policy_(context_.policy, context_.membership, context_.metrics),
-      aggregator_(ledger_->spec(), context_.limits, context_.memory, context_.metrics),
       catch_up_(*ledger_, context_.memory),
-      uploads_(context_.policy.world_size(),
-               ledger_->sharded() ? kMaxManifestBytes : MaxPayloadBytes(ledger_->spec().layout),
-               context_.limits, context_.memory),
-      streams_by_rank_(context_.policy.world_size()) {
-  const stored::v1::Roster roster = context_.membership.roster();
-  for (const auto& [rank, mark] : ledger_->marks()) {
-    if (!std::ranges::binary_search(roster.removed(), rank)) ShowGuardRecord(rank);
-  }
-}
-
-void Coordinator::Refresh(absl::Time now) {
-  policy_.Refresh(ledger_->version() + 1, now);
-  streams_by_rank_.resize(policy_.ranks().size());
-  uploads_.Grow(policy_.ranks().size());
-  for (uint32_t rank = 0; rank < streams_by_rank_.size(); ++rank) {
-    Stream* const stream = streams_by_rank_[rank];
-    if (stream == nullptr || policy_.ranks()[rank].presence != Presence::kRemoved) continue;
-    Dismiss(*stream, RankRemoved(rank), now);
-  }
-}
-
-void Coordinator::ShowGuardRecord(uint32_t rank) const {
-  if (!ledger_->spec().recipe.guarded() ||
-      (context_.runs != nullptr && context_.runs->latest() != context_.run))
-    return;
-  context_.metrics.sites().SetGuardRecord(rank, context_.name, ledger_->MarkOf(rank).guard());
-}
+      streams_({context_.policy.world_size(),
+                ledger_->sharded() ? kMaxManifestBytes : MaxPayloadBytes(ledger_->spec().layout),
+                context_.limits, context_.memory},
+               [this](const Stream& stream) {
+                 if (stream.rank) round_.WithdrawPush(*stream.rank);
+                 first_weights_.NoteDetached(stream);
+               }),
+      round_(context_, *ledger_, streams_, catch_up_),
+      first_weights_(context_.membership, *ledger_, streams_, round_, catch_up_),
+      holdups_(context_, *ledger_, streams_, round_, first_weights_) {}
 
 absl::Status Coordinator::Readmit(uint32_t rank) {
   ABSL_RETURN_IF_ERROR(ledger_->Readmit(rank));
-  ShowGuardRecord(rank);
+  round_.ShowGuardRecord(rank);
+  return absl::OkStatus();
+}
+
+bool Coordinator::has_observers() const {
+  return std::ranges::any_of(streams_.all(), [](const Stream& stream) { return !stream.rank; });
+}
+
+absl::Status Coordinator::Seat(const v1::Open& open, absl::Time now, Stream& stream,
+                               v1::Opened& opened) {
+  const uint32_t rank = open.rank();
+  absl::Status holds = context_.membership.CheckHolder(rank, open.incarnation());
+  if (holds.ok() && context_.runs != nullptr)
+    holds = context_.runs->NoteOpened(context_.run, rank, open.incarnation());
+  if (!holds.ok()) return holds;
+  if (rank >= round_.policy().ranks().size() ||
+      round_.policy().ranks()[rank].presence == Presence::kRemoved ||
+      round_.policy().ranks()[rank].presence == Presence::kInvited)
+    round_.Refresh(now);
+  // The old stream may be broken without our knowing. If it is not, its worker opened the
+  // exchange twice, or this Open is an earlier try that was long on its way.
+  if (Stream* old = streams_.OfRank(rank)) {
+    const bool given_up = old->incarnation == open.incarnation() && open.attempt() < old->attempt;
+    if (given_up) return absl::UnavailableError("a later stream has replaced this one");
+    absl::Status cause = context_.membership.CheckHolder(rank, old->incarnation);
+    cause.Update(absl::AbortedError(
+        "this rank has opened the exchange again; two optimizers need different names"));
+    streams_.Dismiss(*old, cause, now);
+  }
+  stream.rank = rank;
+  stream.attempt = open.attempt();
+  opened.set_counted_round(ledger_->MarkOf(rank).round());
+  opened.set_counted_sequence(ledger_->MarkOf(rank).sequence());
+  opened.set_base_checksum(ledger_->BaseChecksum(ledger_->version()).value_or(0));
+  if (ledger_->spec().kind == ExchangeKind::kWeights && ledger_->version() > 0) {
+    opened.set_initial_checksum(ledger_->initial_checksum());
+  }
+  opened.set_lacks_weights(ledger_->needs_weights() || ledger_->promised() != nullptr);
+  if (const auto& results = ledger_->ring().rounds(); !results.empty())
+    opened.set_oldest_result(results.front().result.round());
+  opened.set_finished(ledger_->finished());
+  opened.set_notice(NoticeOfOtherNames(ledger_->spec().layout, open.spec()));
+  if (streams_.uploads().of(rank).received_bytes() > 0)
+    *opened.mutable_partial() = streams_.uploads().of(rank).partial();
   return absl::OkStatus();
 }
 
@@ -96,95 +109,20 @@ void Coordinator::Attach(const std::shared_ptr<Peer>& peer, const v1::Open& open
   }
   if (open.observer()) {
     *opened.mutable_spec() = ToProto(ledger_->spec());
-  } else {
-    const uint32_t rank = open.rank();
-    absl::Status holds = context_.membership.CheckHolder(rank, open.incarnation());
-    if (holds.ok() && context_.runs != nullptr)
-      holds = context_.runs->NoteOpened(context_.run, rank, open.incarnation());
-    if (!holds.ok()) return peer->Fail(holds);
-    if (rank >= policy_.ranks().size() || policy_.ranks()[rank].presence == Presence::kRemoved ||
-        policy_.ranks()[rank].presence == Presence::kInvited)
-      Refresh(now);
-    // The old stream may be broken without our knowing. If it is not, its worker opened the
-    // exchange twice, or this Open is an earlier try that was long on its way.
-    if (Stream* old = streams_by_rank_[rank]) {
-      const bool given_up = old->incarnation == open.incarnation() && open.attempt() < old->attempt;
-      if (given_up)
-        return peer->Fail(absl::UnavailableError("a later stream has replaced this one"));
-      absl::Status cause = context_.membership.CheckHolder(rank, old->incarnation);
-      cause.Update(absl::AbortedError(
-          "this rank has opened the exchange again; two optimizers need different names"));
-      Dismiss(*old, cause, now);
-    }
-    stream.rank = rank;
-    stream.attempt = open.attempt();
-    detached_.erase(rank);
-    opened.set_counted_round(ledger_->MarkOf(rank).round());
-    opened.set_counted_sequence(ledger_->MarkOf(rank).sequence());
-    opened.set_base_checksum(ledger_->BaseChecksum(ledger_->version()).value_or(0));
-    if (ledger_->spec().kind == ExchangeKind::kWeights && ledger_->version() > 0) {
-      opened.set_initial_checksum(ledger_->initial_checksum());
-    }
-    opened.set_lacks_weights(ledger_->needs_weights() || ledger_->promised());
-    if (const auto& results = ledger_->ring().rounds(); !results.empty())
-      opened.set_oldest_result(results.front().result.round());
-    opened.set_finished(ledger_->finished());
-    opened.set_notice(NoticeOfOtherNames(ledger_->spec().layout, open.spec()));
-    if (uploads_.of(rank).received_bytes() > 0)
-      *opened.mutable_partial() = uploads_.of(rank).partial();
+  } else if (const absl::Status seated = Seat(open, now, stream, opened); !seated.ok()) {
+    return peer->Fail(seated);
   }
-  Stream& added = streams_[peer.get()] = std::move(stream);
-  if (added.rank) streams_by_rank_[*added.rank] = &added;
+  streams_.Add(std::move(stream));
   peer->Send(std::move(reply));
 }
 
-void Coordinator::WithdrawPush(uint32_t rank) {
-  if (aggregator_.Remove(rank)) policy_.WithdrawPush(rank);
-}
-
-void Coordinator::Detach(const Peer* peer, absl::Time now) {
-  const auto found = streams_.find(peer);
-  if (found == streams_.end()) return;
-  const Stream& stream = found->second;
-  if (stream.rank) {
-    streams_by_rank_[*stream.rank] = nullptr;
-    WithdrawPush(*stream.rank);
-    uploads_.Interrupt(*stream.rank);
-    detached_[*stream.rank] = now;
-  }
-  ready_streams_ -= stream.ready ? 1 : 0;
-  if (weights_source_ == &stream) weights_source_ = nullptr;
-  streams_.erase(found);
-}
-
-void Coordinator::Dismiss(Stream& stream, const absl::Status& status, absl::Time now) {
-  stream.peer->Fail(status);
-  Detach(stream.peer.get(), now);
-}
-
-void Coordinator::FailAll(const absl::Status& status) {
-  while (!streams_.empty()) Dismiss(streams_.begin()->second, status, absl::InfinitePast());
-}
-
-bool Coordinator::has_observers() const {
-  return std::ranges::any_of(streams_, [](const auto& stream) { return !stream.second.rank; });
-}
-
-void Coordinator::Send(Stream& stream, Reply reply) {
-  if (!reply.message.bytes().empty()) {
-    reply.message.head.set_digest(reply.digest);
-    ResumeFrom(stream.partial, reply.message);
-  }
-  stream.peer->Send(std::move(reply));
-}
-
 absl::Status Coordinator::Handle(const Peer* peer, v1::RunRequest chunk, absl::Time now) {
-  const auto found = streams_.find(peer);
-  if (found == streams_.end()) return absl::OkStatus();
-  Stream& stream = found->second;
+  Stream* const found = streams_.Find(peer);
+  if (found == nullptr) return absl::OkStatus();
+  Stream& stream = *found;
   const std::optional<uint32_t> rank = stream.rank;
-  const bool continues = rank && uploads_.of(*rank).in_progress();
-  const v1::RunRequest& head = continues ? uploads_.of(*rank).head() : chunk;
+  const bool continues = rank && streams_.uploads().of(*rank).in_progress();
+  const v1::RunRequest& head = continues ? streams_.uploads().of(*rank).head() : chunk;
   const bool of_push = head.has_push();
   const bool of_round = of_push || head.has_ready();
   if (!continues) {
@@ -195,14 +133,14 @@ absl::Status Coordinator::Handle(const Peer* peer, v1::RunRequest chunk, absl::T
   if (absl::IsInternal(status)) return status;
   if (!status.ok()) {
     if (of_push) context_.metrics.CountRefusedPush();
-    Dismiss(stream, status, now);
-    if (rank) uploads_.Forget(*rank);
-  } else if (rank && uploads_.of(*rank).in_progress()) {
+    streams_.Dismiss(stream, status, now);
+    if (rank) streams_.uploads().Forget(*rank);
+  } else if (rank && streams_.uploads().of(*rank).in_progress()) {
     return absl::OkStatus();
   }
   // A push that cannot close the round should not cost a look at every rank.
-  const bool decides = policy_.pushes() + ready_streams_ >= policy_.quorum() ||
-                       (ready_streams_ > 0 && aggregator_.asked_to_skip());
+  const bool decides = round_.policy().pushes() + streams_.ready() >= round_.policy().quorum() ||
+                       (streams_.ready() > 0 && round_.asked_to_skip());
   return of_round && !decides ? absl::OkStatus() : Poll(now);
 }
 
@@ -216,85 +154,21 @@ absl::Status Coordinator::Receive(Stream& stream, v1::RunRequest chunk, absl::Ti
   const uint32_t rank = *stream.rank;
   ABSL_RETURN_IF_ERROR(context_.membership.CheckHolder(rank, stream.incarnation));
   context_.membership.Hear(rank, stream.incarnation, now);
-  if (uploads_.of(rank).in_progress()) {
+  if (streams_.uploads().of(rank).in_progress()) {
     context_.membership.NoteTransfer(rank, now);
   } else if (chunk.has_first_weights()) {
-    if (&stream != weights_source_) return Invalid("the server did not ask for weights");
-  } else if (HasPush(stream) || stream.fetch || stream.ready) {
+    if (&stream != first_weights_.source()) return Invalid("the server did not ask for weights");
+  } else if (round_.HasPush(stream) || stream.fetch || stream.ready) {
     return Invalid("the last request has not been answered yet");
   }
   ABSL_ASSIGN_OR_RETURN(std::optional<Whole<v1::RunRequest>> whole,
-                        uploads_.Add(rank, std::move(chunk)));
+                        streams_.uploads().Add(rank, std::move(chunk)));
   if (!whole) return absl::OkStatus();
-  if (whole->head.has_first_weights()) return OnFirstWeights(stream, whole->bytes());
-  if (whole->head.has_push()) return OnPush(stream, *std::move(whole), now);
+  if (whole->head.has_first_weights()) return first_weights_.Take(stream, whole->bytes());
+  if (whole->head.has_push()) return round_.OnPush(stream, *std::move(whole), now);
   if (whole->head.has_fetch()) return OnFetch(stream, whole->head.fetch());
   if (whole->head.has_ready()) return OnReady(stream, whole->head.ready());
   return Invalid("the stream is open already");
-}
-
-absl::Status Coordinator::CheckBase(uint32_t rank, const v1::Push& push) const {
-  if (push.base_version() >= push.round())
-    return Invalid("a push's base must come before its round");
-  const std::optional<uint32_t> known = ledger_->BaseChecksum(push.base_version());
-  if (push.has_base_checksum() && known && *known != push.base_checksum()) {
-    return Damaged("rank ", rank,
-                   ledger_->spec().kind == ExchangeKind::kWeights
-                       ? "'s weights differ from the server's after round "
-                       : " has applied other results than the server's up to round ",
-                   push.base_version());
-  }
-  const PublishedRound* finished = catch_up_.Find(push.round());
-  if (finished != nullptr && push.has_model_checksum() &&
-      finished->model_checksum.value_or(push.model_checksum()) != push.model_checksum()) {
-    return ModelDiffers(rank, "the other ranks", push.round());
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Coordinator::OnPush(Stream& stream, Whole<v1::RunRequest> request, absl::Time now) {
-  const uint32_t rank = *stream.rank;
-  v1::Push head = request.head.push();
-  std::optional<v1::Manifest> manifest;
-  if (ledger_->sharded() && !head.inquiry() && !head.has_skip_reason()) {
-    ABSL_ASSIGN_OR_RETURN(manifest,
-                          ParseManifest(request.bytes(), ledger_->placement().servers_size()));
-    head.set_digest(manifest->whole_digest());
-  }
-  const uint64_t version = ledger_->version();
-  if (head.round() == 0) return Invalid("rounds count from 1");
-  if (ledger_->needs_weights()) return Refused("the exchange has no weights yet");
-  if (head.round() - 1 > version) return AheadOfServer(head.round() - 1, version);
-  if (head.inquiry() && head.round() > version) return AheadOfServer(head.round(), version);
-  if (ledger_->spec().kind == ExchangeKind::kWeights && !head.has_base_checksum())
-    return Invalid("a push must name its base");
-  if (StartsFromReplacedWeights(head)) {
-    Rebase(stream);
-    return absl::OkStatus();
-  }
-  ABSL_RETURN_IF_ERROR(CheckBase(rank, head));
-  if (!head.inquiry()) {
-    ABSL_ASSIGN_OR_RETURN(DecodedPush push, manifest
-                                                ? aggregator_.Decode(head, *std::move(manifest))
-                                                : aggregator_.Decode(std::move(request)));
-    if (head.round() > version) {
-      if (context_.runs != nullptr)
-        ABSL_RETURN_IF_ERROR(context_.runs->NotePush(context_.run, rank, stream.incarnation,
-                                                     stream.fingerprint, head.idle()));
-      push.incarnation = stream.incarnation;
-      push.weights_norm = stream.weights_norm;
-      push.arrived = now;
-      ABSL_RETURN_IF_ERROR(aggregator_.Add(rank, std::move(push)));
-      policy_.AddPush(rank, now);
-      catch_up_.Release(stream.reader());
-      return absl::OkStatus();
-    }
-  }
-  // A rank that repeats its rounds after a restart is on its way to the open one.
-  if (head.inquiry()) context_.membership.NoteTransfer(rank, now);
-  ABSL_RETURN_IF_ERROR(ledger_->ReachShards());
-  AnswerPush(stream, head);
-  return absl::OkStatus();
 }
 
 absl::Status Coordinator::OnFetch(Stream& stream, const v1::Fetch& fetch) {
@@ -316,8 +190,7 @@ absl::Status Coordinator::SendKeptRound(Stream& stream, uint64_t round) {
   // A damaged checkpoint is no reason to stop the rounds.
   if (absl::IsInternal(snapshot.status())) return Damaged(snapshot.status().message());
   ABSL_RETURN_IF_ERROR(snapshot.status());
-  for (Reply& reply : SnapshotReplies(*snapshot, /*catch_up=*/false))
-    Send(stream, std::move(reply));
+  for (Reply& reply : SnapshotReplies(*snapshot, /*catch_up=*/false)) stream.Send(std::move(reply));
   return absl::OkStatus();
 }
 
@@ -325,13 +198,56 @@ absl::Status Coordinator::OnReady(Stream& stream, const v1::Ready& ready) {
   if (ready.round() > ledger_->version() + 1)
     return AheadOfServer(ready.round() - 1, ledger_->version());
   if (ready.round() > ledger_->version()) {
-    stream.ready = true;
-    ++ready_streams_;
+    streams_.NoteReady(stream);
   } else {
     Reply reply;
     reply.message.head.mutable_proceed();
-    Send(stream, std::move(reply));
+    stream.Send(std::move(reply));
   }
+  return absl::OkStatus();
+}
+
+void Coordinator::AnswerFetch(Stream& stream, absl::Time now) {
+  const v1::Fetch& fetch = *stream.fetch;
+  if (&stream == first_weights_.source() || round_.AwaitsBuffers(stream, now)) return;
+  if (stream.rank) {
+    if (!round_.policy().ranks()[*stream.rank].sampled &&
+        ledger_->version() < fetch.await_turn_until())
+      return;
+    if (fetch.replace_weights() && ledger_->version() == 0 && !catch_up_.HasBase(fetch)) {
+      if (first_weights_.source() == nullptr) first_weights_.AskFor(stream);
+      return;
+    }
+    streams_.uploads().Forget(*stream.rank);
+  }
+  auto replies = catch_up_.Answer(stream.reader(), fetch, stream.partial, now);
+  if (replies.ok() && replies->empty()) return;  // A later Poll tries again.
+  if (!replies.ok()) stream.peer->Fail(replies.status());
+  for (Reply& reply : std::move(replies).value_or(std::vector<Reply>())) {
+    if (!stream.rank && reply.message.head.has_snapshot())
+      reply.message.head.mutable_snapshot()->set_rounds_without_buffers(
+          ledger_->last_result().rounds_without_buffers());
+    stream.Send(std::move(reply));
+  }
+  stream.fetch.reset();
+}
+
+absl::Status Coordinator::Poll(absl::Time now) {
+  round_.Refresh(now);
+  ABSL_RETURN_IF_ERROR(first_weights_.FindSource(now));
+  // No round closes on first weights that are about to be replaced.
+  if (!ledger_->needs_weights() && first_weights_.source() == nullptr && !round_.AwaitsSupply())
+    ABSL_RETURN_IF_ERROR(round_.CloseIfDue(now));
+  const bool skip = round_.asked_to_skip();
+  if (skip || round_.policy().pushes() + streams_.ready() >= round_.policy().quorum())
+    streams_.AnswerReady(skip);
+  for (Stream& stream : streams_.all()) {
+    if (stream.fetch && !ledger_->needs_weights()) AnswerFetch(stream, now);
+    catch_up_.Touch(stream.reader(), now);
+  }
+  catch_up_.Expire(now);
+  streams_.ForgetBrokenUploads(now - kTransferRetention);
+  holdups_.Tell(streams_, now);
   return absl::OkStatus();
 }
 

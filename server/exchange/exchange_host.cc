@@ -17,16 +17,6 @@ constexpr std::string_view kHistoryPrefix = "#history/";
 
 }  // namespace
 
-LedgerContext LedgerContextFor(Runtime& runtime, Job& job, Log& log, Log& history) {
-  return {log,
-          runtime.memory,
-          job.metrics(),
-          runtime.limits.max_ring_bytes,
-          static_cast<int>(runtime.executor.threads()),
-          log.durable() ? &history : nullptr,
-          runtime.limits};
-}
-
 absl::StatusOr<std::shared_ptr<ExchangeHost>> ExchangeHost::Of(
     Runtime& runtime, const std::shared_ptr<Job>& job, const std::shared_ptr<RunKeeper>& keeper,
     uint32_t run) {
@@ -52,78 +42,83 @@ absl::StatusOr<std::shared_ptr<ExchangeHost>> ExchangeHost::Find(Runtime& runtim
 }
 
 absl::Status ExchangeHost::Recover(Runtime& runtime) {
-  for (const std::shared_ptr<Job>& job : runtime.jobs.All()) {
-    ABSL_ASSIGN_OR_RETURN(const auto logs,
-                          runtime.store->LogNames(job->generation(), LogKind::kExchange));
-    ABSL_RETURN_IF_ERROR(RunKeeper::Recover(runtime, job, logs));
-    for (const std::string& log : logs) {
-      if (log.starts_with('#')) continue;  // Another part's entry.
-      const auto [name, run] = ParseRunName(log);
-      ABSL_ASSIGN_OR_RETURN(const auto keeper,
-                            RunKeeper::Find(runtime, job, name, IfMissing::kAdd));
-      ABSL_ASSIGN_OR_RETURN(const auto host, Of(runtime, job, keeper, run));
-      ABSL_RETURN_IF_ERROR(host->AfterRecovery(host->Load(std::nullopt)));
-      if (host->coordinator_) {
-        const Ledger& ledger = host->coordinator_->ledger();
-        keeper->runs().NoteRecovered(run, ledger.version(), ledger.marks(), ledger.finished(),
-                                     absl::Now());
-        keeper->runs().NoteLoaded(run, host->info_.spec(), ledger.version());
-      }
-      host->Unload(absl::OkStatus());
-    }
-  }
-  return absl::OkStatus();
+  return ForEachStoredJob(
+      runtime, LogKind::kExchange, [&](const auto& job, const auto& logs) -> absl::Status {
+        ABSL_RETURN_IF_ERROR(RunKeeper::Recover(runtime, job, logs));
+        for (const std::string& log : logs) {
+          if (log.starts_with('#')) continue;  // Another part's entry.
+          const auto [name, run] = ParseRunName(log);
+          ABSL_ASSIGN_OR_RETURN(const auto keeper,
+                                RunKeeper::Find(runtime, job, name, IfMissing::kAdd));
+          ABSL_ASSIGN_OR_RETURN(const auto host, Of(runtime, job, keeper, run));
+          ABSL_RETURN_IF_ERROR(host->CheckAtStart([&] {
+            const Ledger& ledger = host->coordinator_->ledger();
+            keeper->runs().NoteRecovered(host->run_, ledger.version(), ledger.marks(),
+                                         ledger.finished(), absl::Now());
+            keeper->runs().NoteLoaded(host->run_, host->info_.spec(), ledger.version());
+          }));
+        }
+        return absl::OkStatus();
+      });
 }
 
 ExchangeHost::ExchangeHost(Runtime& runtime, std::shared_ptr<Job> job,
                            std::shared_ptr<RunKeeper> keeper, uint32_t run)
-    : HostedPart(runtime, std::move(job), runtime.executor),
+    : HostedPart(runtime, std::move(job), runtime.executor, &runtime.memory,
+                 "exchange " + Quote(keeper->name())),
       keeper_(std::move(keeper)),
       run_(run),
       name_(keeper_->name()) {}
 
-absl::StatusOr<std::unique_ptr<Log>> ExchangeHost::OpenLog(std::string_view prefix) {
-  return runtime().store->OpenLog(job().generation(), LogKind::kExchange,
-                                  absl::StrCat(prefix, RunName(name_, run_)));
+absl::StatusOr<std::unique_ptr<Log>> ExchangeHost::OpenOwnLog(std::string_view prefix) const {
+  return OpenLog(LogKind::kExchange, absl::StrCat(prefix, RunName(name_, run_)));
 }
 
-// Brings the exchange into memory, and creates it from `spec` if its log is empty.
-absl::Status ExchangeHost::Load(const std::optional<ExchangeSpec>& spec) {
-  ABSL_ASSIGN_OR_RETURN(auto log, OpenLog(""));
-  ABSL_ASSIGN_OR_RETURN(auto history, OpenLog(kHistoryPrefix));
-  LedgerContext context = LedgerContextFor(runtime(), job(), *log, *history);
-  context.connect = [this](const stored::v1::Placement& placement) {
+ConnectToShards ExchangeHost::Connect() {
+  return [this](const stored::v1::Placement& placement) {
     return LinkToShards(runtime(), job(), {placement.servers().begin(), placement.servers().end()},
                         RunName(name_, run_), placement.number());
   };
-  const std::string where = absl::StrCat("job ", Quote(job().name()), ", exchange ", Quote(name_));
-  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Ledger> ledger, InContext(where, Ledger::Load(context)));
-  if (!ledger) {
-    if (!spec) return NoSuchExchange(job(), name_);
-    stored::v1::Placement placement;
-    // Without a layout, there is nothing to cut by.
-    if (!spec->layout.empty()) *placement.mutable_servers() = job().record().shards();
-    ABSL_ASSIGN_OR_RETURN(ledger, InContext(where, Ledger::Create(context, *spec, placement)));
-  }
+}
+
+absl::StatusOr<bool> ExchangeHost::Read() {
+  ABSL_ASSIGN_OR_RETURN(log_, OpenOwnLog(""));
+  ABSL_ASSIGN_OR_RETURN(history_, OpenOwnLog(kHistoryPrefix));
+  ABSL_ASSIGN_OR_RETURN(
+      auto ledger, LoadLedger(LedgerContextFor(runtime(), job(), *log_, *history_), Connect()));
+  if (ledger) Coordinate(std::move(ledger));
+  return coordinator_ != nullptr;
+}
+
+absl::Status ExchangeHost::Create(const ExchangeSpec& spec) {
+  stored::v1::Placement placement;
+  // Without a layout, there is nothing to cut by.
+  if (!spec.layout.empty()) *placement.mutable_servers() = job().record().shards();
+  ABSL_ASSIGN_OR_RETURN(
+      auto ledger,
+      MakeLedger(LedgerContextFor(runtime(), job(), *log_, *history_), spec, placement, Connect()));
+  ABSL_RETURN_IF_ERROR(ledger->Start());
+  Coordinate(std::move(ledger));
+  return absl::OkStatus();
+}
+
+void ExchangeHost::Coordinate(std::unique_ptr<Ledger> ledger) {
   info_.set_name(name_);
   *info_.mutable_spec() = WithoutTensors(ledger->spec());
   keeper_->runs().NoteLoaded(run_, info_.spec(), ledger->version());
   info_.set_tensors(ledger->spec().layout.size());
   info_.set_elements(ElementCount(ledger->spec().layout));
-  log_ = std::move(log);
-  history_ = std::move(history);
   coordinator_ = std::make_unique<Coordinator>(
       CoordinatorContext{job().policy(), job().membership(), runtime().limits, runtime().memory,
                          job().metrics(), name_, job().generation(), &keeper_->runs(), run_},
       std::move(ledger));
-  NoteLoaded(runtime().memory);
   UpdateDescription();
-  return absl::OkStatus();
 }
 
+// With a `spec`, it creates an exchange that does not exist.
 absl::Status ExchangeHost::Admit(const std::optional<ExchangeSpec>& spec) {
-  ABSL_RETURN_IF_ERROR(job().closed());
-  if (!coordinator_) ABSL_RETURN_IF_ERROR(Load(spec));
+  ABSL_ASSIGN_OR_RETURN(const bool exists, spec ? Load([&] { return Create(*spec); }) : Load());
+  if (!exists) return NoSuchExchange(job(), name_);
   absl::Status same = spec ? CheckSameSpec(coordinator_->ledger().spec(), *spec) : absl::OkStatus();
   if (same.ok()) return same;
   return Refused("this worker does not match exchange ", Quote(name_), " of job ",
@@ -209,7 +204,7 @@ void ExchangeHost::Move(std::vector<std::string> servers, Done done) {
     Ledger& ledger = coordinator_->ledger();
     if (ledger.spec().layout.empty() || std::ranges::equal(ledger.placement().servers(), servers))
       return done(absl::OkStatus());
-    const absl::Status status = ledger.Move(servers);
+    const absl::Status status = MoveLedger(ledger, servers, Connect());
     if (status.ok() || absl::IsInternal(status))
       Unload(absl::UnavailableError("the exchange is being moved"));
     done(status);
@@ -243,11 +238,10 @@ absl::Status ExchangeHost::EraseNow(bool only_if_worthless) {
   // Only the ledger knows for certain what the run holds.
   if (only_if_worthless && std::ranges::count(keeper_->runs().Worthless(), run_) == 0)
     return absl::OkStatus();
-  if (coordinator_ && coordinator_->ledger().sharded())
-    ABSL_RETURN_IF_ERROR(coordinator_->ledger().shards()->Drop());
+  if (coordinator_) ABSL_RETURN_IF_ERROR(coordinator_->ledger().DropShards());
   Unload(absl::UnavailableError("the run is being deleted"));
-  ABSL_ASSIGN_OR_RETURN(const auto history, OpenLog(kHistoryPrefix));
-  ABSL_ASSIGN_OR_RETURN(const auto log, OpenLog(""));
+  ABSL_ASSIGN_OR_RETURN(const auto history, OpenOwnLog(kHistoryPrefix));
+  ABSL_ASSIGN_OR_RETURN(const auto log, OpenOwnLog(""));
   ABSL_RETURN_IF_ERROR(history->Erase());
   ABSL_RETURN_IF_ERROR(log->Erase());
   ABSL_RETURN_IF_ERROR(keeper_->Forget(run_));
@@ -278,27 +272,21 @@ bool ExchangeHost::InUse(bool attended) const {
   return attended ? coordinator_->has_peers() : coordinator_->has_observers();
 }
 
-absl::Status ExchangeHost::MoveToDisk() {
-  if (!log_->durable()) ABSL_RETURN_IF_ERROR(coordinator_->ledger().Checkpoint());
-  Unload(absl::UnavailableError("the job was idle, and has been moved to disk"));
-  return absl::OkStatus();
-}
-
 // After a failed write the memory is ahead of the log. Nobody has seen the difference, and the next
 // Open starts again from the log.
 void ExchangeHost::CheckStored(const absl::Status& status) {
   if (!status.ok()) Unload(job().Explain(InContext("the server cannot store the round", status)));
 }
 
-void ExchangeHost::Unload(const absl::Status& status) {
-  if (!coordinator_) return;
-  coordinator_->FailAll(status);
-  if (!absl::IsInternal(status)) coordinator_->Describe(SteadyNow(), info_);
-  coordinator_.reset();
+void ExchangeHost::Drop(const absl::Status& status) {
+  if (coordinator_) {
+    coordinator_->FailAll(status);
+    if (!absl::IsInternal(status)) coordinator_->Describe(SteadyNow(), info_);
+    coordinator_.reset();
+    UpdateDescription();
+  }
   log_.reset();
   history_.reset();
-  NoteUnloaded();
-  UpdateDescription();
 }
 
 void ExchangeHost::UpdateDescription() {

@@ -8,11 +8,9 @@
 
 #include "server/exchange/coordinator.h"
 #include "server/exchange/run_keeper.h"
+#include "server/shards/leader_ledger.h"
 
 namespace gradwire::server {
-
-// The arguments outlive the result.
-LedgerContext LedgerContextFor(Runtime& runtime, Job& job, Log& log, Log& history);
 
 // Thread-safe; no call but Recover blocks.
 class ExchangeHost : public HostedPart {
@@ -56,18 +54,19 @@ class ExchangeHost : public HostedPart {
  private:
   bool WantsTicks() const override { return coordinator_ != nullptr; }
   void OnTick() override;
-  void OnClose(const absl::Status& status) override { Unload(status); }
+  absl::StatusOr<bool> Read() override;
   bool InUse(bool attended) const override;
-  absl::Status MoveToDisk() override;
+  absl::Status Spill() override { return coordinator_->ledger().Checkpoint(); }
+  void Drop(const absl::Status& status) override;
 
-  absl::Status Load(const std::optional<ExchangeSpec>& spec);
+  absl::Status Create(const ExchangeSpec& spec);
+  void Coordinate(std::unique_ptr<Ledger> ledger);
+  ConnectToShards Connect();
   absl::Status Admit(const std::optional<ExchangeSpec>& spec);
   void CheckStored(const absl::Status& status);
-  // Ends any streams with `status`.
-  void Unload(const absl::Status& status);
   void UpdateDescription();
   absl::Status EraseNow(bool only_if_worthless);
-  absl::StatusOr<std::unique_ptr<Log>> OpenLog(std::string_view prefix);
+  absl::StatusOr<std::unique_ptr<Log>> OpenOwnLog(std::string_view prefix) const;
   bool is_latest() const { return run_ == keeper_->runs().latest(); }
 
   const std::shared_ptr<RunKeeper> keeper_;

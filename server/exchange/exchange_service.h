@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gradwire/v1/exchange.grpc.pb.h"
-#include "server/runtime/runtime.h"
+#include "server/exchange/run_streams.h"
 
 namespace gradwire::server {
 
@@ -14,12 +14,14 @@ class ExchangeService : public v1::ExchangeService::CallbackService {
       grpc::CallbackServerContext* context) override;
   grpc::ServerBidiReactor<v1::SupplyRequest, v1::SupplyResponse>* Supply(
       grpc::CallbackServerContext* context) override;
-
-  // In run_streams.cc.
   grpc::ServerBidiReactor<v1::EnterRequest, v1::EnterResponse>* Enter(
-      grpc::CallbackServerContext* context) override;
+      grpc::CallbackServerContext* context) override {
+    return AcceptEntry(runtime_, *context);
+  }
   grpc::ServerBidiReactor<v1::TransferExtrasRequest, v1::TransferExtrasResponse>* TransferExtras(
-      grpc::CallbackServerContext* context) override;
+      grpc::CallbackServerContext* context) override {
+    return AcceptExtras(runtime_, *context);
+  }
 
  private:
   Runtime& runtime_;

@@ -7,7 +7,7 @@
 #include <map>
 
 #include "server/exchange/aggregator.h"
-#include "server/exchange/disagreement.h"
+#include "server/screening/disagreement.h"
 
 namespace gradwire::server {
 

@@ -3,7 +3,7 @@
 
 #include "absl/status/status.h"
 #include "common/rpc/chunks.h"
-#include "server/exchange/result_ring.h"
+#include "server/ledger/result_ring.h"
 
 namespace gradwire::server {
 

@@ -1,11 +1,11 @@
-// ExchangeService's calls about runs: entering one, and its extras.
+#include "server/exchange/run_streams.h"
+
 #include <memory>
 #include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "proto/policy.h"
-#include "server/exchange/exchange_service.h"
 #include "server/exchange/run_keeper.h"
 #include "server/runtime/server_stream.h"
 
@@ -114,14 +114,14 @@ class ExtrasStream : public KeeperStream<v1::TransferExtrasRequest, v1::Transfer
 
 }  // namespace
 
-grpc::ServerBidiReactor<v1::EnterRequest, v1::EnterResponse>* ExchangeService::Enter(
-    grpc::CallbackServerContext* context) {
-  return std::make_shared<EnterStream>(runtime_)->Begin(*context);
+grpc::ServerBidiReactor<v1::EnterRequest, v1::EnterResponse>* AcceptEntry(
+    Runtime& runtime, grpc::CallbackServerContext& context) {
+  return std::make_shared<EnterStream>(runtime)->Begin(context);
 }
 
-grpc::ServerBidiReactor<v1::TransferExtrasRequest, v1::TransferExtrasResponse>*
-ExchangeService::TransferExtras(grpc::CallbackServerContext* context) {
-  return std::make_shared<ExtrasStream>(runtime_)->Begin(*context);
+grpc::ServerBidiReactor<v1::TransferExtrasRequest, v1::TransferExtrasResponse>* AcceptExtras(
+    Runtime& runtime, grpc::CallbackServerContext& context) {
+  return std::make_shared<ExtrasStream>(runtime)->Begin(context);
 }
 
 }  // namespace gradwire::server

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/rpc/incoming_transfer.h"
-#include "server/runtime/limits.h"
+#include "server/config/limits.h"
 #include "server/runtime/memory_budget.h"
 
 namespace gradwire::server {

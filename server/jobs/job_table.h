@@ -10,8 +10,8 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "proto/policy.h"
+#include "server/config/limits.h"
 #include "server/jobs/job.h"
-#include "server/runtime/limits.h"
 #include "server/storage/store.h"
 
 namespace gradwire::server {

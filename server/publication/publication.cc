@@ -5,11 +5,11 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "common/formats/archive.h"
 #include "common/publication/changes.h"
 #include "gradwire/stored/v1/stored.pb.h"
-#include "server/exchange/catch_up.h"
+#include "server/config/limits.h"
 
 namespace gradwire::server {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "common/base/clock.h"
 #include "proto/policy.h"
-#include "server/exchange/catch_up.h"
+#include "server/config/limits.h"
 
 namespace gradwire::server {
 
@@ -36,46 +36,42 @@ absl::StatusOr<std::shared_ptr<PublicationHost>> PublicationHost::Find(
 }
 
 absl::Status PublicationHost::Recover(Runtime& runtime) {
-  for (const auto& job : runtime.jobs.All()) {
-    ABSL_ASSIGN_OR_RETURN(const auto names,
-                          runtime.store->LogNames(job->generation(), LogKind::kPublication));
-    for (const std::string& name : names) {
-      ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name, /*add=*/true));
-      ABSL_RETURN_IF_ERROR(host->AfterRecovery(host->Load(nullptr)));
-      host->Unload();
-    }
-  }
-  return absl::OkStatus();
+  return ForEachStoredJob(
+      runtime, LogKind::kPublication, [&](const auto& job, const auto& names) -> absl::Status {
+        for (const std::string& name : names) {
+          ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name, /*add=*/true));
+          ABSL_RETURN_IF_ERROR(host->CheckAtStart());
+        }
+        return absl::OkStatus();
+      });
 }
 
 PublicationHost::PublicationHost(Runtime& runtime, const std::shared_ptr<Job>& job,
                                  std::string name)
-    : HostedPart(runtime, job, runtime.bulk_executor),
+    : HostedPart(runtime, job, runtime.bulk_executor, &runtime.memory,
+                 "publication " + Quote(name)),
       name_(std::move(name)),
       series_(job->metrics(), name_) {}
 
-absl::Status PublicationHost::Load(const publication::VersionLayout* layout) {
-  ABSL_RETURN_IF_ERROR(job().closed());
-  NoteUse();
-  if (publication_) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(log_,
-                        runtime().store->OpenLog(job().generation(), LogKind::kPublication, name_));
-  const Publication::Context context = {*log_, runtime().memory, runtime().threads};
-  auto loaded = Publication::Load(context);
-  if (loaded.ok() && !*loaded && layout != nullptr) loaded = Publication::Create(context, *layout);
-  ABSL_ASSIGN_OR_RETURN(publication_, InContext(absl::StrCat("job ", Quote(job().name()),
-                                                             ", publication ", Quote(name_)),
-                                                std::move(loaded)));
-  if (publication_) NoteLoaded(runtime().memory);
+absl::StatusOr<bool> PublicationHost::Read() {
+  ABSL_ASSIGN_OR_RETURN(log_, OpenLog(LogKind::kPublication, name_));
+  ABSL_ASSIGN_OR_RETURN(publication_,
+                        Publication::Load({*log_, runtime().memory, runtime().threads}));
+  UpdateSeries();
+  return publication_ != nullptr;
+}
+
+absl::Status PublicationHost::Create(const publication::VersionLayout& layout) {
+  ABSL_ASSIGN_OR_RETURN(publication_,
+                        Publication::Create({*log_, runtime().memory, runtime().threads}, layout));
   UpdateSeries();
   return absl::OkStatus();
 }
 
-void PublicationHost::Unload() {
+void PublicationHost::Drop(const absl::Status& /*status*/) {
   uploads_.clear();
   publication_.reset();
   log_.reset();
-  NoteUnloaded();
 }
 
 bool PublicationHost::InUse(bool /*attended*/) const {
@@ -84,16 +80,11 @@ bool PublicationHost::InUse(bool /*attended*/) const {
   });
 }
 
-absl::Status PublicationHost::MoveToDisk() {
-  if (!log_->durable()) ABSL_RETURN_IF_ERROR(publication_->Rewrite());
-  Unload();
-  return absl::OkStatus();
-}
-
 void PublicationHost::Open(const void* stream, const PublisherIdentity& publisher,
                            publication::VersionLayout layout, PublishAnswer answer) {
   Post([this, stream, publisher, layout = std::move(layout), answer = std::move(answer)] {
-    if (const absl::Status loaded = Load(&layout); !loaded.ok()) return answer(loaded);
+    if (const auto loaded = Load([&] { return Create(layout); }); !loaded.ok())
+      return answer(loaded.status());
     if (const absl::Status same = publication_->layout().CheckSuits(layout); !same.ok()) {
       return answer(Refused("this model does not match the published one: ", same.message(),
                             "; publish it under another name"));
@@ -186,8 +177,8 @@ absl::StatusOr<std::optional<FollowAnswer>> PublicationHost::Serve(const v1::Fol
                                                                    bool may_wait) {
   // The follower asks again, and finds the job that has taken this one's place.
   if (!job().closed().ok()) return FollowAnswer();
-  ABSL_RETURN_IF_ERROR(Load(nullptr));
-  if (!publication_) return FollowAnswer();
+  ABSL_ASSIGN_OR_RETURN(const bool exists, Load());
+  if (!exists) return FollowAnswer();
   FollowAnswer answer;
   const uint64_t newest = publication_->newest().number();
   *answer.newest.mutable_version() = publication_->newest();

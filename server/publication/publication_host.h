@@ -75,12 +75,12 @@ class PublicationHost : public HostedPart {
   bool WantsTicks() const override { return publication_ != nullptr || !waiting_.empty(); }
   void OnTick() override;
   void OnClose(const absl::Status& status) override;
+  absl::StatusOr<bool> Read() override;
   bool InUse(bool attended) const override;
-  absl::Status MoveToDisk() override;
+  absl::Status Spill() override { return publication_->Rewrite(); }
+  void Drop(const absl::Status& status) override;
 
-  // Leaves publication_ null if it is new and there is no `layout`.
-  absl::Status Load(const publication::VersionLayout* layout);
-  void Unload();
+  absl::Status Create(const publication::VersionLayout& layout);
   absl::StatusOr<std::optional<v1::PublishResponse>> Receive(Incoming& incoming,
                                                              v1::PublishRequest chunk);
   // Returns the version's number, or 0 if it is passed over.

@@ -55,50 +55,37 @@ absl::StatusOr<std::shared_ptr<TableHost>> TableHost::Find(Runtime& runtime,
 }
 
 absl::Status TableHost::Recover(Runtime& runtime) {
-  for (const auto& job : runtime.jobs.All()) {
-    ABSL_ASSIGN_OR_RETURN(const auto names,
-                          runtime.store->LogNames(job->generation(), LogKind::kTable));
-    for (const std::string& name : names) {
-      ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name));
-      ABSL_RETURN_IF_ERROR(host->AfterRecovery(host->Load()));
-      host->Unload();
-    }
-  }
-  return absl::OkStatus();
+  return ForEachStoredJob(runtime, LogKind::kTable,
+                          [&](const auto& job, const auto& names) -> absl::Status {
+                            for (const std::string& name : names) {
+                              ABSL_ASSIGN_OR_RETURN(const auto host, Find(runtime, job, name));
+                              ABSL_RETURN_IF_ERROR(host->CheckAtStart());
+                            }
+                            return absl::OkStatus();
+                          });
 }
 
 TableHost::TableHost(Runtime& runtime, const std::shared_ptr<Job>& job, std::string name)
-    : HostedPart(runtime, job, runtime.bulk_executor),
+    : HostedPart(runtime, job, runtime.bulk_executor, &runtime.replay_memory,
+                 "table " + Quote(name)),
       name_(std::move(name)),
       series_(job->metrics(), name_) {}
 
-absl::Status TableHost::Load() {
-  ABSL_ASSIGN_OR_RETURN(auto log,
-                        runtime().store->OpenLog(job().generation(), LogKind::kTable, name_));
+// An empty log is an empty table.
+absl::StatusOr<bool> TableHost::Read() {
+  ABSL_ASSIGN_OR_RETURN(auto log, OpenLog(LogKind::kTable, name_));
   const auto replaced = [this](const v1::Process& process) {
     return !job().membership().CheckHolder(process.rank(), process.incarnation()).ok();
   };
   table_.emplace(runtime().limits, runtime().replay_memory, replaced);
-  const absl::Status loaded = log_.emplace(std::move(log)).Load(*table_);
-  if (!loaded.ok()) {
-    Unload();
-    return InContext(absl::StrCat("job ", Quote(job().name()), ", table ", Quote(name_)), loaded);
-  }
-  NoteLoaded(runtime().replay_memory);
+  ABSL_RETURN_IF_ERROR(log_.emplace(std::move(log)).Load(*table_));
   Publish();
-  return absl::OkStatus();
+  return true;
 }
 
-void TableHost::Unload() {
+void TableHost::Drop(const absl::Status& /*status*/) {
   table_.reset();
   log_.reset();
-  NoteUnloaded();
-}
-
-absl::Status TableHost::MoveToDisk() {
-  if (!log_->durable()) ABSL_RETURN_IF_ERROR(log_->Rewrite(*table_));
-  Unload();
-  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::Changed> TableHost::ApplyChange(const v1::Change& change,
@@ -166,9 +153,7 @@ absl::StatusOr<v1::Changed> TableHost::BeginPass(v1::Change change) {
 }
 
 absl::StatusOr<TableAnswer> TableHost::Serve(const Whole<v1::UseRequest>& request) {
-  ABSL_RETURN_IF_ERROR(job().closed());
-  if (!table_) ABSL_RETURN_IF_ERROR(Load());
-  NoteUse();
+  ABSL_RETURN_IF_ERROR(Load().status());
   const v1::UseRequest& head = request.head;
   TableAnswer answer;
   if (head.open().incarnation() != 0 && head.open().rank() < runtime().limits.max_workers)

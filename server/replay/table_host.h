@@ -62,11 +62,11 @@ class TableHost : public HostedPart {
   bool WantsTicks() const override { return !waiting_.empty(); }
   void OnTick() override { ServeWaiting(); }
   void OnClose(const absl::Status& status) override;
+  absl::StatusOr<bool> Read() override;
   bool InUse(bool /*attended*/) const override { return !waiting_.empty(); }
-  absl::Status MoveToDisk() override;
+  absl::Status Spill() override { return log_->Rewrite(*table_); }
+  void Drop(const absl::Status& status) override;
 
-  absl::Status Load();
-  void Unload();
   absl::StatusOr<TableAnswer> Serve(const Whole<v1::UseRequest>& request);
   absl::StatusOr<v1::Changed> ApplyChange(const v1::Change& change, std::string_view payload);
   absl::StatusOr<Selection> Take(const v1::Change& change);

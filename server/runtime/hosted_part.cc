@@ -7,8 +7,13 @@
 
 namespace gradwire::server {
 
-HostedPart::HostedPart(Runtime& runtime, std::shared_ptr<Job> job, Executor& executor)
-    : runtime_(runtime), job_(std::move(job)), strand_(std::make_shared<Strand>(executor)) {}
+HostedPart::HostedPart(Runtime& runtime, std::shared_ptr<Job> job, Executor& executor,
+                       const MemoryBudget* budget, std::string what)
+    : runtime_(runtime),
+      job_(std::move(job)),
+      strand_(std::make_shared<Strand>(executor)),
+      budget_(budget),
+      what_(std::move(what)) {}
 
 void HostedPart::Post(Task task) {
   strand_->Post([self = shared_from_this(), task = std::move(task)]() mutable {
@@ -21,7 +26,7 @@ void HostedPart::Post(Task task) {
 }
 
 void HostedPart::Tick(bool idle) {
-  const bool evicts = idle && budget_ != nullptr;
+  const bool evicts = idle && loaded_;
   if (!(wants_tick_ || evicts) || tick_posted_.exchange(true)) return;
   Post([this, evicts] {
     OnTick();
@@ -46,26 +51,40 @@ void HostedPart::Describe(v1::JobInfo& info) const {
 }
 
 bool HostedPart::HoldsMemoryOf(const MemoryBudget& budget) const {
-  const MemoryBudget* own = budget_;
-  return own != nullptr && own->IsWithin(budget);
+  return loaded_ && budget_->IsWithin(budget);
 }
 
-void HostedPart::NoteLoaded(const MemoryBudget& budget) {
+absl::StatusOr<bool> HostedPart::Load(const std::function<absl::Status()>& create) {
+  ABSL_RETURN_IF_ERROR(job_->closed());
   NoteUse();
-  budget_ = &budget;
+  if (loaded_) return true;
+  absl::StatusOr<bool> exists = Read();
+  if (exists.ok() && !*exists && create) {
+    const absl::Status created = create();
+    exists = created.ok() ? absl::StatusOr<bool>(true) : created;
+  }
+  loaded_ = exists.value_or(false);
+  if (!loaded_) Drop(exists.status());
+  if (what_.empty()) return exists;
+  return InContext(absl::StrCat("job ", Quote(job_->name()), ", ", what_), std::move(exists));
 }
 
-void HostedPart::NoteUnloaded() {
-  budget_ = nullptr;
+void HostedPart::Unload(const absl::Status& status) {
+  Drop(status);
+  if (!loaded_.exchange(false)) return;
   runtime_.buffers.Clear();
 #ifdef __GLIBC__
   malloc_trim(0);
 #endif
 }
 
-absl::Status HostedPart::AfterRecovery(const absl::Status& loaded) const {
-  if (!absl::IsResourceExhausted(loaded)) return loaded;
-  LOG(WARNING) << "error: " << loaded.message();
+// One that does not fit in memory is only reported, since the other jobs can go on.
+absl::Status HostedPart::CheckAtStart(const std::function<void()>& inspect) {
+  const absl::StatusOr<bool> exists = Load();
+  if (loaded_ && inspect) inspect();
+  Unload();
+  if (!absl::IsResourceExhausted(exists.status())) return exists.status();
+  LOG(WARNING) << "error: " << exists.status().message();
   return absl::OkStatus();
 }
 
@@ -77,12 +96,26 @@ bool HostedPart::TryEvict(bool attended) {
 }
 
 bool HostedPart::Evict(bool attended) {
-  if (budget_ == nullptr || InUse(attended) || SteadyNow() < next_eviction_) return false;
-  const absl::Status moved = MoveToDisk();
-  if (moved.ok()) return true;
+  if (!loaded_ || InUse(attended) || SteadyNow() < next_eviction_) return false;
+  const absl::Status moved = runtime_.store->durable() ? absl::OkStatus() : Spill();
+  if (moved.ok()) {
+    Unload(absl::UnavailableError("the job was idle, and has been moved to disk"));
+    return true;
+  }
   runtime_.Report(InContext("cannot move an idle job to a temporary file", moved));
   next_eviction_ = SteadyNow() + absl::Minutes(1);
   return false;
+}
+
+absl::Status ForEachStoredJob(
+    Runtime& runtime, LogKind kind,
+    absl::FunctionRef<absl::Status(const std::shared_ptr<Job>&, const std::vector<std::string>&)>
+        visit) {
+  for (const std::shared_ptr<Job>& job : runtime.jobs.All()) {
+    ABSL_ASSIGN_OR_RETURN(const auto names, runtime.store->LogNames(job->generation(), kind));
+    ABSL_RETURN_IF_ERROR(visit(job, names));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace gradwire::server

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -29,7 +30,9 @@ class HostedPart : public JobPart, public std::enable_shared_from_this<HostedPar
   bool TryEvict(bool attended);
 
  protected:
-  HostedPart(Runtime& runtime, std::shared_ptr<Job> job, Executor& executor);
+  // `budget` is what its memory counts against, and `what` names it in the errors of loading.
+  HostedPart(Runtime& runtime, std::shared_ptr<Job> job, Executor& executor,
+             const MemoryBudget* budget = nullptr, std::string what = "");
 
   // The part lives until the task has run.
   void Post(Task task);
@@ -40,16 +43,27 @@ class HostedPart : public JobPart, public std::enable_shared_from_this<HostedPar
   // Asked after each task.
   virtual bool WantsTicks() const = 0;
   virtual void OnTick() = 0;
-  virtual void OnClose(const absl::Status& status) = 0;
+  virtual void OnClose(const absl::Status& status) { Unload(status); }
 
-  // For a part that can leave memory. It calls NoteLoaded and NoteUnloaded whenever it moves.
+  // The life of a part that can leave memory. It is read from its logs when it is first needed, and
+  // dropped when it is idle, when room is needed, after a failed write, and at the end.
+  //
+  // Says whether its logs held anything.
+  virtual absl::StatusOr<bool> Read() { return false; }
   virtual bool InUse(bool /*attended*/) const { return true; }
-  virtual absl::Status MoveToDisk() { return absl::OkStatus(); }
-  void NoteLoaded(const MemoryBudget& budget);
-  void NoteUnloaded();
-  // The outcome of reading the part at the server's start. One that does not fit in memory is only
-  // reported, since the other jobs can go on.
-  absl::Status AfterRecovery(const absl::Status& loaded) const;
+  // Writes all of it, to logs that do not follow its changes.
+  virtual absl::Status Spill() { return absl::OkStatus(); }
+  // Frees all that Read or a creation has made, however far that came, and ends any streams.
+  virtual void Drop(const absl::Status& /*status*/) {}
+
+  // Brings it into memory, and says whether it exists. If it does not, a `create` makes it.
+  absl::StatusOr<bool> Load(const std::function<absl::Status()>& create = nullptr);
+  void Unload(const absl::Status& status = absl::OkStatus());
+  // Reads it once, so that damage stops the server before it serves. `inspect` sees it in memory.
+  absl::Status CheckAtStart(const std::function<void()>& inspect = nullptr);
+  absl::StatusOr<std::unique_ptr<Log>> OpenLog(LogKind kind, const std::string& name) const {
+    return runtime_.store->OpenLog(job_->generation(), kind, name);
+  }
 
   Runtime& runtime() const { return runtime_; }
   Job& job() const { return *job_; }
@@ -62,7 +76,9 @@ class HostedPart : public JobPart, public std::enable_shared_from_this<HostedPar
   const std::shared_ptr<Strand> strand_;
   std::atomic<bool> wants_tick_ = true;
   std::atomic<bool> tick_posted_ = false;
-  std::atomic<const MemoryBudget*> budget_ = nullptr;  // Null while it is not in memory.
+  const MemoryBudget* const budget_;
+  const std::string what_;
+  std::atomic<bool> loaded_ = false;
   std::atomic<int64_t> last_used_micros_ = 0;
 
   // Held by each task, and by a thread that evicts the part.
@@ -73,5 +89,11 @@ class HostedPart : public JobPart, public std::enable_shared_from_this<HostedPar
   mutable absl::Mutex description_mutex_;
   v1::JobInfo description_ ABSL_GUARDED_BY(description_mutex_);
 };
+
+// Visits each job that the store has, with the names of its logs of that kind.
+absl::Status ForEachStoredJob(
+    Runtime& runtime, LogKind kind,
+    absl::FunctionRef<absl::Status(const std::shared_ptr<Job>&, const std::vector<std::string>&)>
+        visit);
 
 }  // namespace gradwire::server

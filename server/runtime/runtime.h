@@ -9,11 +9,11 @@
 #include "common/rpc/stream_host.h"
 #include "gradwire/group_options.h"
 #include "server/access/access.h"
+#include "server/config/limits.h"
+#include "server/config/options.h"
 #include "server/jobs/job_table.h"
 #include "server/metrics/metrics.h"
-#include "server/options.h"
 #include "server/runtime/executor.h"
-#include "server/runtime/limits.h"
 #include "server/runtime/memory_budget.h"
 #include "server/storage/store.h"
 

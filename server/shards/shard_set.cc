@@ -5,6 +5,7 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
+#include "common/base/random.h"
 #include "common/round/weights.h"
 #include "server/shards/command_format.h"
 
@@ -27,11 +28,8 @@ std::vector<v1::RoundRange> Intersection(
 
 }  // namespace
 
-ShardSet::ShardSet(ExchangeSpec spec, stored::v1::Placement placement, CallShards call)
-    : spec_(std::move(spec)),
-      placement_(std::move(placement)),
-      striping_(spec_.layout, placement_.servers_size()),
-      call_(std::move(call)) {}
+ShardSet::ShardSet(ExchangeSpec spec, size_t shards, CallShards call)
+    : spec_(std::move(spec)), striping_(spec_.layout, shards), call_(std::move(call)) {}
 
 void ShardSet::SetPosition(Position position, std::string_view result_manifest) {
   position_.set_version(position.version);
@@ -62,12 +60,19 @@ absl::StatusOr<std::vector<ShardSet::Answer>> ShardSet::Tell(
   return answers;
 }
 
+absl::StatusOr<std::vector<ShardSet::Answer>> ShardSet::Tell(const stored::v1::Command& command) {
+  return Tell([&](size_t /*shard*/, stored::v1::Command& own) {
+    own.MergeFrom(command);
+    return Parts();
+  });
+}
+
+void ShardSet::BeginAttempt() { position_.set_attempt(RandomId()); }
+
 absl::StatusOr<std::vector<ShardSet::Answer>> ShardSet::Look(const stored::v1::Look& look) {
-  ABSL_ASSIGN_OR_RETURN(std::vector<Answer> answers,
-                        Tell([&](size_t /*shard*/, stored::v1::Command& command) {
-                          *command.mutable_look() = look;
-                          return Parts();
-                        }));
+  stored::v1::Command command;
+  *command.mutable_look() = look;
+  ABSL_ASSIGN_OR_RETURN(std::vector<Answer> answers, Tell(command));
   oldest_result_ = 0;
   kept_rounds_.assign(answers[0].report.kept_rounds().begin(),
                       answers[0].report.kept_rounds().end());
@@ -79,13 +84,18 @@ absl::StatusOr<std::vector<ShardSet::Answer>> ShardSet::Look(const stored::v1::L
 }
 
 absl::Status ShardSet::Confirm() { return Look({}).status(); }
+
 absl::Status ShardSet::Shrink() {
-  const auto shrink = [](size_t /*shard*/, stored::v1::Command& command) {
-    command.set_shrink(true);
-    return Parts();
-  };
-  ABSL_RETURN_IF_ERROR(Tell(shrink).status());
+  stored::v1::Command command;
+  command.set_shrink(true);
+  ABSL_RETURN_IF_ERROR(Tell(command).status());
   return Confirm();
+}
+
+absl::Status ShardSet::Drop() {
+  stored::v1::Command command;
+  command.set_drop(true);
+  return Tell(command).status();
 }
 
 absl::StatusOr<ShardSet::Checksums> ShardSet::JoinChecksums(std::span<const Answer> answers) const {

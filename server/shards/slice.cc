@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "common/round/aggregation.h"
 #include "common/tensor/bit_kernels.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
-#include "server/exchange/aggregator.h"
 #include "server/shards/command_format.h"
 
 namespace gradwire::server {
@@ -53,7 +53,7 @@ absl::StatusOr<std::unique_ptr<Slice>> Slice::Load(const SliceContext& context) 
     return Refused("it has no slice of this exchange: it came back without its state");
   ABSL_ASSIGN_OR_RETURN(ExchangeSpec whole, FromProto(setup.spec()));
   std::unique_ptr<Slice> slice(new Slice(context, std::move(whole), setup));
-  ABSL_ASSIGN_OR_RETURN(slice->ledger_, Ledger::Load(context.ledger));
+  ABSL_ASSIGN_OR_RETURN(slice->ledger_, LocalLedger::Load(context.ledger));
   if (!slice->ledger_ ||
       !CheckSameLayout(slice->striping_.LayoutOf(setup.shard()), slice->layout()).ok())
     return AsDamagedState(Damaged("a slice does not fit its setup"));
@@ -160,7 +160,7 @@ absl::Status Slice::Reach(const stored::v1::Command& command) {
     for (const auto& [rank, digest] : std::exchange(attempt_, {}).digests) {
       if (FindStaged(rank, digest) != nullptr) staged_.erase(rank);
     }
-    ABSL_RETURN_IF_ERROR(ledger_->ApplyPrepared(std::exchange(prepared_, std::nullopt).value()));
+    ABSL_RETURN_IF_ERROR(ledger_->Follow(std::exchange(prepared_, std::nullopt).value()));
   }
   const bool same_history =
       command.rollbacks() == ledger_->rollbacks() &&
@@ -172,6 +172,98 @@ absl::Status Slice::Reach(const stored::v1::Command& command) {
   if (command.version() == ledger_->version()) return absl::OkStatus();
   return Refused("it is at round ", ledger_->version(), " and the leader at round ",
                  command.version(), ", so one of them has lost rounds");
+}
+
+void Slice::Screen(const stored::v1::Command& command, stored::v1::Report& report) {
+  attempt_ = {command.attempt()};
+  for (const stored::v1::StagedPush& push : command.screen().pushes()) {
+    stored::v1::Screened& screened = *report.add_screened();
+    const Staged* staged = FindStaged(push.rank(), push.digest());
+    if (staged == nullptr || staged->first_weights) continue;
+    attempt_.digests[push.rank()] = push.digest();
+    screened.set_staged(true);
+    if (whole_.recipe.guarded()) {
+      const PushNorms squared = SquaredNormsOf(staged->tensors, layout());
+      screened.set_squared_parameters(squared.parameters);
+      screened.set_squared_buffers(squared.buffers);
+    }
+    if (whole_.recipe.automatic()) {
+      const Sketch sketch = SketchOf(staged->tensors, layout());
+      screened.mutable_sketch()->Assign(std::begin(sketch), std::end(sketch));
+    }
+    for (const CompressedTensor& tensor : staged->tensors) {
+      screened.mutable_present()->push_back(tensor.absent() || tensor.replaces ? 0 : 1);
+      if (whole_.recipe.aggregation == Aggregation::kVote)
+        screened.add_peaks(tensor.replaces ? 0 : static_cast<float>(Peak(tensor)));
+    }
+  }
+}
+
+absl::Status Slice::Combine(const stored::v1::Propose& propose) {
+  std::vector<PushedTensors> pushes;
+  for (const stored::v1::Portion& portion : propose.portions()) {
+    const auto digest = attempt_.digests.find(portion.rank());
+    const Staged* staged =
+        digest != attempt_.digests.end() ? FindStaged(digest->first, digest->second) : nullptr;
+    if (staged == nullptr)
+      return absl::UnavailableError(
+          absl::StrCat("rank ", portion.rank(), " has replaced its push"));
+    pushes.push_back(
+        {staged->tensors, portion.examples(), portion.parameter_scale(), portion.buffer_scale()});
+  }
+  std::vector<CompressedTensor>& aggregate = attempt_.aggregate.emplace(
+      Aggregate(pushes, layout(), whole_.recipe.aggregation, propose.loaded()));
+  // A vote's magnitude follows from the whole tensors.
+  for (int i = 0; i < propose.rates_size(); ++i) {
+    auto* signs = std::get_if<SignForm>(&aggregate[i].form);
+    if (signs != nullptr && propose.rates(i) > 0) signs->scale = propose.rates(i);
+  }
+  attempt_.factors = {propose.outer_rate(), propose.residual_decay()};
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Slice::Propose(const stored::v1::Propose& propose) {
+  if (std::cmp_not_equal(propose.counts_size(), layout().size()) ||
+      propose.rates_size() > propose.counts_size())
+    return Invalid("the leader has another layout");
+  if (!attempt_.aggregate) ABSL_RETURN_IF_ERROR(Combine(propose));
+  std::string candidates = StartPayload();
+  for (size_t i = 0; i < layout().size(); ++i) {
+    const uint64_t count = propose.counts(static_cast<int>(i));
+    const CompressedTensor& aggregate = attempt_.aggregate.value()[i];
+    AppendRecord(count > 0 && !aggregate.absent()
+                     ? CompressedTensor{aggregate.size, ledger_->downlink().Candidates(
+                                                            i, aggregate, attempt_.factors, count)}
+                     : CompressedTensor{aggregate.size, AbsentForm{}},
+                 candidates);
+  }
+  return candidates;
+}
+
+absl::Status Slice::Prepare(const stored::v1::Prepare& prepare, Log::Parts parts,
+                            stored::v1::Report& report) {
+  PreparedRound round;
+  if (prepare.skipped()) {
+    round.record.mutable_result()->set_round(ledger_->version() + 1);
+    round.record.mutable_result()->set_skip_reason("");
+    round.result = Share("");
+  } else {
+    if (!attempt_.aggregate || parts.size() != 1)
+      return Invalid("a round is prepared after its proposal");
+    ABSL_ASSIGN_OR_RETURN(auto selected, DecodePayload(parts[0], layout()));
+    ABSL_ASSIGN_OR_RETURN(
+        round, ledger_->Prepare(*attempt_.aggregate, std::move(selected), attempt_.factors,
+                                prepare.context_coding() ? Coding::kContext : Coding::kGolomb));
+  }
+  round.record.set_lineage(attempt_.id);
+  if (context_.prepared.durable()) {
+    const std::string record = round.record.SerializeAsString();
+    ABSL_RETURN_IF_ERROR(context_.prepared.Replace(
+        std::array<std::string_view, 4>{record, *round.result, round.aggregate, round.selected}));
+  }
+  report.set_digest(Crc32c(*round.result));
+  prepared_ = std::move(round);
+  return absl::OkStatus();
 }
 
 void Slice::AddChecksums(const Weights& weights, stored::v1::Report& report) const {
@@ -206,7 +298,7 @@ absl::Status Slice::Look(const stored::v1::Look& look, absl::Time now, stored::v
   std::erase_if(snapshots_, [now](const auto& held) {
     return held.second.payload.use_count() == 1 && now - held.second.last_used > absl::Seconds(5);
   });
-  const std::optional<WeightsSnapshot> snapshot = ledger_->Snapshot();
+  ABSL_ASSIGN_OR_RETURN(const std::optional<WeightsSnapshot> snapshot, ledger_->Snapshot());
   if (!snapshot) return absl::UnavailableError("it has no memory for another snapshot");
   report.set_digest(snapshot->digest);
   snapshots_[snapshot->digest] = {snapshot->payload, now};
@@ -232,7 +324,7 @@ absl::StatusOr<std::string> Slice::Obey(const stored::v1::Command& command, Log:
     if (staged == nullptr || !staged->first_weights)
       return absl::UnavailableError("it does not have its slice of the first weights");
     if (ledger_->version() > 0) return Refused("it has finished rounds already");
-    ABSL_RETURN_IF_ERROR(ledger_->SetFirstWeights(*staged->payload));
+    ABSL_RETURN_IF_ERROR(ledger_->SetFirstWeights(*staged->payload, 0));
     staged_.erase(command.first_weights().rank());
   } else if (command.has_shrink()) {
     prepared_.reset();
@@ -240,7 +332,7 @@ absl::StatusOr<std::string> Slice::Obey(const stored::v1::Command& command, Log:
     ABSL_RETURN_IF_ERROR(context_.prepared.Clear());
     ABSL_RETURN_IF_ERROR(ledger_->Shrink());
   } else if (command.has_dump()) {
-    more = ledger_->Dump();
+    ABSL_ASSIGN_OR_RETURN(more, ledger_->Dump());
   } else {
     ABSL_RETURN_IF_ERROR(Look(command.look(), now, report));
     if (const auto& results = ledger_->ring().rounds(); !results.empty())

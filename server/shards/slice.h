@@ -16,7 +16,7 @@
 #include "common/rpc/incoming_transfer.h"
 #include "gradwire/stored/v1/commands.pb.h"
 #include "gradwire/v1/shards.pb.h"
-#include "server/exchange/ledger.h"
+#include "server/ledger/local_ledger.h"
 
 namespace gradwire::server {
 
@@ -66,7 +66,7 @@ class Slice {
     uint64_t id = 0;
     std::map<uint32_t, uint32_t> digests = {};  // Of its pushes, by rank.
     std::optional<std::vector<CompressedTensor>> aggregate = std::nullopt;
-    OuterFactors factors = {};
+    Factors factors = {};
   };
   struct HeldSnapshot {
     SharedBytes payload;
@@ -80,7 +80,7 @@ class Slice {
   const Staged* FindStaged(uint32_t rank, uint32_t digest) const;
   absl::Status Reach(const stored::v1::Command& command);
 
-  // In slice_rounds.cc.
+  // Until the round is confirmed, none of these changes the ledger.
   void Screen(const stored::v1::Command& command, stored::v1::Report& report);
   absl::Status Combine(const stored::v1::Propose& propose);
   absl::StatusOr<std::string> Propose(const stored::v1::Propose& propose);
@@ -94,7 +94,7 @@ class Slice {
   const ExchangeSpec whole_;
   const Striping striping_;
   const size_t shard_;
-  std::unique_ptr<Ledger> ledger_;
+  std::unique_ptr<LocalLedger> ledger_;
   std::map<uint32_t, Staged> staged_;
   Attempt attempt_;
   std::optional<PreparedRound> prepared_;

@@ -6,7 +6,6 @@
 #include "absl/strings/strip.h"
 #include "common/base/clock.h"
 #include "proto/policy.h"
-#include "server/exchange/exchange_host.h"
 #include "server/shards/command_format.h"
 
 namespace gradwire::server {
@@ -39,49 +38,45 @@ absl::StatusOr<std::shared_ptr<SliceHost>> SliceHost::Find(const std::shared_ptr
 }
 
 absl::Status SliceHost::Recover(Runtime& runtime) {
-  for (const std::shared_ptr<Job>& job : runtime.jobs.All()) {
-    ABSL_ASSIGN_OR_RETURN(const auto names,
-                          runtime.store->LogNames(job->generation(), LogKind::kExchange));
-    for (std::string_view name : names) {
-      if (!absl::ConsumePrefix(&name, kLogPrefixes[0])) continue;
-      ABSL_ASSIGN_OR_RETURN(const auto host, Add(runtime, job, std::string(name)));
-      // One that has been dropped is refused.
-      const absl::Status loaded = host->Load();
-      if (!absl::IsFailedPrecondition(loaded)) ABSL_RETURN_IF_ERROR(host->AfterRecovery(loaded));
-      host->Unload();
-    }
-  }
-  return absl::OkStatus();
+  return ForEachStoredJob(
+      runtime, LogKind::kExchange, [&](const auto& job, const auto& names) -> absl::Status {
+        for (std::string_view name : names) {
+          if (!absl::ConsumePrefix(&name, kLogPrefixes[0])) continue;
+          ABSL_ASSIGN_OR_RETURN(const auto host, Add(runtime, job, std::string(name)));
+          // One that has been dropped is refused.
+          if (absl::Status sound = host->CheckAtStart();
+              !sound.ok() && !absl::IsFailedPrecondition(sound))
+            return sound;
+        }
+        return absl::OkStatus();
+      });
 }
 
 // The leader's exchange waits for its own slice, so the two do not share threads.
 SliceHost::SliceHost(Runtime& runtime, std::shared_ptr<Job> job, std::string name)
-    : HostedPart(runtime, std::move(job), runtime.bulk_executor), name_(std::move(name)) {}
+    : HostedPart(runtime, std::move(job), runtime.bulk_executor, &runtime.memory),
+      name_(std::move(name)) {}
 
 absl::StatusOr<SliceContext> SliceHost::OpenLogs() {
   ABSL_RETURN_IF_ERROR(job().closed());
   for (size_t i = 0; i < logs_.size(); ++i) {
-    ABSL_ASSIGN_OR_RETURN(logs_[i], runtime().store->OpenLog(job().generation(), LogKind::kExchange,
-                                                             absl::StrCat(kLogPrefixes[i], name_)));
+    ABSL_ASSIGN_OR_RETURN(logs_[i],
+                          OpenLog(LogKind::kExchange, absl::StrCat(kLogPrefixes[i], name_)));
   }
   return SliceContext{LedgerContextFor(runtime(), job(), *logs_[2], *logs_[3]), *logs_[0],
                       *logs_[1]};
 }
 
-absl::Status SliceHost::Load() {
-  NoteUse();
-  if (slice_) return absl::OkStatus();
+absl::StatusOr<bool> SliceHost::Read() {
   ABSL_ASSIGN_OR_RETURN(const SliceContext context, OpenLogs());
   ABSL_ASSIGN_OR_RETURN(slice_, Slice::Load(context));
-  NoteLoaded(runtime().memory);
-  return absl::OkStatus();
+  return true;
 }
 
-void SliceHost::Unload() {
+void SliceHost::Drop(const absl::Status& /*status*/) {
   slice_.reset();
   uploaders_.clear();
   logs_ = {};
-  NoteUnloaded();
 }
 
 absl::Status SliceHost::Checked(const absl::Status& status) {
@@ -94,7 +89,7 @@ void SliceHost::Stage(const void* stream, v1::Stage stage, v1::UseShardRequest c
                       Answer<std::optional<v1::Partial>> answer) {
   Post([this, stream, stage = std::move(stage), chunk = std::move(chunk),
         answer = std::move(answer)]() mutable {
-    if (const absl::Status loaded = Load(); !loaded.ok()) return answer(Checked(loaded));
+    if (const absl::Status loaded = Load().status(); !loaded.ok()) return answer(Checked(loaded));
     if (chunk.has_stage()) uploaders_[stage.rank()] = stream;
     if (uploaders_[stage.rank()] != stream)
       return answer(absl::UnavailableError("a later stream has replaced this one"));
@@ -109,7 +104,7 @@ void SliceHost::Stage(const void* stream, v1::Stage stage, v1::UseShardRequest c
 
 void SliceHost::Download(v1::Download download, Answer<SharedBytes> answer) {
   Post([this, download = std::move(download), answer = std::move(answer)]() mutable {
-    const absl::Status loaded = Load();
+    const absl::Status loaded = Load().status();
     answer(loaded.ok() ? slice_->Download(download, SteadyNow()) : Checked(loaded));
   });
 }
@@ -125,10 +120,10 @@ void SliceHost::Obey(stored::v1::Command command, std::vector<std::string_view> 
         ABSL_RETURN_IF_ERROR(command.has_drop()
                                  ? Slice::Drop(context)
                                  : Slice::Install(context, command.install(), parts));
-        if (command.has_install()) ABSL_RETURN_IF_ERROR(Load());
+        if (command.has_install()) ABSL_RETURN_IF_ERROR(Load().status());
         return Pack(stored::v1::Report());
       }
-      ABSL_RETURN_IF_ERROR(Load());
+      ABSL_RETURN_IF_ERROR(Load().status());
       return slice_->Obey(command, parts, SteadyNow());
     };
     absl::StatusOr<std::string> report = obey();
@@ -143,12 +138,6 @@ void SliceHost::OnTick() {
 // A shard does not know who is live.
 bool SliceHost::InUse(bool /*attended*/) const {
   return SteadyNow() - last_used() < runtime().lease || slice_->has_unstored_round();
-}
-
-absl::Status SliceHost::MoveToDisk() {
-  if (!runtime().store->durable()) ABSL_RETURN_IF_ERROR(slice_->ledger().Checkpoint());
-  Unload();
-  return absl::OkStatus();
 }
 
 }  // namespace gradwire::server

@@ -42,13 +42,12 @@ class SliceHost : public HostedPart {
  private:
   bool WantsTicks() const override { return slice_ != nullptr; }
   void OnTick() override;
-  void OnClose(const absl::Status& /*status*/) override { Unload(); }
+  absl::StatusOr<bool> Read() override;
   bool InUse(bool attended) const override;
-  absl::Status MoveToDisk() override;
+  absl::Status Spill() override { return slice_->ledger().Checkpoint(); }
+  void Drop(const absl::Status& status) override;
 
   absl::StatusOr<SliceContext> OpenLogs();
-  absl::Status Load();
-  void Unload();
   // The leader must not take this shard's failure for one of its own disk.
   absl::Status Checked(const absl::Status& status);
 

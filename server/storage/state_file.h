@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "common/base/archive.h"
+#include "common/formats/archive.h"
 #include "server/storage/database.h"
 
 namespace gradwire::server {

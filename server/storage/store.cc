@@ -13,6 +13,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "common/base/errors.h"
+#include "common/base/file.h"
+#include "common/base/random.h"
 
 namespace gradwire::server {
 namespace {
@@ -206,10 +208,7 @@ absl::Status Store::Accept() {
   SettleDeletedJobs().IgnoreError();
   if (!std::exchange(leftovers_, {}).empty())
     catalog_->Run("DELETE FROM files WHERE removed").IgnoreError();
-  if (const auto revoked = RevokedTokens().List(); revoked.ok() && !revoked->empty()) {
-    if (const auto staying = ReadIdentities(); staying.ok())
-      WriteIdentities(*staying).IgnoreError();
-  }
+  tokens().Settle();
   return absl::OkStatus();
 }
 
@@ -319,6 +318,51 @@ absl::StatusOr<std::unique_ptr<Log>> Store::OpenLog(uint64_t generation, LogKind
                                                     const std::string& name) {
   ABSL_ASSIGN_OR_RETURN(const auto file, FindFile({generation, kind}));
   return file->OpenLog(name);
+}
+
+// The catalog comes first, and says which files belong to the copy.
+absl::Status Store::CopyInto(const std::filesystem::path& copy) {
+  std::vector<FileKey> files;
+  {
+    ABSL_ASSIGN_OR_RETURN(const auto catalog, Database::Open(copy / kCatalogFile));
+    const absl::MutexLock lock(catalog_mutex_);
+    ABSL_RETURN_IF_ERROR(Database::Backup(*catalog_, *catalog).Step(-1).status());
+    // As in the folder itself, the log's index is to stay in memory.
+    ABSL_RETURN_IF_ERROR(catalog->Run("PRAGMA locking_mode = EXCLUSIVE"));
+    for (const uint64_t generation : deleted_)
+      ABSL_RETURN_IF_ERROR(DropFromCatalog(*catalog, generation));
+    ABSL_RETURN_IF_ERROR(catalog->Query(
+        "SELECT generation, kind FROM files WHERE NOT removed", {}, [&](const Database::Row& row) {
+          files.emplace_back(row.Integer(0), static_cast<LogKind>(row.Integer(1)));
+          return absl::OkStatus();
+        }));
+  }
+  for (const FileKey& key : files) {
+    ABSL_ASSIGN_OR_RETURN(const auto file, FindFile(key));
+    ABSL_RETURN_IF_ERROR(file->CopyTo(copy / std::filesystem::path(PathOf(key)).filename()));
+  }
+  ABSL_ASSIGN_OR_RETURN(const stored::v1::Identities identities, tokens().Read());
+  return identities.tokens().empty() ? absl::OkStatus() : TokenFile(copy).Write(identities);
+}
+
+absl::Status Store::BackUp(const std::string& path) {
+  if (!durable())
+    return Refused("the server runs with --no-state; leave that out, or give --state-dir");
+  std::filesystem::path target = std::filesystem::path(path).lexically_normal();
+  if (!target.has_filename()) target = target.parent_path();
+  if (!target.is_absolute()) return Invalid(Quote(path), " is not an absolute path");
+  std::error_code error;
+  if (std::filesystem::exists(std::filesystem::symlink_status(target, error)))
+    return Refused(Quote(path), " exists already");
+  const std::string draft = absl::StrCat(target.string(), ".", absl::Hex(RandomId()), ".tmp");
+  if (std::filesystem::create_directory(draft, error))
+    std::filesystem::permissions(draft, std::filesystem::perms::owner_all, error);
+  absl::Status status = error ? absl::OkStatus() : CopyInto(draft);
+  if (status.ok() && !error) status = SyncParentFolder(draft + "/state.db");
+  if (status.ok() && !error) std::filesystem::rename(draft, target, error);
+  if (error) status = Refused("cannot write ", Quote(path), ": ", error.message());
+  std::filesystem::remove_all(draft, error);
+  return status.ok() ? SyncParentFolder(target) : status;
 }
 
 }  // namespace gradwire::server

@@ -16,7 +16,7 @@
 #include "absl/synchronization/mutex.h"
 #include "gradwire/stored/v1/stored.pb.h"
 #include "server/storage/log_file.h"
-#include "server/storage/tombstones.h"
+#include "server/storage/token_file.h"
 
 namespace gradwire::server {
 
@@ -50,10 +50,7 @@ class Store {
   // Works on a full disk too.
   absl::Status DeleteJob(const std::string& name);
 
-  // In store_files.cc.
-  absl::StatusOr<stored::v1::Identities> ReadIdentities() const;
-  // Works on a full disk too, if it only leaves tokens out.
-  absl::Status WriteIdentities(const stored::v1::Identities& identities);
+  TokenFile tokens() const { return TokenFile(folder_); }
   // Makes a state folder at that absolute path, in which each job is as it was at one moment. The
   // path holds all of it or nothing.
   absl::Status BackUp(const std::string& path);
@@ -77,8 +74,6 @@ class Store {
   static absl::Status DropFromCatalog(Database& catalog, uint64_t generation);
   absl::Status SettleDeletedJobs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   Tombstones DeletedJobs() const { return {folder_, kDeletedJobPrefix}; }
-  Tombstones RevokedTokens() const { return {folder_, kRevokedTokenPrefix}; }
-  absl::Status RevokeAllBut(const stored::v1::Identities& staying) const;
   absl::Status CopyInto(const std::filesystem::path& copy);
   absl::Status ListFile(FileKey key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(catalog_mutex_);
   std::string PathOf(FileKey key) const;

@@ -2,8 +2,8 @@
 #include <set>
 
 #include "common/compression/error_feedback.h"
-#include "common/round/anchor.h"
 #include "common/round/downlink.h"
+#include "common/round/host_vectors.h"
 #include "common/round/sparsity.h"
 #include "tests/support/checks.h"
 #include "tests/support/tensors.h"
@@ -22,9 +22,7 @@ TEST(Sparsity, NoTensorTakesMoreThanTheBytesThatItWasChosenFor) {
     ErrorFeedback feedback(Stc(1), size[0]);
     feedback.set_residual(AwkwardTensor(trial % kTensorKinds, size[0], trial));
     std::string record;
-    AppendRecord(
-        feedback.CompressResidual({.density = sparsity.density, .coding = sparsity.coding}),
-        record);
+    AppendRecord(feedback.Select({.density = sparsity.density, .coding = sparsity.coding}), record);
     ASSERT_LE(record.size(), bytes) << "trial " << trial;
   }
   EXPECT_EQ(codings.size(), 4);
@@ -35,8 +33,7 @@ TEST(Sparsity, MostOfTheBytesAreUsed) {
   ErrorFeedback feedback(Stc(1), size[0]);
   feedback.set_residual(Gaussian(size[0], 0));
   std::string record;
-  AppendRecord(feedback.CompressResidual({.density = SparsityWithin(size, 2000, 1).density}),
-               record);
+  AppendRecord(feedback.Select({.density = SparsityWithin(size, 2000, 1).density}), record);
   EXPECT_GT(record.size(), 1800);
 }
 
@@ -46,10 +43,16 @@ TEST(Anchor, StepsGoToTheDecayedResidualAndNothingElseDoes) {
   const Values before = Gaussian(kSize, 2);
   const CompressedTensor push = CompressOnce(View(Gaussian(kSize, 3)), Stc(0.1)).value();
   for (DType dtype : {DType::kFloat32, DType::kBFloat16}) {
-    Values residual = before;
-    const Anchor anchor = {View(published), residual, &push, {0.5F, 0.75F}};
+    const Layout layout = {{"t", {kSize}, dtype}};
     Tensor model(kSize, dtype);
-    anchor.CopyTo(model.mutable_view(), 1);
+    const std::array<Slot, 1> slots = {{{model.mutable_view()}}};
+    const std::array<size_t, 1> all = {0};
+    HostVectors vectors(layout, /*rewinds=*/false);
+    ASSERT_OK(vectors.Bind(slots));
+    vectors.Put(Vector::kPublished, std::array{CompressOnce(View(published), Dense()).value()});
+    vectors.Put(Vector::kResidual, std::array{CompressOnce(View(before), Dense()).value()});
+    vectors.SetAnchor({{{Vector::kResidual, 0.5}}, {push}, 0.75F});
+    vectors.Copy(all, Vector::kModel, Vector::kAnchor);
     Values expected = ValuesOf(push);
     for (size_t i = 0; i < kSize; ++i)
       expected[i] = published[i] + 0.5F * before[i] + 0.75F * expected[i];
@@ -59,10 +62,10 @@ TEST(Anchor, StepsGoToTheDecayedResidualAndNothingElseDoes) {
 
     const float step = 16 - values.back();
     Convert(View(Values{16}), model.mutable_view().Slice(kSize - 1, 1));
-    anchor.TakeSteps(model.view(), 0.25F, 1);
+    vectors.Accumulate(all, Vector::kResidual, 0.25F, {Vector::kChange});
     for (size_t i = 0; i < kSize; ++i) expected[i] = 0.25F * before[i];
     expected.back() += step;
-    EXPECT_EQ(residual, expected);
+    EXPECT_THAT(vectors.Floats(0, Vector::kResidual), testing::ElementsAreArray(expected));
   }
 }
 
@@ -73,11 +76,12 @@ TEST(AutoDownlink, AReplayedRoundLeavesTheSameResidual) {
   for (uint64_t round = 0; round < 5; ++round) {
     const std::vector<CompressedTensor> aggregate = {
         CompressOnce(View(Gaussian(5000, round)), Stc(0.05)).value(), {7, AbsentForm{}}};
-    const OuterFactors factors = {1.5F, 0.9F};
-    const std::string payload = live.Encode(aggregate, AutoRound{factors, uint64_t{100} << round});
+    const Factors factors = {1.5F, 0.9F};
+    const std::string payload =
+        EncodePayload(live.Publish(aggregate, round, AutoRound{factors, uint64_t{100} << round}));
     EXPECT_LE(payload.size(), 2 + (100 << round));
-    replayed.Replay(aggregate, DecodePayload(payload, layout).value(), factors);
-    EXPECT_EQ(live.state().Parts(), replayed.state().Parts());
+    replayed.Follow(aggregate, factors, DecodePayload(payload, layout).value());
+    EXPECT_EQ(live.Parts(), replayed.Parts());
   }
 }
 

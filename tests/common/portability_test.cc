@@ -2,8 +2,9 @@
 // gives.
 #include <array>
 
-#include "common/base/archive.h"
 #include "common/base/random.h"
+#include "common/formats/archive.h"
+#include "common/round/aggregation.h"
 #include "common/round/downlink.h"
 #include "common/round/weights.h"
 #include "gtest/gtest.h"
@@ -47,11 +48,9 @@ uint32_t DigestOfRun(const Recipe& recipe) {
       pushes.push_back({sent[rank], recipe.aggregation == Aggregation::kMean ? 0 : 3 + rank});
     }
     const std::vector<CompressedTensor> aggregate = Aggregate(pushes, layout, recipe.aggregation);
-    const SharedBytes result =
-        Share(recipe.automatic()
-                  ? downlink.Encode(
-                        aggregate, AutoRound{OuterFactorsFor(recipe.rule, {.steps = 4}, 3), 900, 4})
-                  : downlink.Encode(aggregate, round));
+    std::optional<AutoRound> automatic;
+    if (recipe.automatic()) automatic = {OuterFactorsFor(recipe.rule, {.steps = 4}, 3), 900, 4};
+    const SharedBytes result = Share(EncodePayload(downlink.Publish(aggregate, round, automatic)));
     weights.Apply(DecodePayload(result, layout).value());
     for (uint32_t part : {Crc32c(*result), weights.Checksum(), weights.BaseChecksum()})
       digest = ChainChecksum(digest, part);

@@ -1,8 +1,11 @@
 // Error feedback, and the two ends of a round that are built on it.
 #include <cfloat>
 
+#include "absl/status/status_macros.h"
+#include "common/round/aggregation.h"
 #include "common/round/downlink.h"
-#include "common/round/uplink.h"
+#include "common/round/host_vectors.h"
+#include "common/round/push_rule.h"
 #include "tests/support/checks.h"
 #include "tests/support/tensors.h"
 
@@ -16,24 +19,46 @@ Compressor DgcWith(double density, double momentum, double clip_norm = 0) {
   return {.method = Method::kDgc, .density = density, .momentum = momentum, .clip_norm = clip_norm};
 }
 
-absl::StatusOr<std::string> Encode(Uplink& uplink, std::span<const TensorUpdate> updates,
-                                   uint64_t round) {
-  std::string payload = StartPayload();
-  absl::Status status = uplink.Compress(
-      updates, round, 0, 1, [&](const CompressedTensor& tensor) { AppendRecord(tensor, payload); });
-  if (!status.ok()) return status;
-  return payload;
+// A worker's half of a round, for float32 tensors of these sizes.
+class Uplink {
+ public:
+  Uplink(Layout layout, const Compressor& compressor, int world_size = 1, bool rewinds = false)
+      : spec_{ExchangeKind::kWeights, std::move(layout), {.uplink = compressor}},
+        vectors_(spec_.layout, rewinds),
+        rule_(MakePushRule(spec_, world_size, 0)) {}
+
+  HostVectors& vectors() { return vectors_; }
+
+  // Until there are published weights, the model is the update.
+  absl::StatusOr<Encoded> Push(std::span<Values> model, uint64_t round = 1, double rate = 1) {
+    slots_.clear();
+    for (Values& tensor : model) slots_.push_back({.values = MutableView(tensor), .rate = rate});
+    ABSL_RETURN_IF_ERROR(vectors_.Bind(slots_));
+    return rule_->Push(vectors_, {.model = slots_, .round = round});
+  }
+
+  std::string State() const {
+    std::string bytes;
+    for (size_t i = 0; i < spec_.layout.size(); ++i) {
+      for (const Vector vector : rule_->Unsent())
+        bytes.append(View(vectors_.Floats(i, vector)).bytes()).push_back('|');
+    }
+    return bytes;
+  }
+
+ private:
+  const ExchangeSpec spec_;
+  HostVectors vectors_;
+  const std::unique_ptr<PushRule> rule_;
+  std::vector<Slot> slots_;
+};
+
+Values Send(Uplink& uplink, Values update, double rate = 1, uint64_t round = 1) {
+  return DecodeValues(*uplink.Push({&update, 1}, round, rate).value().payload, update.size());
 }
 
-Values Send(Uplink& uplink, const Values& update, double rate = 1, uint64_t round = 1) {
-  const std::array updates = {TensorUpdate{Update{View(update)}, rate}};
-  return DecodeValues(Encode(uplink, updates, round).value(), update.size());
-}
-
-std::string StateOf(const CompressorState& state) {
-  std::string bytes;
-  for (std::string_view part : state.Parts()) bytes.append(part).push_back('|');
-  return bytes;
+Values Publish(Downlink& downlink, std::span<const CompressedTensor> aggregate, uint64_t round) {
+  return DecodeValues(EncodePayload(downlink.Publish(aggregate, round)), aggregate[0].size);
 }
 
 std::vector<CompressedTensor> AggregateOf(const std::vector<Values>& updates,
@@ -76,18 +101,14 @@ TEST(ErrorFeedback, SignSgdKeepsNoResidual) {
 }
 
 TEST(Uplink, ABadValueInTheLastTensorChangesNoState) {
-  Uplink uplink(LayoutOf({4, 4}), DgcWith(0.25, 0.9), 1, kMaxUpdateMagnitude);
-  const Values good = {1, 2, 3, 4};
-  ASSERT_OK(
-      Encode(uplink, std::array<TensorUpdate, 2>{{{Update{View(good)}}, {Update{View(good)}}}}, 1));
-  const std::string before = StateOf(uplink.state());
+  Uplink uplink(LayoutOf({4, 4}), DgcWith(0.25, 0.9));
+  std::array<Values, 2> updates = {Values{1, 2, 3, 4}, Values{1, 2, 3, 4}};
+  ASSERT_OK(uplink.Push(updates));
+  const std::string before = uplink.State();
   for (const float bad : {NAN, INFINITY, -INFINITY, FLT_MAX}) {
-    const Values poisoned = {1, 2, 3, bad};
-    EXPECT_THAT(
-        Encode(uplink,
-               std::array<TensorUpdate, 2>{{{Update{View(good)}}, {Update{View(poisoned)}}}}, 2),
-        FailsWith("tensor \"t1\": a value"));
-    EXPECT_EQ(StateOf(uplink.state()), before);
+    updates[1][3] = bad;
+    EXPECT_THAT(uplink.Push(updates, 2), FailsWith("tensor \"t1\": a value"));
+    EXPECT_EQ(uplink.State(), before);
   }
 }
 
@@ -105,33 +126,36 @@ TEST(Uplink, SparseCompressorsRewindWritableValuesAndSendTheSame) {
   const Values base = Gaussian(5003, 1);
   const Values stepped = Gaussian(base.size(), 2);
   for (const Compressor& compressor : {Stc(0.01), Stc(1), DgcWith(0.01, 0.9, 1)}) {
-    const auto encode = [&](const Update& update) {
-      Uplink uplink(LayoutOf({base.size()}), compressor, 1, kMaxUpdateMagnitude);
-      return Encode(uplink, std::array{TensorUpdate{update, 1}}, 1).value();
+    const auto encode = [&](Values& model, bool rewinds) {
+      Uplink uplink(LayoutOf({base.size()}), compressor, 1, rewinds);
+      uplink.vectors().Put(Vector::kPublished,
+                           std::array{CompressOnce(View(base), Dense()).value()});
+      return *uplink.Push({&model, 1}).value().payload;
     };
     Values model = stepped;
-    EXPECT_EQ(encode({.values = View(model), .base = View(base), .writable = MutableView(model)}),
-              encode({View(stepped), View(base)}));
+    Values untouched = stepped;
+    EXPECT_EQ(encode(model, true), encode(untouched, false));
+    EXPECT_EQ(untouched, stepped);
     EXPECT_EQ(model, base);
   }
 }
 
 TEST(Uplink, DgcCorrectsAndMasksMomentum) {
-  Uplink uplink(LayoutOf({2}), DgcWith(0.5, 0.5), 1, kMaxUpdateMagnitude);
+  Uplink uplink(LayoutOf({2}), DgcWith(0.5, 0.5));
   EXPECT_THAT(Send(uplink, {4, 2}), ElementsAre(4, 0));    // u = v = (0, 2) afterwards.
   EXPECT_THAT(Send(uplink, {1, 2}), ElementsAre(0, 5));    // u = (1, 3) and v = (1, 5).
   EXPECT_THAT(Send(uplink, {0, 1}), ElementsAre(1.5, 0));  // u = (0.5, 1) and v = (1.5, 1).
 }
 
 TEST(Uplink, DgcClipsTheGradientToItsShareOfTheNorm) {
-  Uplink uplink(LayoutOf({2}), DgcWith(1, 0, 5), 4, kMaxUpdateMagnitude);
+  Uplink uplink(LayoutOf({2}), DgcWith(1, 0, 5), 4);
   EXPECT_THAT(Send(uplink, {3, 4}), ElementsAre(1.5, 2));
   EXPECT_THAT(Send(uplink, {1, 1}), ElementsAre(1, 1));
   EXPECT_THAT(Send(uplink, {0.75, 1}, /*rate=*/0.25), ElementsAre(0.375, 0.5));
 }
 
 TEST(Uplink, WarmUpDividesTheDensityByFourEachStage) {
-  Uplink uplink(LayoutOf({4096}), Dgc(0.002), 1, kMaxUpdateMagnitude);
+  Uplink uplink(LayoutOf({4096}), Dgc(0.002));
   const std::map<uint64_t, int> counts = {{1, 1024}, {40, 1024}, {41, 256},         {81, 64},
                                           {160, 16}, {161, 9},   {1'000'000'000, 9}};
   for (const auto& [round, count] : counts) {
@@ -141,8 +165,7 @@ TEST(Uplink, WarmUpDividesTheDensityByFourEachStage) {
 }
 
 TEST(Uplink, SignSgdSendsTheSignOfItsMomentumTimesTheRate) {
-  Uplink uplink(LayoutOf({2}), {.method = Method::kSignSgd, .momentum = 0.9}, 1,
-                kMaxUpdateMagnitude);
+  Uplink uplink(LayoutOf({2}), {.method = Method::kSignSgd, .momentum = 0.9});
   Send(uplink, {10, -10});
   EXPECT_THAT(Send(uplink, {-1, 20}, 0.25), ElementsAre(0.25, 0.25));
 }
@@ -199,18 +222,18 @@ TEST(Aggregation, AVoteGivesTheMajoritysSignAndATieZero) {
 TEST(Downlink, KeepsItsOwnResidualAndLeavesAbsentTensorsAlone) {
   Downlink downlink(LayoutOf({3}), RecipeFor(Stc(0.3)));
   const auto first = AggregateOf({{1, -4, 2}}, Dense(), Aggregation::kMean);
-  EXPECT_THAT(DecodeValues(downlink.Encode(first, 1), 3), ElementsAre(0, -4, 0));
+  EXPECT_THAT(Publish(downlink, first, 1), ElementsAre(0, -4, 0));
   const std::vector<CompressedTensor> absent = {{3, AbsentForm{}}};
-  EXPECT_TRUE(DecodePayload(downlink.Encode(absent, 2), LayoutOf({3})).value()[0].absent());
+  EXPECT_TRUE(downlink.Publish(absent, 2)[0].absent());
   const std::vector<CompressedTensor> zero = {{3, SparseForm{}}};
-  EXPECT_THAT(DecodeValues(downlink.Encode(zero, 3), 3), ElementsAre(0, 0, 2));
+  EXPECT_THAT(Publish(downlink, zero, 3), ElementsAre(0, 0, 2));
 }
 
 TEST(Downlink, TheOuterStepIsNesterovMomentum) {
   Downlink downlink(LayoutOf({1}), {.outer_rate = 2, .outer_momentum = 0.5});
   const auto one = AggregateOf({{1}}, Dense(), Aggregation::kMean);
-  EXPECT_THAT(DecodeValues(downlink.Encode(one, 1), 1), ElementsAre(2 * (1 + 0.5 * 1)));
-  EXPECT_THAT(DecodeValues(downlink.Encode(one, 2), 1), ElementsAre(2 * (1 + 0.5 * 1.5)));
+  EXPECT_THAT(Publish(downlink, one, 1), ElementsAre(2 * (1 + 0.5 * 1)));
+  EXPECT_THAT(Publish(downlink, one, 2), ElementsAre(2 * (1 + 0.5 * 1.5)));
 }
 
 TEST(Downlink, ReplayingARoundGivesTheSameState) {
@@ -219,10 +242,26 @@ TEST(Downlink, ReplayingARoundGivesTheSameState) {
   Downlink replayed(LayoutOf({500}), recipe);
   for (uint64_t round = 1; round < 10; ++round) {
     const auto aggregate = AggregateOf({Gaussian(500, round)}, Dgc(0.1), Aggregation::kMean);
-    const std::string payload = live.Encode(aggregate, round);
-    replayed.Replay(aggregate, DecodePayload(payload, LayoutOf({500})).value());
+    const std::string payload = EncodePayload(live.Publish(aggregate, round));
+    replayed.Follow(aggregate, {}, DecodePayload(payload, LayoutOf({500})).value());
   }
-  EXPECT_EQ(StateOf(replayed.state()), StateOf(live.state()));
+  EXPECT_EQ(replayed.Parts(), live.Parts());
+}
+
+// The sender of a payload uses the tensors that it encoded, and never decodes it.
+RC_GTEST_PROP(Encoded, HoldsTheBitsThatItsPayloadDecodesTo, ()) {
+  const size_t size = *rc::gen::element<size_t>(1, 130, 2500);
+  const Layout layout = LayoutOf({size, size});
+  const Compressor compressor =
+      *rc::gen::elementOf(EveryCompressor(*rc::gen::element(0.01, 0.3, 1.0)));
+  const Values values =
+      AwkwardTensor(*rc::gen::element(0, 3, 4, 5), size, *rc::gen::arbitrary<uint64_t>());
+  const Encoded encoded =
+      Encode({CompressOnce(View(values), compressor).value(), {size, AbsentForm{}}}, layout,
+             *rc::gen::element(Coding::kGolomb, Coding::kContext));
+  const auto decoded = DecodePayload(encoded.payload, layout).value();
+  RC_ASSERT(View(ValuesOf(encoded.tensors[0])).bytes() == View(ValuesOf(decoded[0])).bytes());
+  RC_ASSERT(encoded.tensors[1].absent() && decoded[1].absent());
 }
 
 TEST(Recipe, LayoutsMayNameTensorsDifferentlyButNotOrderThemDifferently) {

@@ -89,8 +89,10 @@ RC_GTEST_PROP(Selection, SparseUpdatesSelectAsTheirDenseFormsDo, ()) {
       thinned[i / 397] = values[i];
     }
     const CompressedTensor update = {size, Select(thinned, 1)};
-    RC_ASSERT(ValuesOf(sparse.CompressChecked(update, round)) ==
-              ValuesOf(dense.CompressChecked(Update{View(thinned)}, round)));
+    sparse.Accumulate(update, {});
+    const CompressedTensor sent = sparse.Select(round);
+    sparse.Add(sent, -1);
+    RC_ASSERT(ValuesOf(sent) == ValuesOf(dense.CompressChecked(Update{View(thinned)}, round)));
     RC_ASSERT(std::ranges::equal(sparse.residual(), dense.residual()));
   }
 }

@@ -1,7 +1,7 @@
 // What users store: checkpoints, the worker state within them, and encoded tensors.
 #include "absl/log/check.h"
-#include "common/base/archive.h"
 #include "common/base/bytes.h"
+#include "common/formats/archive.h"
 #include "gradwire/stored/v1/stored.pb.h"
 #include "proto/convert.h"
 #include "tests/support/tensors.h"

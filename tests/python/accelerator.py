@@ -3,6 +3,8 @@
 Importing it changes PyTorch for the whole process, so only a process of its own may do so.
 """
 
+import weakref
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -11,6 +13,8 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 _setup_privateuseone_for_python_backend("simulated")
 DEVICE = torch.device("simulated", 0)
 aten = torch.ops.aten
+# The host needs the device's answer before it can go on from these.
+WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class OnDevice(torch.Tensor):
@@ -29,9 +33,37 @@ class OnDevice(torch.Tensor):
 
 
 class Accelerator(TorchDispatchMode):
-    """`crossed` counts the bytes that have gone either way between host and device."""
+    """Counts what goes through it.
 
-    crossed = 0
+    `crossed` are the bytes that have gone either way between host and device. `operations` leaves
+    out views, for which a device does nothing. `waits` are the operations for which the host waits
+    until the device has caught up. `held` and `peak` are bytes of the device's memory, without
+    what an operation needs only while it runs.
+    """
+
+    crossed = operations = views = waits = held = peak = 0
+
+    def __init__(self):
+        super().__init__()
+        self._storages = weakref.WeakSet()
+
+    def _hold(self, memory):
+        if (storage := memory.untyped_storage()) not in self._storages:
+            self._storages.add(storage)
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return OnDevice(memory)
+
+    def _add(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+    def _count(self, operation, args, copy):
+        """`copy` is None, or whether a copy between host and device was asked not to block."""
+        self.views += operation.is_view
+        self.operations += not operation.is_view
+        by_numbers = operation is aten.index.Tensor and args[1][0].dtype != torch.bool
+        self.waits += copy is False or (not by_numbers and not WAITING.isdisjoint(operation.tags))
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -42,18 +74,21 @@ class Accelerator(TorchDispatchMode):
         stays = on_device if target is None else target.type == DEVICE.type
         if not (on_device or stays):
             return operation(*args, **kwargs)
+        copy = None
         if operation is aten._to_copy.default and stays != on_device:
             self.crossed += args[0].nbytes
+            copy = kwargs.get("non_blocking", False)
         elif operation is aten.copy_.default and on_host:
             self.crossed += args[1].nbytes
-            stays = isinstance(args[0], OnDevice)
+            stays, copy = isinstance(args[0], OnDevice), any(args[2:])
         elif on_device and on_host:
             raise RuntimeError(f"{operation} got tensors on two devices")
+        self._count(operation, args, copy)
         plain_args, plain_kwargs = tree_map_only(OnDevice, lambda t: t.memory, (args, kwargs))
         if target is not None:
             plain_kwargs["device"] = torch.device("cpu")
         result = operation(*plain_args, **plain_kwargs)
         if not stays:
             return result
-        wrapped = tree_map_only(torch.Tensor, OnDevice, result)
+        wrapped = tree_map_only(torch.Tensor, self._hold, result)
         return return_and_correct_aliasing(operation, args, kwargs, wrapped)

@@ -95,7 +95,7 @@ def only_the_chosen_entries_cross_and_only_at_a_round(group, device, accelerator
 def offload_keeps_nothing_on_the_device(group, device, accelerator):
     for offload in (False, True):
         run = Run(group, f"offload-{offload}", device, "dgc", offload=offload).train(range(6))
-        vectors = run.optimizer._rounds._store.shards[0]._vectors
+        vectors = run.optimizer._rounds._store.pieces[0].vectors
         assert [vector.is_cpu for vector in vectors.values()] == [offload] * 3
 
 
@@ -120,7 +120,7 @@ def a_model_may_move_to_the_device_after_wrapping(group, device, accelerator):
             parameter.grad = None
             torch.utils.swap_tensors(parameter, torch.nn.Parameter(parameter.detach().to(device)))
         assert run.train(range(4, 14)).finish() == expected, way
-        assert run.optimizer._rounds._store.shards[0]._vectors["published"].device == device
+        assert run.optimizer._rounds._store.pieces[0].vectors["published"].device == device
 
 
 def main(real_device=None):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradwire
-from gradwire import DGC, STC, Auto, Dense, SignSGD, _shard, _stores
+from gradwire import DGC, STC, Auto, Dense, SignSGD, _piece, _stores
 from tests.python import device_scenarios
 from tests.python.models import Vector, flat, noise, small_net, train
 
@@ -97,7 +97,7 @@ def test_a_failure_on_the_device_stops_all_further_use(group, monkeypatch):
 
     vector = Vector(group, torch.zeros(4), STC(0.25))
     with monkeypatch.context() as patch:
-        patch.setattr(_shard.Shard, "select", out_of_memory)
+        patch.setattr(_piece.Piece, "select", out_of_memory)
         with pytest.raises(MemoryError):
             vector.step()
     for call in (vector.step, vector.optimizer.sync, vector.optimizer.state_dict):
@@ -107,7 +107,7 @@ def test_a_failure_on_the_device_stops_all_further_use(group, monkeypatch):
 
 def test_ctrl_c_waits_for_the_device_and_loses_nothing(group, monkeypatch):
     def run(name, interrupt):
-        net, select = small_net(), _shard.Shard.select
+        net, select = small_net(), _piece.Piece.select
         optimizer = gradwire.DistributedOptimizer(
             torch.optim.SGD(net.parameters(), 0.1), net, group, STC(0.1), name=name
         )
@@ -118,7 +118,7 @@ def test_ctrl_c_waits_for_the_device_and_loses_nothing(group, monkeypatch):
 
         if interrupt:
             with monkeypatch.context() as patch:
-                patch.setattr(_shard.Shard, "select", pressed)
+                patch.setattr(_piece.Piece, "select", pressed)
                 with pytest.raises(KeyboardInterrupt):
                     train(net, optimizer, range(1))
             optimizer.sync()

@@ -1,5 +1,5 @@
 // What a broken client can send, over a real socket.
-#include "common/base/archive.h"
+#include "common/formats/archive.h"
 #include "common/round/weights.h"
 #include "gradwire/v1/exchange.pb.h"
 #include "proto/convert.h"

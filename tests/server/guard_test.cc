@@ -1,4 +1,4 @@
-#include "server/exchange/guard.h"
+#include "server/screening/guard.h"
 
 #include "tests/support/checks.h"
 #include "tests/support/tensors.h"

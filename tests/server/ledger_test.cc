@@ -1,6 +1,7 @@
-#include "server/exchange/ledger.h"
+#include "server/ledger/local_ledger.h"
 
-#include "common/base/archive.h"
+#include "common/formats/archive.h"
+#include "common/round/aggregation.h"
 #include "server/exchange/catch_up.h"
 #include "tests/support/checks.h"
 #include "tests/support/tensors.h"
@@ -45,14 +46,19 @@ class FailingLog : public Log {
   std::map<uint64_t, std::vector<std::string>> entries_;
 };
 
+std::unique_ptr<Ledger> Start(const LedgerContext& context, ExchangeSpec spec) {
+  auto ledger = LocalLedger::Make(context, std::move(spec)).value();
+  CHECK_OK(ledger->Start());
+  return ledger;
+}
+
 class LedgerTest : public testing::Test {
  protected:
   // With 1,000 weights that are all `first`.
   std::unique_ptr<Ledger> Create(const Recipe& recipe = {}, DType dtype = DType::kFloat32,
                                  float first = 1) {
-    auto ledger =
-        Ledger::Create(context_, {ExchangeKind::kWeights, {{"t", {1000}, dtype}}, recipe}).value();
-    CHECK_OK(ledger->SetFirstWeights(PayloadOf(Values(1000, first), Dense())));
+    auto ledger = Start(context_, {ExchangeKind::kWeights, {{"t", {1000}, dtype}}, recipe});
+    CHECK_OK(ledger->SetFirstWeights(PayloadOf(Values(1000, first), Dense()), 0));
     return ledger;
   }
 
@@ -62,7 +68,7 @@ class LedgerTest : public testing::Test {
   }
 
   static Values WeightsOf(Ledger& ledger) {
-    return DecodeValues(*ledger.Snapshot()->payload, 1000);
+    return DecodeValues(*ledger.Snapshot().value()->payload, 1000);
   }
 
   FailingLog log_;
@@ -103,8 +109,7 @@ class PromiseTest : public LedgerTest {
   std::vector<Weights> versions_ = {
       Weights::Decode(layout_, PayloadOf(Gaussian(kSize, 0), Dense())).value()};
   std::unique_ptr<Ledger> ledger_ =
-      Ledger::Create(context_, {ExchangeKind::kWeights, layout_, AutoRecipe(Rule::kAutoAdaptive)})
-          .value();
+      Start(context_, {ExchangeKind::kWeights, layout_, AutoRecipe(Rule::kAutoAdaptive)});
 };
 
 TEST_F(PromiseTest, PiecesOfAnyVersionMakeTheWeightsOfTheWorkersThroughARestart) {
@@ -112,13 +117,13 @@ TEST_F(PromiseTest, PiecesOfAnyVersionMakeTheWeightsOfTheWorkersThroughARestart)
   CHECK_OK(ledger_->Supply(RequestWith(1, 1)));
   CHECK_OK(ledger_->Checkpoint());
   RunRound();
-  ledger_ = Ledger::Load(context_).value();
+  ledger_ = LocalLedger::Load(context_).value();
   EXPECT_EQ(ledger_->Supply(RequestWith(0, 2))->first_block(), 1);
   RunRound();
   EXPECT_EQ(ledger_->Supply(RequestWith(2, 0))->first_block(), 1);
-  EXPECT_FALSE(ledger_->Snapshot());
+  EXPECT_FALSE(ledger_->Snapshot().value());
   EXPECT_EQ(ledger_->Supply(RequestWith(1, 1))->blocks(), 0);
-  EXPECT_EQ(Ledger::Load(context_).value()->Checksum(), versions_[3].Checksum());
+  EXPECT_EQ(LocalLedger::Load(context_).value()->Checksum(), versions_[3].Checksum());
   EXPECT_EQ(ledger_->BaseChecksum(3), versions_[3].BaseChecksum());
 }
 
@@ -150,7 +155,7 @@ TEST_F(LedgerTest, SnapshotsThatSlowWorkersHoldStayWithinTheMemoryBudget) {
   const auto others = memory_.Reserve((1 << 20) - 18'000).value();
   const auto ledger = Create();
   std::vector<SharedBytes> held;
-  const auto snapshot = [&] { return ledger->Snapshot().value_or(WeightsSnapshot{}).payload; };
+  const auto snapshot = [&] { return ledger->Snapshot()->value_or(WeightsSnapshot{}).payload; };
   for (int round = 0; round < 3; ++round) {
     held.push_back(snapshot());
     EXPECT_EQ(snapshot(), held.back()) << "workers share a round's snapshot";
@@ -170,7 +175,7 @@ TEST_F(LedgerTest, ARoundThatCannotBeStoredLeavesNoTraceInTheLog) {
   EXPECT_THAT(ledger->Checkpoint(), FailsWith("the disk is full"));
   const Values wanted = WeightsOf(*ledger);
   log_.failing = false;
-  ledger = Ledger::Load(context_).value();
+  ledger = LocalLedger::Load(context_).value();
   EXPECT_EQ(WeightsOf(*ledger), stored);
   ASSERT_OK(Publish(*ledger, Gaussian(1000, 1)));
   EXPECT_EQ(WeightsOf(*ledger), wanted);
@@ -180,15 +185,47 @@ TEST_F(LedgerTest, FirstWeightsThatWereReplacedAreNeverTakenForRoundZero) {
   FailingLog history;
   LedgerContext context = context_;
   context.history = &history;
-  const auto ledger = Ledger::Create(context, {ExchangeKind::kWeights, LayoutOf({1000})}).value();
-  ASSERT_OK(ledger->SetFirstWeights(PayloadOf(Values(1000, 1), Dense())));
+  const auto ledger = Start(context, {ExchangeKind::kWeights, LayoutOf({1000})});
+  ASSERT_OK(ledger->SetFirstWeights(PayloadOf(Values(1000, 1), Dense()), 0));
   history.failing = true;
-  EXPECT_THAT(ledger->SetFirstWeights(PayloadOf(Values(1000, 2), Dense())), FailsWith("is full"));
+  EXPECT_THAT(ledger->SetFirstWeights(PayloadOf(Values(1000, 2), Dense()), 0),
+              FailsWith("is full"));
   history.failing = false;
-  const auto recovered = Ledger::Load(context).value();
+  const auto recovered = LocalLedger::Load(context).value();
   ASSERT_OK(Publish(*recovered, Values(1000, 1)));
   EXPECT_EQ(DecodeValues(*recovered->SnapshotAt(0).value().payload, 1000), Values(1000, 1));
   EXPECT_EQ(WeightsOf(*recovered), Values(1000, 2));
+}
+
+TEST_F(LedgerTest, ARoundIsStoredAsItsPushesWhereThoseAreSmallerAndReplaysFromThem) {
+  const Layout layout = LayoutOf({1000});
+  const auto live = Create({.uplink = Stc(0.02), .downlink = Stc(0.02), .outer_momentum = 0.5});
+  const auto publish = [&](Ledger& ledger, uint64_t round) {
+    RoundInput input;
+    std::array<std::vector<CompressedTensor>, 8> tensors;
+    std::vector<PushedTensors> pushes;
+    for (size_t rank = 0; rank < tensors.size(); ++rank) {
+      input.pushes.push_back(Share(PayloadOf(Gaussian(1000, 8 * round + rank), Stc(0.02))));
+      tensors[rank] = DecodePayload(input.pushes.back(), layout).value();
+      pushes.push_back({tensors[rank], 1 + rank});
+      stored::v1::Portion& portion = input.portions.emplace_back();
+      portion.set_examples(1 + rank);
+      portion.set_parameter_scale(1);
+      portion.set_buffer_scale(1);
+    }
+    input.aggregate = Aggregate(pushes, layout, Aggregation::kMean);
+    CHECK_OK(ledger.Publish(std::move(input)));
+  };
+  for (uint64_t round = 0; round < 3; ++round) publish(*live, round);
+  size_t parts = 0;
+  ASSERT_OK(log_.Read([&](uint64_t, Log::Parts entry) {
+    parts = entry.size();
+    return absl::OkStatus();
+  }));
+  EXPECT_EQ(parts, 3 + 8) << "the record, the result, an empty aggregate and the pushes";
+  const auto recovered = LocalLedger::Load(context_).value();
+  EXPECT_EQ(recovered->downlink().Parts(), dynamic_cast<LocalLedger&>(*live).downlink().Parts());
+  EXPECT_EQ(WeightsOf(*recovered), WeightsOf(*live));
 }
 
 TEST(StoredState, MemoryThatIsAboutToBeFreeIsNoDamage) {
@@ -206,8 +243,9 @@ TEST_F(LedgerTest, NoOuterStepCarriesAWeightBeyondItsType) {
     const Values weights = WeightsOf(*ledger);
     EXPECT_LE(Peak(View(weights)), 65504);
     EXPECT_LT(weights[0], 55'000) << "the other weights go on";
-    const auto recovered = Ledger::Load(context_).value();
-    for (Ledger* each : {ledger.get(), recovered.get()}) ASSERT_OK(Publish(*each, update));
+    const auto recovered = LocalLedger::Load(context_).value();
+    for (Ledger* each : std::array<Ledger*, 2>{ledger.get(), recovered.get()})
+      ASSERT_OK(Publish(*each, update));
     EXPECT_EQ(WeightsOf(*recovered), WeightsOf(*ledger));
   }
 }
@@ -225,15 +263,16 @@ TEST_F(LedgerTest, ASnapshotAndTheResultsSinceOutlastTheRingUntilTheyAreTwiceIts
   v1::Fetch fetch;
   fetch.set_needs_snapshot(true);
   v1::Partial partial;
-  partial.set_digest(catch_up.Answer({false, 1}, fetch, {}, now)[0].digest);
+  partial.set_digest(catch_up.Answer({false, 1}, fetch, {}, now).value()[0].digest);
   partial.set_bytes(1);
   advance(10);
-  EXPECT_EQ(catch_up.Answer({false, 1}, fetch, partial, now)[0].digest, partial.digest());
-  EXPECT_EQ(catch_up.Answer({false, 1}, {}, {}, now).size(), 11);
+  EXPECT_EQ(catch_up.Answer({false, 1}, fetch, partial, now).value()[0].digest, partial.digest());
+  EXPECT_EQ(catch_up.Answer({false, 1}, {}, {}, now)->size(), 11);
   const uint64_t used = memory_.used_bytes();
   advance(200);
   EXPECT_LT(memory_.used_bytes(), used);
-  EXPECT_EQ(catch_up.Answer({false, 1}, {}, {}, now)[0].message.head.snapshot().version(), 210);
+  EXPECT_EQ(catch_up.Answer({false, 1}, {}, {}, now).value()[0].message.head.snapshot().version(),
+            210);
   advance(2);
   ASSERT_NE(catch_up.Find(211), nullptr);
   catch_up.Expire(now + 2 * kTransferRetention);

@@ -11,7 +11,7 @@
 #include "tests/support/simulated_network.h"
 #include "tests/support/tensors.h"
 #include "worker/client/exchange/exchange_access.h"
-#include "worker/client/exchange/participant.h"
+#include "worker/client/exchange/explicit_rounds.h"
 
 namespace gradwire::simulation {
 
@@ -116,7 +116,7 @@ class SimulatedWorker {
       residual_ = kept.empty() ? Values(program_.size()) : Values(kept.begin(), kept.end());
       // Local steps that no round has taken yet.
       if (const auto& weights =
-              client::ExchangeAccess::participant(replica->exchange()).weights()) {
+              client::ExchangeAccess::participant(replica->exchange()).store().host().weights()) {
         AddTo({now_.model.size(), DenseForm{View(now_.model), nullptr}}, 1, MutableView(residual_));
         AddTo({now_.model.size(), DenseForm{weights->tensor(0), nullptr}}, -1,
               MutableView(residual_));
@@ -170,7 +170,7 @@ class SimulatedWorker {
                            : syncs           ? Sync(replica)
                                              : Step(replica, round()));
       needs_sync_ = false;
-      const auto& weights = client::ExchangeAccess::participant(exchange).weights();
+      const auto& weights = client::ExchangeAccess::participant(exchange).store().host().weights();
       // First weights may still be replaced, and a hook that has lost its state is found out by a
       // push.
       if (exchange.round() > 0 && (!program_.hooked() || pushes)) {
@@ -220,7 +220,8 @@ class SimulatedWorker {
     if (exchange.round() >= kRounds) return absl::OkStatus();
     bool skips = Overflows(round);
     if (program_.scaled && !skips) {
-      ABSL_ASSIGN_OR_RETURN(skips, client::ExchangeAccess::participant(exchange).OthersSkip());
+      ABSL_ASSIGN_OR_RETURN(skips, client::explicit_rounds::OthersSkip(
+                                       client::ExchangeAccess::participant(exchange)));
     }
     if (skips) return exchange.Skip(slots, "overflow").status();
     const Values update = UpdateFor(round);
@@ -237,8 +238,9 @@ class SimulatedWorker {
     std::array slots = {Slot{MutableView(gradient)}};
     std::optional<RoundOutcome> outcome;
     if (syncs) {
-      ABSL_ASSIGN_OR_RETURN(const auto synced,
-                            client::ExchangeAccess::participant(exchange).Sync(slots));
+      ABSL_ASSIGN_OR_RETURN(
+          const auto synced,
+          client::explicit_rounds::Sync(client::ExchangeAccess::participant(exchange), slots));
       outcome = synced.outcome;
     } else if (Overflows(exchange.round())) {
       ABSL_ASSIGN_OR_RETURN(outcome, exchange.Skip(slots, "overflow"));

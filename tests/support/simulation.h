@@ -4,6 +4,8 @@
 #include <map>
 #include <memory>
 
+#include "server/ledger/local_ledger.h"
+#include "server/shards/leader_ledger.h"
 #include "tests/support/checks.h"
 #include "tests/support/simulated_scenario.h"
 
@@ -99,7 +101,7 @@ class Simulation {
           << "sent + residual is not the total";
     }
     const std::span<const float> residual =
-        coordinator_->ledger().downlink().state().feedback[0].residual();
+        dynamic_cast<server::LocalLedger&>(coordinator_->ledger()).downlink().residual(0);
     Values held = residual.empty() ? Values(size) : Values(residual.begin(), residual.end());
     AddTo({size, DenseForm{View(final_weights(), DType::kFloat32), nullptr}}, 1, MutableView(held));
     means_.resize(size);
@@ -138,16 +140,18 @@ class Simulation {
   void StartServer() {
     coordinator_.reset();
     membership_.emplace(seats_.size(), absl::Hours(100), Membership::Origin::kRecovered);
-    server::LedgerContext context = {log_, memory_, metrics_, scenario_.ring_bytes, 1, history_};
-    context.connect = [this](const stored::v1::Placement& /*placement*/) {
+    const server::LedgerContext context = {log_, memory_, metrics_, scenario_.ring_bytes,
+                                           1,    history_};
+    const auto connect = [this](const stored::v1::Placement& /*placement*/) -> server::CallShards {
       return
           [this](const std::vector<std::string>& commands) { return shards_->Command(commands); };
     };
-    std::unique_ptr<Ledger> ledger = Ledger::Load(context).value();
-    if (!ledger)
-      ledger = Ledger::Create(context, scenario_.program.spec,
-                              shards_ != nullptr ? shards_->placement() : stored::v1::Placement())
-                   .value();
+    std::unique_ptr<Ledger> ledger = server::LoadLedger(context, connect).value();
+    if (!ledger) {
+      const auto placement = shards_ != nullptr ? shards_->placement() : stored::v1::Placement();
+      ledger = server::MakeLedger(context, scenario_.program.spec, placement, connect).value();
+      CHECK_OK(ledger->Start());
+    }
     server::CoordinatorContext surroundings = {scenario_.policy, *membership_, limits_, memory_,
                                                metrics_};
     surroundings.clock = [this] { return now_; };
@@ -186,11 +190,11 @@ class Simulation {
     Ledger& ledger = coordinator_->ledger();
     if (ledger.sharded() || std::exchange(version_, ledger.version()) == ledger.version()) return;
     const size_t size = scenario_.program.size();
-    tally_["rounds on a promise"] += ledger.promised() ? 1 : 0;
+    tally_["rounds on a promise"] += ledger.promised() != nullptr ? 1 : 0;
     tally_["context-coded results"] +=
         HasContextCoding(*ledger.ring().Find(version_)->payload) ? 1 : 0;
-    if (ledger.spec().kind == ExchangeKind::kWeights && !ledger.promised()) {
-      const Values published = DecodeValues(*ledger.Snapshot()->payload, size);
+    if (ledger.spec().kind == ExchangeKind::kWeights && ledger.promised() == nullptr) {
+      const Values published = DecodeValues(*ledger.Snapshot().value()->payload, size);
       weights_by_round_.emplace(Point(ledger.rollbacks(), version_), View(published).bytes());
     }
     const auto contributors =

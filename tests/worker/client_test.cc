@@ -318,7 +318,8 @@ TEST(Client, WeightsThatDivergeAreAnErrorAndNeverSilent) {
   ASSERT_OK(model.Sync());
   ASSERT_OK(model.Step(1));
   // As a fault of the machine would.
-  const auto& weights = client::ExchangeAccess::participant(*model.exchange).weights();
+  const auto& weights =
+      client::ExchangeAccess::participant(*model.exchange).store().host().weights();
   const_cast<float*>(static_cast<const float*>(weights->tensor(0).data))[1] = 5;
   EXPECT_THAT(model.Step(1), FailsWith("rank 0's weights differ from the server's after round 1"));
 }

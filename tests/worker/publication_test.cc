@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "common/base/archive.h"
+#include "common/formats/archive.h"
 #include "tests/support/checks.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/tensors.h"

@@ -10,7 +10,7 @@
 #include "common/compression/method.h"
 #include "gradwire/training.h"
 #include "worker/client/exchange/exchange_access.h"
-#include "worker/client/exchange/participant.h"
+#include "worker/client/exchange/explicit_rounds.h"
 #include "worker/client/exchange/training_facts.h"
 #include "worker/python/binding.h"
 #include "worker/python/python_device.h"
@@ -19,6 +19,7 @@ namespace gradwire::python {
 namespace {
 
 using client::ExchangeAccess;
+namespace explicit_rounds = client::explicit_rounds;
 
 // A view, whether it has a gradient, and its learning rate.
 using SlotTuples = std::vector<std::tuple<MutableTensorView, bool, double>>;
@@ -76,8 +77,9 @@ void BindExchange(py::module_& module) {
       .def("finish",
            [](Exchange& exchange, const SlotTuples& tuples) {
              std::vector<Slot> slots = ToSlots(tuples);
-             return !Check(Unlocked(
-                               [&] { return ExchangeAccess::participant(exchange).Sync(slots); }))
+             return !Check(Unlocked([&] {
+                       return explicit_rounds::Sync(ExchangeAccess::participant(exchange), slots);
+                     }))
                          .outcome.value()
                          .skip_reason;
            })
@@ -88,8 +90,9 @@ void BindExchange(py::module_& module) {
            })
       .def("others_skip",
            [](Exchange& exchange) {
-             return Check(
-                 Unlocked([&] { return ExchangeAccess::participant(exchange).OthersSkip(); }));
+             return Check(Unlocked([&] {
+               return explicit_rounds::OthersSkip(ExchangeAccess::participant(exchange));
+             }));
            })
       .def("await_turn", [](Exchange& exchange, const SlotTuples& tuples, uint64_t until_round) {
         std::vector<Slot> slots = ToSlots(tuples);
@@ -97,13 +100,17 @@ void BindExchange(py::module_& module) {
       });
 }
 
+client::ModelStore& StoreOf(Replica& replica) {
+  return ExchangeAccess::participant(replica.exchange()).store();
+}
+
 // Checks that the anchor can be used with these values.
-client::ModelAnchor& AnchorFor(Replica& replica, size_t tensor, MutableTensorView values) {
-  client::Participant& participant = ExchangeAccess::participant(replica.exchange());
-  const TensorSpec& spec = participant.spec().layout.at(tensor);
-  if (!participant.weights()) Check(Refused("the exchange has no weights yet; call sync first"));
+Anchor AnchorFor(Replica& replica, size_t tensor, MutableTensorView values) {
+  const TensorSpec& spec = replica.exchange().spec().layout.at(tensor);
+  const HostVectors& vectors = StoreOf(replica).host();
+  if (!vectors.weights()) Check(Refused("the exchange has no weights yet; call sync first"));
   if (values.size != spec.size()) Check(CheckFits(spec, values));
-  return participant.anchor();
+  return vectors.AnchorOf(tensor);
 }
 
 using ChangeTuples = std::vector<std::array<double, 3>>;
@@ -166,19 +173,29 @@ void BindReplica(py::module_& module) {
       .def("matches_anchor",
            [](Replica& replica, size_t tensor, MutableTensorView values, size_t parts) {
              return AnchorFor(replica, tensor, values)
-                 .Matches(tensor, values, std::max<size_t>(parts, 1), replica.exchange().round());
+                 .Matches(values, std::max<size_t>(parts, 1), replica.exchange().round());
            })
       .def("copy_anchor",
            [](Replica& replica, size_t tensor, MutableTensorView out) {
-             AnchorFor(replica, tensor, out).CopyTensor(tensor, out);
+             AnchorFor(replica, tensor, out).CopyTo(out, 1);
            })
       .def("add_to_residual",
            [](Replica& replica, size_t tensor, MutableTensorView change) {
-             AnchorFor(replica, tensor, change).AddToResidual(tensor, change);
+             const Layout& layout = replica.exchange().spec().layout;
+             if (change.size != layout.at(tensor).size()) Check(CheckFits(layout[tensor], change));
+             std::vector<CompressedTensor> changes = Absent(layout);
+             changes[tensor].form = DenseForm{change, nullptr};
+             StoreOf(replica).vectors().Add(Vector::kResidual, changes, 1);
+           })
+      .def("create_residual",
+           [](Replica& replica, size_t tensor) {
+             if (tensor < replica.exchange().spec().layout.size())
+               StoreOf(replica).vectors().Create({&tensor, 1}, Vector::kResidual);
            })
       .def("use_device",
-           [](Replica& replica, const py::object& run, bool sharded) {
-             std::unique_ptr<client::Device> device = PythonDevice(run, sharded);
+           [](Replica& replica, const py::object& run, std::vector<int> kinds,
+              const SpanTuples& spans, bool sharded, bool offload) {
+             auto device = PythonDevice(run, std::move(kinds), spans, sharded, offload);
              Check(Unlocked([&] {
                return ExchangeAccess::participant(replica.exchange()).UseDevice(std::move(device));
              }));

@@ -9,10 +9,6 @@
 namespace gradwire::python {
 namespace {
 
-using client::Entries;
-using client::Vector;
-namespace operation = client::operation;
-
 // A handler that raised in the middle of the operations would leave a round half done. So meanwhile
 // these signals are only noted, and afterwards they act as if they had come during C++ code.
 // Python runs handlers on its main thread alone.
@@ -50,108 +46,60 @@ class SignalsDeferred {
   std::optional<py::error_already_set> raised_;
 };
 
-py::object Argument(Vector vector) {
-  constexpr std::array kNames = {"model", "published", "residual", "momentum",
-                                 "spare", "anchor",    "change"};
-  return py::str(kNames.at(static_cast<size_t>(vector)));
-}
-
-py::object Argument(const std::vector<uint32_t>& indices) {
-  return py::bytearray(reinterpret_cast<const char*>(indices.data()),
-                       indices.size() * sizeof(uint32_t));
-}
-
-py::object Argument(const Entries& entries) {
-  const TensorView values = entries.values.view();
-  return py::make_tuple(entries.indices ? Argument(*entries.indices) : py::none(),
-                        py::bytearray(values.bytes().data(), values.bytes().size()),
-                        DTypeName(values.dtype));
-}
-
-struct AsTuple {
-  template <typename... Arguments>
-  py::tuple Call(const char* name, const Arguments&... arguments) const {
-    return py::make_tuple(tensor, name, arguments...);
+py::tuple AsTuple(const client::Order& order) {
+  constexpr std::array kNames = {"arrange",    "create", "drop", "zero",       "copy",
+                                 "accumulate", "add",    "put",  "set_anchor", "restore",
+                                 "read",       "gather", "peak", "norm",       "select"};
+  py::list terms;
+  for (const auto& [vector, factor] : order.terms)
+    terms.append(py::make_tuple(vector.name, factor));
+  py::list entries;
+  for (const auto& [indices, values] : order.entries) {
+    entries.append(py::make_tuple(py::bytearray(reinterpret_cast<const char*>(indices.data()),
+                                                indices.size() * sizeof(int64_t)),
+                                  py::bytearray(values)));
   }
-
-  py::tuple operator()(const operation::Copy& o) const {
-    return Call("copy", Argument(o.to), Argument(o.from));
-  }
-  py::tuple operator()(const operation::Accumulate& o) const {
-    return Call("accumulate", Argument(o.to), o.decay, Argument(o.from), o.scale);
-  }
-  py::tuple operator()(const operation::Clear& o) const {
-    return Call("clear", Argument(o.vector));
-  }
-  py::tuple operator()(const operation::Put& o) const {
-    return Call("put", Argument(o.to), Argument(o.entries));
-  }
-  py::tuple operator()(const operation::Add& o) const {
-    return Call("add", Argument(o.to), Argument(o.entries));
-  }
-  py::tuple operator()(const operation::MoveAnchor& o) const {
-    return Call("move_anchor", o.shares.residual, o.push ? Argument(*o.push) : py::none());
-  }
-  py::tuple operator()(const operation::HoldAs& o) const {
-    return Call("hold_as", DTypeName(o.dtype));
-  }
-  py::tuple operator()(const operation::Restore& o) const { return Call("restore", o.with_unsent); }
-  py::tuple operator()(const operation::Read& o) const {
-    return Call("read", Argument(o.vector), o.begin, o.count);
-  }
-  py::tuple operator()(const operation::ReadAt& o) const {
-    return Call("read_at", Argument(o.vector), Argument(o.indices));
-  }
-  py::tuple operator()(const operation::Peak& o) const { return Call("peak", Argument(o.vector)); }
-  py::tuple operator()(const operation::SquaredNorm& o) const {
-    return Call("squared_norm", Argument(o.vector));
-  }
-  py::tuple operator()(const operation::Select& o) const { return Call("select", o.count); }
-
-  size_t tensor;
-};
-
-Entries ToEntries(const py::handle& answer) {
-  const auto [indices, values, owner] =
-      answer.cast<std::tuple<std::optional<MutableTensorView>, MutableTensorView, py::object>>();
-  Entries entries = {std::nullopt, Tensor(values.size, values.dtype)};
-  Convert(values, entries.values.mutable_view());
-  if (indices) {
-    const std::span wide(static_cast<const int64_t*>(indices->data), indices->size);
-    entries.indices.emplace(wide.begin(), wide.end());
-  }
-  return entries;
+  return py::make_tuple(kNames.at(static_cast<size_t>(order.operation)), order.piece,
+                        order.first_row, order.end_row, order.to.name, DTypeName(order.dtype),
+                        terms, order.decay, order.count, entries);
 }
 
 class TorchDevice final : public client::Device {
  public:
-  TorchDevice(py::object run, bool sharded)
-      : run_(std::move(run)), sharded_(sharded), main_thread_(MainThread()) {}
+  TorchDevice(py::object run, client::Geometry geometry)
+      : run_(std::move(run)), geometry_(std::move(geometry)), main_thread_(MainThread()) {}
 
-  bool sharded() const override { return sharded_; }
+  const client::Geometry& geometry() const override { return geometry_; }
 
-  std::vector<Entries> Run(std::span<const Order> orders) override {
+  std::vector<std::string> Run(std::span<const client::Order> orders) override {
     const py::gil_scoped_acquire acquire;
     SignalsDeferred signals(PyThread_get_thread_ident() == main_thread_);
     py::list calls;
-    for (const Order& order : orders)
-      calls.append(std::visit(AsTuple{order.tensor}, order.operation));
-    std::vector<Entries> answers;
-    for (const py::handle answer : py::list(run_(calls))) answers.push_back(ToEntries(answer));
+    for (const client::Order& order : orders) calls.append(AsTuple(order));
+    std::vector<std::string> answers;
+    for (const auto& [view, owner] :
+         run_(calls).cast<std::vector<std::pair<MutableTensorView, py::object>>>())
+      answers.emplace_back(TensorView(view).bytes());
     signals.Resume();
     return answers;
   }
 
  private:
   const py::object run_;
-  const bool sharded_;
+  const client::Geometry geometry_;
   const uint64_t main_thread_;
 };
 
 }  // namespace
 
-std::unique_ptr<client::Device> PythonDevice(py::object run, bool sharded) {
-  return std::make_unique<TorchDevice>(std::move(run), sharded);
+std::unique_ptr<client::Device> PythonDevice(py::object run, std::vector<int> kinds,
+                                             const SpanTuples& spans, bool sharded, bool offload) {
+  client::Geometry geometry = {std::move(kinds), {}, sharded, offload};
+  for (const auto& of_process : spans) {
+    std::vector<client::Span>& own = geometry.spans.emplace_back();
+    for (const auto& [begin, size, answers] : of_process) own.push_back({begin, size, answers});
+  }
+  return std::make_unique<TorchDevice>(std::move(run), std::move(geometry));
 }
 
 }  // namespace gradwire::python

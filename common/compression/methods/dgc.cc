@@ -1,5 +1,6 @@
 // Deep Gradient Compression (Lin et al., arXiv 1712.01887): the largest entries, with their values.
-// Its momentum correction, masking and clipping span rounds and tensors, and are in Uplink.
+// Its momentum correction, masking and clipping span rounds and tensors, and are in
+// explicit_rule.cc.
 #include "common/compression/bit_counts.h"
 #include "common/compression/method.h"
 #include "common/compression/quantize.h"

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "common/formats/archive.h"
 #include "gradwire/stored/v1/stored.pb.h"
 
 namespace gradwire::app {

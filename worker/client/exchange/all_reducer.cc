@@ -1,11 +1,12 @@
 #include "worker/client/exchange/all_reducer.h"
 
-#include <array>
+#include <cfloat>
 #include <utility>
 
+#include "common/compression/error_feedback.h"
+#include "common/round/vectors.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "proto/convert.h"
-#include "worker/client/exchange/update_encoder.h"
 
 namespace gradwire::client {
 
@@ -39,10 +40,14 @@ absl::Status AllReducer::Submit(OutgoingPush push, const Layout& layout) {
 absl::Status AllReducer::Reduce(MutableTensorView values, const Layout& layout) {
   const CallScope call = session_.EnterCall();
   CodecTimer timer(session_.meter());
-  const auto payload = [&]() -> absl::StatusOr<SharedBytes> {
+  const auto payload = [&]() -> absl::StatusOr<Encoded> {
     ABSL_RETURN_IF_ERROR(ValidateLayout(layout));
-    return UpdateEncoder({ExchangeKind::kReduce, layout}, session_.join())
-        .Encode(std::array{TensorUpdate{Update{values}}}, 1, {});
+    ABSL_RETURN_IF_ERROR(CheckFits(layout[0], values));
+    const Update update = {values};
+    if (const absl::Status finite = update.Check(DBL_MAX); !finite.ok())
+      return AsBadUpdate(InTensor(layout[0], finite));
+    return Encode({ErrorFeedback(Dense(), values.size).CompressChecked(update, {})}, layout,
+                  Coding::kGolomb);
   }();
   v1::Push head;
   if (payload.ok()) {
@@ -51,8 +56,8 @@ absl::Status AllReducer::Reduce(MutableTensorView values, const Layout& layout) 
     // The other ranks are waiting, and should hear why.
     head.set_skip_reason(PlainLine(payload.status().message()));
   }
-  ABSL_ASSIGN_OR_RETURN(OutgoingPush push,
-                        client_.MakePush(std::move(head), payload.value_or(Share("")), layout));
+  OutgoingPush push =
+      client_.MakePush(std::move(head), payload.value_or(Encoded{Share("")}), layout);
   absl::Status finished = timer.Without([&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(Submit(std::move(push), layout));
     return io_.Wait();

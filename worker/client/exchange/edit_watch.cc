@@ -1,6 +1,7 @@
 #include "worker/client/exchange/edit_watch.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iterator>
 #include <utility>
@@ -27,7 +28,43 @@ void Age(WatchedTensor& tensor, uint64_t steps) {
   });
 }
 
+// Loading weights changes a tensor in each of its interleaved parts. A smaller edit is shared as
+// part of the step.
+bool ChangesThroughout(const Update& change) {
+  constexpr size_t kParts = 16;
+  std::vector<bool> changed(std::clamp<size_t>(change.size() / kBlockSize, 1, kParts));
+  std::array<float, kBlockSize> scratch;
+  for (size_t begin = 0; begin < change.size(); begin += kBlockSize) {
+    const size_t count = std::min(kBlockSize, change.size() - begin);
+    if (Peak(View(change.Read(begin, {scratch.data(), count}))) != 0)
+      changed[begin / kBlockSize % changed.size()] = true;
+  }
+  return std::ranges::count(changed, false) == 0;
+}
+
 }  // namespace
+
+bool HasOtherWeights(std::span<const Slot> model, ModelStore& store, const Layout& layout) {
+  // Another optimizer may have stepped these already.
+  const auto of_another = [&](size_t i) {
+    return layout[i].role == Role::kParameter && model[i].present && !layout[i].trained;
+  };
+  const std::vector<size_t> theirs = PlacesWhere(layout, of_another);
+  constexpr double kGreatestStep = 0.1;  // As a share of the weights' norm.
+  const bool beyond_a_step =
+      store.SquaredNorm(theirs, Vector::kChange) >
+      kGreatestStep * kGreatestStep * store.SquaredNorm(theirs, Vector::kPublished);
+  const auto watched = PlacesWhere(layout, [&](size_t i) {
+    return layout[i].role == Role::kParameter && (beyond_a_step || !of_another(i));
+  });
+  bool loaded = false;
+  for (const size_t i : store.vectors().Edited(watched)) {
+    store.vectors().Read({&i, 1}, Vector::kChange,
+                         [&](size_t, const Update& change) { loaded = ChangesThroughout(change); });
+    if (loaded) break;
+  }
+  return loaded;
+}
 
 bool EditWatch::IsLoad(const WatchedTensor& tensor, double squared_size) const {
   constexpr double kSquaredMargin = 16;
@@ -76,8 +113,8 @@ std::vector<size_t> EditWatch::Note(const SampledChanges& changes, const Layout&
   return edited;
 }
 
-std::vector<size_t> EditWatch::EditedAt(const Finish& finish, ModelStore& store,
-                                        ModelStore::Model model, const Layout& layout) const {
+std::vector<size_t> EditWatch::EditedAt(const Finish& finish, Vectors& vectors,
+                                        const Layout& layout) const {
   std::vector<size_t> without_steps;
   std::vector<size_t> edited;
   for (size_t i = 0; i < layout.size(); ++i) {
@@ -89,7 +126,7 @@ std::vector<size_t> EditWatch::EditedAt(const Finish& finish, ModelStore& store,
                         !history_[static_cast<int>(i)].edits().empty();
     if (lately || (stepped && std::ranges::count(finish.touched, i) > 0)) edited.push_back(i);
   }
-  std::ranges::copy(store.Edited(model, without_steps), std::back_inserter(edited));
+  std::ranges::copy(vectors.Edited(without_steps), std::back_inserter(edited));
   return edited;
 }
 

@@ -37,8 +37,7 @@ class EditWatch {
   // make all the time.
   std::vector<size_t> Note(const SampledChanges& changes, const Layout& layout, Training training);
   // The tensors that have been edited since the last step, however little.
-  std::vector<size_t> EditedAt(const Finish& finish, ModelStore& store, ModelStore::Model model,
-                               const Layout& layout) const;
+  std::vector<size_t> EditedAt(const Finish& finish, Vectors& vectors, const Layout& layout) const;
   const History& history() const { return history_; }
 
  private:
@@ -46,5 +45,9 @@ class EditWatch {
 
   History history_;
 };
+
+// Whether other weights have been loaded into a model that has taken no step. The slots that are
+// `present` have a gradient.
+bool HasOtherWeights(std::span<const Slot> model, ModelStore& store, const Layout& layout);
 
 }  // namespace gradwire::client

@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "common/formats/archive.h"
 #include "common/rpc/rpc_stream.h"
 #include "gradwire/runs.h"
 #include "proto/convert.h"

@@ -9,8 +9,8 @@
 #include "proto/policy.h"
 #include "worker/client/exchange/enrolment.h"
 #include "worker/client/exchange/exchange_access.h"
+#include "worker/client/exchange/explicit_rounds.h"
 #include "worker/client/exchange/io_thread.h"
-#include "worker/client/exchange/participant.h"
 #include "worker/client/session/group_access.h"
 
 namespace gradwire {
@@ -79,26 +79,31 @@ Exchange::~Exchange() {
   if (session_ && session_->forked()) std::ignore = participant_.release();
 }
 
-absl::Status Exchange::Sync(std::span<Slot> slots) { return participant_->Sync(slots).status(); }
+absl::Status Exchange::Sync(std::span<Slot> slots) {
+  return client::explicit_rounds::Sync(*participant_, slots).status();
+}
 
 absl::StatusOr<RoundOutcome> Exchange::Step(std::span<Slot> slots, const StepOptions& options) {
-  return participant_->Step(slots, options);
+  return client::explicit_rounds::Step(*participant_, slots, options);
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> Exchange::StepAhead(std::span<Slot> slots,
                                                                 const StepOptions& options) {
-  return participant_->StepAhead(slots, options);
+  return client::explicit_rounds::StepAhead(*participant_, slots, options);
 }
 
 absl::StatusOr<RoundOutcome> Exchange::Skip(std::span<Slot> slots, const std::string& reason) {
-  return participant_->Skip(slots, reason);
+  return client::explicit_rounds::Skip(*participant_, slots, reason);
 }
 
 absl::Status Exchange::AwaitTurn(std::span<Slot> slots, uint64_t until_round) {
-  return participant_->AwaitTurn(slots, until_round);
+  return client::explicit_rounds::AwaitTurn(*participant_, slots, until_round);
 }
 
-bool Exchange::CanFuse(std::span<const Slot> slots) const { return participant_->CanFuse(slots); }
+bool Exchange::CanFuse(std::span<const Slot> slots) const {
+  return !unfinished() && participant_->loaded().empty() &&
+         participant_->store().host().CanFuse(slots, round());
+}
 
 uint64_t Exchange::round() const { return participant_->version(); }
 
@@ -111,12 +116,14 @@ bool Exchange::job_finished() const { return participant_->job_finished(); }
 const ExchangeSpec& Exchange::spec() const { return participant_->spec(); }
 
 std::span<const float> Exchange::residual(size_t tensor) const {
-  return participant_->residual(tensor);
+  return tensor < spec().layout.size()
+             ? participant_->store().host().Floats(tensor, Vector::kResidual)
+             : std::span<const float>();
 }
 
 std::string Exchange::WeightsSha256() const {
   std::vector<std::string_view> parts;
-  if (const std::optional<Weights>& weights = participant_->weights()) {
+  if (const std::optional<Weights>& weights = participant_->store().host().weights()) {
     for (size_t i = 0; i < spec().layout.size(); ++i) parts.push_back(weights->tensor(i).bytes());
   }
   return Sha256Hex(parts);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "gradwire/training.h"
+#include "worker/client/exchange/enrolment.h"
 
 namespace gradwire::client {
 
@@ -21,7 +22,9 @@ struct ExchangeAccess {
   static std::unique_ptr<Exchange> Wrap(std::shared_ptr<Session> session,
                                         std::unique_ptr<Participant> participant);
   static std::unique_ptr<Replica> Wrap(std::unique_ptr<Exchange> exchange,
-                                       const TrainingOptions& options);
+                                       const TrainingOptions& options) {
+    return std::unique_ptr<Replica>(new Replica(std::move(exchange), options, {}, nullptr));
+  }
 };
 
 }  // namespace gradwire::client

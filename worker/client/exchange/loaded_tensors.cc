@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/status/status_macros.h"
-
 namespace gradwire::client {
 
 std::vector<uint32_t> LoadedTensors::list() const {
@@ -30,16 +28,16 @@ void LoadedTensors::CountStep() {
   for (auto& [tensor, loaded] : tensors_) loaded.stepped = true;
 }
 
-void LoadedTensors::ReleaseNonFinite(ModelStore& store, ModelStore::Model model) {
+void LoadedTensors::ReleaseNonFinite(ModelStore& store) {
   std::erase_if(tensors_, [&](const auto& entry) {
     const bool unseen = entry.second.stage == Stage::kLoaded || !agreed_.empty();
-    return unseen && !std::isfinite(Peak(store.ReadModel(model, entry.first)));
+    return unseen && !std::isfinite(Peak(store.ReadModel(entry.first)));
   });
 }
 
-absl::Status LoadedTensors::AddTo(v1::Push& head, SharedBytes& payload, ModelStore& store,
-                                  ModelStore::Model model, const Layout& layout) {
-  std::vector<CompressedTensor> tensors;
+void LoadedTensors::AddTo(v1::Push& head, Encoded& encoded, ModelStore& store,
+                          const Layout& layout) {
+  bool replaces = false;
   for (auto& [tensor, loaded] : tensors_) {
     if (loaded.stage == Stage::kDeclined) {
       // Its change goes into a later push, so this one must not end the finishing.
@@ -53,15 +51,13 @@ absl::Status LoadedTensors::AddTo(v1::Push& head, SharedBytes& payload, ModelSto
       head.set_steps_since_load(steps_);
     }
     if (!agreed) continue;
-    if (tensors.empty()) {
-      ABSL_ASSIGN_OR_RETURN(tensors, DecodePayload(payload, layout));
-    }
-    tensors[tensor] = store.ReadModel(model, tensor);
+    encoded.tensors[tensor] = store.ReadModel(tensor);
+    replaces = true;
   }
-  if (tensors.empty()) return absl::OkStatus();
-  payload = Share(EncodePayload(tensors));
+  if (!replaces) return;
+  encoded = Encode(std::move(encoded.tensors), layout,
+                   head.context_coding() ? Coding::kContext : Coding::kGolomb);
   head.clear_idle();
-  return absl::OkStatus();
 }
 
 void LoadedTensors::Heed(const v1::Result& head, std::span<const CompressedTensor> result) {
@@ -81,12 +77,12 @@ void LoadedTensors::Heed(const v1::Result& head, std::span<const CompressedTenso
   }
 }
 
-bool LoadedTensors::ReleaseDeclined(ModelStore& store, ModelStore::Model model) {
+bool LoadedTensors::ReleaseDeclined(ModelStore& store) {
   bool changed = false;
   std::erase_if(tensors_, [&](const auto& entry) {
     const auto& [tensor, loaded] = entry;
     if (loaded.stage != Stage::kDeclined) return false;
-    if (loaded.rewound) store.Revert(model, tensor);
+    if (loaded.rewound) store.vectors().Copy({&tensor, 1}, Vector::kModel, Vector::kAnchor);
     changed |= !loaded.rewound;
     return true;
   });

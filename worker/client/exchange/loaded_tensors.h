@@ -28,17 +28,16 @@ class LoadedTensors {
   void Clear() { *this = {}; }
   void CountStep();
   // Lets go of those that cannot be sent, so that the round refuses them as it does a bad step.
-  void ReleaseNonFinite(ModelStore& store, ModelStore::Model model);
+  void ReleaseNonFinite(ModelStore& store);
 
   // Names them in the push, or puts their values into its payload if the last result has asked for
   // those.
-  absl::Status AddTo(v1::Push& head, SharedBytes& payload, ModelStore& store,
-                     ModelStore::Model model, const Layout& layout);
+  void AddTo(v1::Push& head, Encoded& encoded, ModelStore& store, const Layout& layout);
   // Call with each result in turn, before it is applied.
   void Heed(const v1::Result& head, std::span<const CompressedTensor> result);
   // Call when a round has left the model as it is to be. Says whether the model now has changes
   // that are still to be shared.
-  bool ReleaseDeclined(ModelStore& store, ModelStore::Model model);
+  bool ReleaseDeclined(ModelStore& store);
 
   stored::v1::Loads Save() const;
   // Without `same_run`, the ranks vote on them anew.

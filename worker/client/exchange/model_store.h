@@ -1,6 +1,5 @@
-// All that a participant holds or touches that is as large as the model: the model itself, the
-// published weights, and the residual and momentum, which together are what is "unsent".
-// A HostStore computes on them in this process's memory, and a DeviceStore where the model lies.
+// A worker's model, its published weights and what it has not sent yet: the vectors, wherever they
+// lie, and the rule that works on them.
 #pragma once
 
 #include <cstdint>
@@ -8,110 +7,114 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/codec/payload.h"
-#include "common/round/auto_rule.h"
-#include "common/round/compressor_state.h"
-#include "common/round/sparsity.h"
-#include "common/round/weight_blocks.h"
-#include "common/round/weights.h"
-#include "gradwire/exchange.h"
+#include "common/round/host_vectors.h"
+#include "common/round/push_rule.h"
+#include "worker/client/device/device_vectors.h"
 
 namespace gradwire::client {
 
-// How the user's model stands to the published weights.
+// What is to become of the user's model when results move the published weights.
 enum class ModelState : uint8_t {
-  kUnknown,     // It is to be overwritten.
-  kPublished,   // It equals them, so only the entries that change need writing.
+  kUnknown,     // It is overwritten.
   kLocalSteps,  // It has changes that are still to be pushed, and keeps them and its buffers.
   kAnchored,    // WriteAnchor is about to write it.
 };
 
-// Slots must have passed CheckFits. Not thread-safe.
+// The model is that of the last Vectors::Bind. Not thread-safe.
 class ModelStore {
  public:
-  using Model = std::span<const Slot>;
+  // `spec` outlives it.
+  ModelStore(const ExchangeSpec& spec, int world_size, uint32_t rank);
 
-  // Changes the published weights, and the model with them.
-  class Writer {
-   public:
-    virtual ~Writer() = default;
-    virtual void Apply(std::span<const CompressedTensor> result) = 0;
-    virtual absl::Status Replace(std::string_view snapshot) = 0;
-    // Finishes the model, and returns its state.
-    virtual ModelState Finish() = 0;
-  };
+  Vectors& vectors() { return device_ ? static_cast<Vectors&>(*device_) : host_; }
+  // It is empty after UseDevice.
+  const HostVectors& host() const { return host_; }
+  // Moves all vectors to that device, which has the model from now on.
+  void UseDevice(std::unique_ptr<Device> device);
+  bool on_device() const { return device_ != nullptr; }
+  bool sharded() const { return device_ && device_->sharded(); }
+  // Null if there is none. The store must not be used afterwards.
+  std::unique_ptr<Device> TakeDevice() { return device_ ? device_->TakeDevice() : nullptr; }
 
-  virtual ~ModelStore() = default;
-  // From now on, rounds write none of these tensors of the model, and take no steps from them.
+  // By tensor: whether rounds neither write it in the model, nor take steps from it.
   void LeaveAlone(std::vector<bool> tensors) { left_alone_ = std::move(tensors); }
-  bool leaves_alone(size_t tensor) const {
-    return tensor < left_alone_.size() && left_alone_[tensor];
-  }
-
-  virtual absl::Status CheckFits(Model model) const = 0;
-
-  virtual bool has_weights() const = 0;
-  // Makes the model the published weights. An error changes nothing.
-  virtual absl::Status Publish(Model model) = 0;
-  virtual std::unique_ptr<Writer> Write(Model model, ModelState state) = 0;
-  // See Weights.
-  virtual uint32_t Checksum() = 0;
-  virtual uint32_t BaseChecksum() = 0;
-  virtual std::string EncodeWeights() = 0;
-  // Whether the weights are known to have another Checksum.
-  virtual bool Contradicts(uint32_t checksum) = 0;
-  // Appends the bytes of these weights, in the types that they are held in.
-  virtual void ReadWeights(std::span<const WeightBlocks::Stretch> stretches, std::string& out) = 0;
-  virtual absl::StatusOr<Weights> CopyWeights() = 0;
-  virtual double SquaredWeights(std::span<const size_t> tensors) = 0;
   // A replacement with the model's values.
-  virtual CompressedTensor ReadModel(Model model, size_t tensor) = 0;
-  // Gives one tensor of the model the values of its anchor.
-  virtual void Revert(Model model, size_t tensor) = 0;
+  CompressedTensor ReadModel(size_t tensor);
+  double SquaredNorm(Places places, Vector vector);
+  // What the buffers would add to a push.
+  uint64_t BufferBytes();
 
-  // Those of `tensors` in which the model differs from its anchor.
-  virtual std::vector<size_t> Edited(Model model, std::span<const size_t> tensors) = 0;
-  // Whether an edited tensor differs in each of `parts` interleaved parts.
-  virtual bool EditedThroughout(Model model, size_t tensor, size_t parts) = 0;
-  // Of the model's difference from the published weights, for a tensor that does not train.
-  virtual double SquaredChange(Model model, size_t tensor) = 0;
+  bool has_weights() const { return has_weights_; }
+  // Makes the model the published weights. An error changes nothing.
+  absl::Status Publish();
+  // As in Weights.
+  uint32_t Checksum();
+  std::string EncodeWeights();
+  // Whether the weights are known to have another Checksum. Finding out would take all of a
+  // device's to the host, and the server still checks the base of every push.
+  bool Contradicts(uint32_t checksum) { return !device_ && checksum != Checksum(); }
 
-  // Compresses the model's change under explicit settings; see UpdateEncoder for this and the next.
-  // `state` becomes the model's.
-  virtual absl::StatusOr<SharedBytes> Compress(Model model, uint64_t round,
-                                               const StepOptions& options, ModelState& state) = 0;
-  virtual absl::Status TakeBack(const SharedBytes& payload, bool skipped) = 0;
-  virtual void ForgetUnsent() = 0;
-  virtual void ForgetUnsent(size_t tensor) = 0;
-  virtual double SquaredResidual() = 0;
+  // These two change the published weights, and WriteModel must follow.
+  void Apply(std::span<const CompressedTensor> result, ModelState state);
+  absl::Status Replace(std::string_view snapshot, ModelState& state);
+  void WriteModel(ModelState state);
+
+  // See PushRule. The errors of the first two are IsBadUpdate.
+  absl::Status TakeSteps(PushPlan plan);
+  absl::StatusOr<Encoded> Push(PushPlan plan);
+  absl::Status TakeBack(const SharedBytes& payload, bool skipped = false);
+  void ForgetUnsent() { ForgetUnsent(all_); }
+  void ForgetUnsent(Places places) { rule_->Forget(vectors(), places); }
+  double SquaredResidual();
   // ClearWhereChanged zeroes what is unsent wherever the weights have changed since MarkWeights.
-  virtual void MarkWeights() = 0;
-  virtual void ClearWhereChanged() = 0;
+  void MarkWeights();
+  void ClearWhereChanged();
 
-  // Under an automatic rule; see ModelAnchor.
-  virtual bool trains(size_t tensor) const = 0;
-  virtual void NoteTrained(size_t tensor) = 0;
-  virtual absl::Status TakeSteps(Model model, float residual_decay, int threads) = 0;
-  virtual uint64_t BufferBytes(Model model) = 0;
-  virtual SharedBytes EncodeResidual(Model model, Sparsity sparsity, bool with_buffers,
-                                     int threads) = 0;
-  virtual absl::Status MoveAnchor(const SharedBytes& push, AnchorShares shares) = 0;
-  virtual AnchorShares shares() const = 0;
-  virtual void WriteAnchor(Model model, int threads) = 0;
-  // Gives the parameters that do not train their published values.
-  virtual void WriteUntrained(Model model) = 0;
+  // Only an automatic rule knows tensors that train, and an anchor apart from the weights.
+  bool trains(size_t tensor) { return automatic_ && vectors().Has(tensor, Vector::kResidual); }
+  void NoteTrained(Places places);
+  void MoveAnchor(AnchorShares shares, std::span<const CompressedTensor> push = {});
+  AnchorShares shares() const { return shares_; }
+  // The first writes the tensors that train, and the second the other parameters.
+  void WriteAnchor();
+  void WriteUntrained();
 
-  // For checkpoints. The pointer may be valid only until the next call.
-  virtual std::shared_ptr<const CompressorState> Unsent() = 0;
-  virtual void Load(std::optional<Weights> weights, CompressorState unsent) = 0;
+  // For checkpoints: the rule's vectors for each tensor in turn, empty where there is none.
+  size_t unsent_vectors() const { return rule_->Unsent().size(); }
+  std::vector<DenseForm> ReadUnsent();
+  // Either may be empty.
+  void Load(std::span<const CompressedTensor> weights, std::span<const std::string_view> unsent);
+  // Load for a checkpoint that the processes of a sharded site hold. `trains` is by tensor, or
+  // empty to leave out what is unsent.
+  void LoadShards(const std::vector<bool>& trains);
 
  private:
+  bool is_parameter(size_t tensor) const { return layout_[tensor].role == Role::kParameter; }
+  DenseForm Whole(size_t tensor, Vector vector) {
+    return vectors().Stretch(tensor, vector, 0, layout_[tensor].size());
+  }
+  // Copies `from` into those tensors of the model for which `holds`, unless they are left alone.
+  void Write(Vector from, absl::FunctionRef<bool(size_t)> holds);
+  void SetStepsAside(ModelState state);
+  void NoteWeights(bool present);
+
+  const ExchangeSpec& spec_;
+  const Layout& layout_;
+  const bool automatic_;
+  const std::vector<size_t> all_;
+  const std::vector<size_t> parameters_;
+  const std::unique_ptr<PushRule> rule_;
+  HostVectors host_;
+  std::unique_ptr<DeviceVectors> device_;
+
   std::vector<bool> left_alone_;
+  bool has_weights_ = false;
+  std::optional<uint32_t> checksum_;
+  bool steps_aside_ = false;
+  AnchorShares shares_;
 };
 
 }  // namespace gradwire::client

@@ -43,20 +43,12 @@ RoundClient::RoundClient(const v1::Join& join, const std::string& exchange,
   *open_.mutable_spec() = ToProto(spec);
 }
 
-absl::StatusOr<OutgoingPush> RoundClient::MakePush(v1::Push head, SharedBytes payload,
-                                                   const Layout& layout) const {
-  OutgoingPush push = {std::move(head), std::move(payload)};
-  if (!push.head.has_skip_reason()) {
-    ABSL_ASSIGN_OR_RETURN(const auto sent, DecodePayload(push.payload, layout));
-    if (push.head.context_coding() && !HasContextCoding(*push.payload) &&
-        !MethodOf(recipe_.uplink).lossless()) {
-      push.golomb_bytes = push.payload->size();
-      push.payload = Share(EncodeWithContexts(sent, layout));
-    }
-    push.counts = CountBits(sent, layout, recipe_.uplink.method, push.payload->size());
-  }
-  push.head.set_digest(Crc32c(*push.payload));
-  return push;
+OutgoingPush RoundClient::MakePush(v1::Push head, const Encoded& encoded,
+                                   const Layout& layout) const {
+  head.set_digest(Crc32c(*encoded.payload));
+  return {std::move(head), encoded.payload,
+          CountBits(encoded.tensors, layout, recipe_.uplink.method, encoded.payload->size()),
+          encoded.golomb_bytes};
 }
 
 absl::StatusOr<std::vector<CompressedTensor>> RoundClient::DecodeResult(

@@ -20,7 +20,7 @@ struct OutgoingPush {
   v1::Push head;
   SharedBytes payload;  // Null once it is known to have been counted.
   BitCounts counts = {};
-  uint64_t golomb_bytes = 0;  // Of a payload that MakePush has coded with contexts.
+  uint64_t golomb_bytes = 0;  // As in Encoded.
 };
 
 // How a push ended: with the head of its round's result, or without one if the weights that it
@@ -58,9 +58,7 @@ class RoundClient : public Conversation {
   absl::Time now() const { return clock_(); }
 
   // Between tensors and payloads. `layout` is the exchange's, or that of the push if it has none.
-  // A push that asks for context coding is given that coding itself.
-  absl::StatusOr<OutgoingPush> MakePush(v1::Push head, SharedBytes payload,
-                                        const Layout& layout) const;
+  OutgoingPush MakePush(v1::Push head, const Encoded& encoded, const Layout& layout) const;
   absl::StatusOr<std::vector<CompressedTensor>> DecodeResult(const SharedBytes& payload,
                                                              const Layout& layout) const;
 

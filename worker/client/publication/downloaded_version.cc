@@ -7,8 +7,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
-#include "common/base/archive.h"
 #include "common/base/errors.h"
+#include "common/formats/archive.h"
 #include "common/publication/version_layout.h"
 
 namespace gradwire::client {

@@ -62,22 +62,16 @@ absl::Status PublicationSource::Ask(const WantedVersion& wanted, double wait_sec
 
 absl::StatusOr<Whole<v1::FollowResponse>> PublicationSource::Receive(Deadline& deadline) {
   Meter& meter = session_.meter();
-  while (true) {
-    const absl::Time start = SteadyNow();
-    ABSL_ASSIGN_OR_RETURN(v1::FollowResponse chunk, stream_->Read(deadline));
-    meter.CountWait(SecondsSince(start));
+  absl::Time since = SteadyNow();
+  const auto count = [&](const v1::FollowResponse& chunk) {
+    meter.CountWait(SecondsSince(std::exchange(since, SteadyNow())));
     meter.CountMessage(Direction::kDown, KindOf(transfer_.in_progress() ? transfer_.head() : chunk),
                        chunk.ByteSizeLong());
-    if (!transfer_.in_progress()) {
-      const uint64_t most = layout_ ? layout_->bytes() : 0;
-      ABSL_RETURN_IF_ERROR(Assembler<v1::FollowResponse>::CheckLength(chunk, most).status());
-    }
-    if (transfer_.in_progress()) deadline.Renew();
-    ABSL_ASSIGN_OR_RETURN(auto whole, transfer_.Add(std::move(chunk)));
-    if (whole && whole->head.has_version()) transfer_.Forget();
-    if (whole) return *std::move(whole);
-    if (!deadline.Continue()) return deadline.ended();
-  }
+  };
+  ABSL_ASSIGN_OR_RETURN(
+      auto whole, stream_->Receive(transfer_, layout_ ? layout_->bytes() : 0, deadline, count));
+  if (whole.head.has_version()) transfer_.Forget();
+  return whole;
 }
 
 absl::Status PublicationSource::Adopt(const v1::PublishedModel& published) {

@@ -148,13 +148,12 @@ class Publisher::Impl {
   absl::Status Call(Whole<v1::PublishRequest> request, Deadline& deadline) {
     const TrafficKind kind = KindOf(request.head);
     sent_bytes_ = request.head.offset();
-    for (Splitter chunks(std::move(request)); !chunks.done();) {
-      const v1::PublishRequest chunk = chunks.Next(kVersionChunkBytes);
-      ABSL_RETURN_IF_ERROR(stream_->Write(chunk, deadline));
-      session_->meter().CountMessage(Direction::kUp, kind, chunk.ByteSizeLong());
-      sent_bytes_ += chunk.data().size();
-      if (!chunks.done()) deadline.NoteProgress();
-    }
+    ABSL_RETURN_IF_ERROR(stream_->Send(
+        std::move(request), deadline, [](auto& chunks) { return chunks.Next(kVersionChunkBytes); },
+        [&](const v1::PublishRequest& chunk) {
+          session_->meter().CountMessage(Direction::kUp, kind, chunk.ByteSizeLong());
+          sent_bytes_ += chunk.data().size();
+        }));
     ABSL_ASSIGN_OR_RETURN(const v1::PublishResponse response, stream_->Read(deadline));
     session_->meter().CountMessage(Direction::kDown, TrafficKind::kControl,
                                    response.ByteSizeLong());

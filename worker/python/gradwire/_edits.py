@@ -64,8 +64,10 @@ class Edits:
         edited = {p: parameters[p].detach().clone() for p in self.store.edited(parameters)}
         anchors = {place: self.store.anchor(place, values) for place, values in edited.items()}
         yield
-        for place in edited.keys() - self.store.edited(anchors):
-            parameters[place].detach().copy_(edited[place])
+        moved = [not torch.equal(old, self.store.anchor(p, old)) for p, old in anchors.items()]
+        for place, has_moved in zip(edited, self.store.anywhere(moved), strict=True):
+            if not has_moved:
+                parameters[place].detach().copy_(edited[place])
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from gradwire import _native, _sgd, _stores, _tensors
 from gradwire._arguments import instance
 from gradwire._call_lock import CallLock
+from gradwire._device_store import DeviceStore
 from gradwire._edits import Edits
 from gradwire._extras import Extras
 from gradwire._model import ModelTensors
@@ -65,7 +66,7 @@ class Rounds:
             self._group = None
             self._store = ShardedStore(site, model.as_wrapped, offload)
             self._replica = cast(_native.Replica, SiteReplica(self._store, replica))
-            self._rank, self._awaits_all = self._store.speak(seat)
+            self._rank, self._awaits_all = self._store.site.speak(seat)
         self._local_steps = options("").local_steps
         self._edits = Edits(self._store)
         self._samples = Samples(self._replica, self._store, len(model.layout))
@@ -278,9 +279,9 @@ class Rounds:
         tensors = self._model.shared()
         on_host = isinstance(self._store, _stores.HostStore)
         if on_host and any(map(_stores.is_off_host, tensors.values())):
-            device = _stores.DeviceStore(list(tensors.values()), self._offload)
+            device = DeviceStore(list(tensors.values()), self._offload)
             self._store = self._edits.store = self._samples.store = device
-            self._replica.use_device(device.run, False)
+            device.attach(self._replica)
         return tensors
 
     def _at_anchor(self) -> bool:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from gradwire import _native
-from gradwire._shard import Span
+from gradwire import _native, _tensors
+from gradwire._sharding import Span
 from gradwire._stores import HostStore, Store
 
 _MOST_WAITING = 256
@@ -104,12 +104,11 @@ class Samples:
         self._steps, self._last_step = 0, None
 
     def _take(self, parameters: Mapping[int, torch.Tensor]) -> _Change | None:
-        addresses = {place: tensor.data_ptr() for place, tensor in parameters.items()}
+        addresses = {place: _tensors.address(tensor) for place, tensor in parameters.items()}
         if list(addresses) != self._places:
             self.report_all()
             self._row, self._places = None, list(addresses)
-        # A tensor that only wraps others has no address by which to know it again.
-        if addresses != self._addresses or not all(addresses.values()):
+        if addresses != self._addresses:
             self._addresses = addresses
             self._views = [_sample_view(t, self.store.span(p)) for p, t in parameters.items()]
             self._spread = len({view.device for view in self._views}) > 1

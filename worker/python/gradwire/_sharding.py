@@ -1,13 +1,20 @@
 """How FSDP2 lays a tensor out over a site: as a DTensor, of which each process has some rows."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from gradwire._shard import Span
 from gradwire.errors import ArgumentError
+
+
+class Span(NamedTuple):
+    """Where a process's part lies in the flat tensor. Of several with one part, one answers."""
+
+    begin: int
+    total: int
+    answers: bool = True
 
 
 def is_sharded(tensor: object) -> bool:
@@ -26,7 +33,10 @@ def sharded_modules(model: torch.nn.Module) -> list[Any]:
 
 def local(tensor: Any) -> torch.Tensor:
     """The memory of this process's part."""
-    part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    part: torch.Tensor = tensor
+    if is_sharded(tensor):
+        with torch.no_grad():
+            part = tensor.to_local()
     return part
 
 
@@ -59,7 +69,7 @@ def span_of(name: str, tensor: Any, site: dist.ProcessGroup) -> Span:
 
 def like(tensor: Any, part: torch.Tensor) -> torch.Tensor:
     """A copy of `part` on the host, laid out as `tensor` is."""
-    part = part.detach().reshape(local(tensor).shape)
+    part = part.detach().reshape(local(tensor).shape).to(tensor.device)
     if is_sharded(tensor):
         part = type(tensor).from_local(
             part, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
@@ -79,4 +89,4 @@ def own_part(tensor: Any, span: Span, saved: Any) -> torch.Tensor | None:
     def layout(of: Any) -> tuple[object, ...]:
         return of.placements, of.device_mesh.shape, tuple(of.device_mesh.get_coordinate())
 
-    return local(saved) if is_sharded(tensor) and layout(saved) == layout(tensor) else None
+    return local(saved).detach() if is_sharded(tensor) and layout(saved) == layout(tensor) else None

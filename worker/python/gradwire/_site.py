@@ -1,115 +1,86 @@
-"""The processes of one cluster as one rank of a job. They hold equal models, as under DDP."""
+"""The processes of one cluster as one rank of a job. The first speaks to the server for all."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 import torch.distributed as dist
 
-from gradwire import _tensors
-from gradwire._model import ModelTensors
-from gradwire._rounds import Rounds
-from gradwire._site_failure import SiteFailure
-from gradwire._weight_copies import WeightCopies
+from gradwire.errors import Error
 
 T = TypeVar("T")
+Facts = dict[str, Any]
 
 
-class SiteRounds:
-    """The first process runs the rounds, and hands the others whatever those change.
+class _Outcome(NamedTuple):
+    result: Any
+    # gradwire's own errors keep their type, so that all processes take the same handler.
+    failure: tuple[type[Error], str] | None
+    facts: Facts
 
-    All processes must make the same calls, except for `save`, `plan` and `residuals`.
+
+class Site:
+    """All of its processes must make the same calls.
+
+    `obey` is what the others do with an order that the first gives during its call.
     """
 
-    def __init__(
+    def __init__(self, group: dist.ProcessGroup, obey: Callable[[Any], object] = id) -> None:
+        self.group = group
+        self.speaks = group.rank() == 0
+        self.speaker = dist.get_global_rank(group, 0)
+        self._obey = obey
+        self._out_of_step = False
+
+    def speak(
         self,
-        site: dist.ProcessGroup,
-        inner: torch.optim.Optimizer,
-        model: ModelTensors,
-        make_rounds: Callable[[], Rounds],
-    ) -> None:
-        self.round = self.rollbacks = 0
-        self.replaces_momentum = False
-        self.copies = WeightCopies(inner)
-        self._site, self._model = site, model
-        self._speaker = dist.get_global_rank(site, 0)
-        self._rounds: Rounds | None = None
-        self._writes = 0
+        call: Callable[[], T],
+        facts: Callable[[], Facts] = dict,
+        heed: Callable[[Facts], object] = id,
+    ) -> T:
+        """Makes the call in the first process, and gives all of them its result or its error.
 
-        def start() -> None:
-            self._rounds = make_rounds()
-
-        self._speak(start)
-
-    def plan(self) -> tuple[int, float, int, float, float, str] | None:
-        return None if self._rounds is None else self._rounds.plan()
-
-    def begin_step(self, examples: int | None, overflowed: bool | None, closure: bool) -> bool:
-        return self._run(lambda rounds: rounds.begin_step(examples, overflowed, closure))
-
-    def step_fused(self, examples: int | None) -> bool:
-        return False
-
-    def end_step(self, examples: int | None, stepped: bool) -> None:
-        self._run(lambda rounds: rounds.end_step(examples, stepped))
-
-    def sync(self) -> None:
-        self._run(Rounds.sync)
-
-    def await_turn(self, until_round: int) -> None:
-        self._run(lambda rounds: rounds.await_turn(until_round))
-
-    def finish(self) -> None:
-        self._run(Rounds.finish)
-
-    def residuals(self) -> dict[str, torch.Tensor]:
-        return {} if self._rounds is None else self._rounds.residuals()
-
-    def save(self) -> dict[str, Any]:
-        return {} if self._rounds is None else self._rounds.save()
-
-    def load(self, saved: dict[str, Any]) -> None:
-        self._run(lambda rounds: rounds.load(saved), writes=True)
-
-    def _run(self, call: Callable[[Rounds], T], writes: bool = False) -> T:
-        def on_rounds() -> T:
-            assert self._rounds is not None
-            self._rounds.writes += writes
-            return call(self._rounds)
-
-        return self._speak(on_rounds)
-
-    def _speak(self, call: Callable[[], T]) -> T:
-        news: list[Any] = [None] * 4
-        error = None
-        if self._site.rank() == 0:
+        Either way, each first heeds the `facts` that the first has after the call.
+        """
+        if self.speaks:
             try:
-                news[0] = call()
-            except BaseException as raised:
-                error, news[1] = raised, SiteFailure.of(raised)
-            if rounds := self._rounds:
-                news[2] = rounds.round, rounds.writes, rounds.copies.kinds
-                news[3] = rounds.rollbacks, rounds.replaces_momentum
-        dist.broadcast_object_list(news, self._speaker, group=self._site)
-        if news[2] is not None:
-            self.round, writes, self.copies.kinds = news[2]
-            self.rollbacks, self.replaces_momentum = news[3]
-            if writes != self._writes:
-                self._writes = writes
-                self._hand_out()
-        if error is not None:
-            raise error
-        if news[1] is not None:
-            raise news[1].error(self._speaker)
-        result: T = news[0]
+                outcome = _Outcome(call(), None, facts())
+            except BaseException as error:
+                if not self._out_of_step:
+                    kind = type(error) if isinstance(error, Error) else Error
+                    failure = kind, str(error) or type(error).__name__
+                    heed(self._tell(_Outcome(None, failure, facts())).facts)
+                raise
+            self._tell(outcome)
+        else:
+            while not isinstance(outcome := self._tell(), _Outcome):
+                self._obey(outcome)
+        heed(outcome.facts)
+        if outcome.failure is not None:
+            kind, text = outcome.failure
+            raise kind(f"process {self.speaker}, which speaks for this site, failed: {text}")
+        result: T = outcome.result
         return result
 
-    def _hand_out(self) -> None:
-        shared = self._model.shared()
-        tensors = [tensor for name, tensor in shared.items() if name not in self._model.stand_ins]
-        for copies in self.copies.of("master", "sequence").values():
-            tensors += copies.values()
-        for tensor in tensors:
-            values = tensor.detach().contiguous()
-            dist.broadcast(values, self._speaker, group=self._site)
-            _tensors.overwrite(tensor, values)
+    def order(self, order: object, own_part: Callable[[], T]) -> T:
+        """For the first process, within its call. The others hear no more if its part fails."""
+        self._out_of_step = True
+        self._tell(order)
+        result = own_part()
+        self._out_of_step = False
+        return result
+
+    def gather(self, own: T) -> list[T]:
+        gathered: list[Any] = [None] * self.group.size()
+        dist.all_gather_object(gathered, own, group=self.group)
+        return gathered
+
+    def report(self, own: T) -> list[T]:
+        """As `gather`, but the others get an empty list."""
+        gathered: list[Any] | None = [None] * self.group.size() if self.speaks else None
+        dist.gather_object(own, gathered, self.speaker, group=self.group)
+        return gathered or []
+
+    def _tell(self, news: object = None) -> Any:
+        box = [news]
+        dist.broadcast_object_list(box, self.speaker, group=self.group)
+        return box[0]

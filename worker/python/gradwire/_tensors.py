@@ -87,6 +87,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def address(tensor: torch.Tensor) -> int:
+    """By which to know its memory again. A tensor that only wraps others has no data of its own."""
+    return tensor.data_ptr() or int(tensor.untyped_storage()._cdata)
+
+
 def on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's own memory if that is contiguous and of its exchanged type, and else a copy."""
     dtype = exchanged_dtype(name, tensor)

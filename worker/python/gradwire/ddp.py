@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwire import _native, _sgd, _tensors, compressors
 from gradwire._arguments import instance, real
 from gradwire._options import training_options
-from gradwire._site_failure import SiteFailure
+from gradwire._site import Site
 from gradwire.compressors import Compressor, SignSGD
 from gradwire.errors import ArgumentError
 from gradwire.group import Group
@@ -57,7 +57,7 @@ class HookState:
     ) -> None:
         self._group = group
         self._options = options
-        self._site = site
+        self._site = None if site is None else Site(site)
         self._scaler = scaler
         self._weight_decay = weight_decay
         self._check_weights = check_weights
@@ -132,24 +132,13 @@ class HookState:
         for bucket in buckets:
             bucket.finish()
 
-    def _reduce_for_site(self, buckets: list[_Bucket], site: dist.ProcessGroup) -> None:
+    def _reduce_for_site(self, buckets: list[_Bucket], site: Site) -> None:
+        size = site.group.size()
         for bucket in buckets:
-            dist.all_reduce(bucket.values.div_(site.size()), group=site)
-        speaker = dist.get_global_rank(site, 0)
-        error: BaseException | None = None
-        if site.rank() == 0:
-            try:
-                self._reduce(buckets, site.size())
-            except BaseException as raised:
-                error = raised
-        failed = torch.tensor([float(error is not None)], device=buckets[0].values.device)
-        dist.broadcast(failed, speaker, group=site)
-        if failed:
-            news: list[Any] = [error and SiteFailure.of(error)]
-            dist.broadcast_object_list(news, speaker, group=site)
-            raise error or news[0].error(speaker)
+            dist.all_reduce(bucket.values.div_(size), group=site.group)
+        site.speak(lambda: self._reduce(buckets, size))
         for bucket in buckets:
-            dist.broadcast(bucket.values, speaker, group=site)
+            dist.broadcast(bucket.values, site.speaker, group=site.group)
 
     def _reduce(self, buckets: list[_Bucket], site_size: int) -> None:
         by_parameter = {

@@ -1,0 +1,79 @@
+// The worker's half of a round's mathematics: from a model's steps to a push. A new rule is a file
+// in rules/ and a line in MakePushRule.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/codec/payload.h"
+#include "common/round/auto_rule.h"
+#include "common/round/sparsity.h"
+#include "common/round/vectors.h"
+
+namespace gradwire {
+
+// What a schedule has decided for a push.
+struct PushPlan {
+  Coding coding = Coding::kGolomb;
+  int threads = 1;
+  // Under explicit settings. The slots say which tensors have a gradient, and their rates.
+  std::span<const Slot> model = {};
+  uint64_t round = 1;
+  bool undo_if_skipped = false;  // As in StepOptions.
+  // Under an automatic rule.
+  Sparsity sparsity = {};
+  bool with_buffers = false;
+  float residual_decay = 1;
+  std::vector<bool> left_alone = {};  // By tensor: whether the round must not take from the model.
+};
+
+// It keeps all that is as large as the model in the Vectors that it is given. An error changes
+// nothing. Not thread-safe.
+class PushRule {
+ public:
+  // `spec` is valid, and outlives it.
+  explicit PushRule(const ExchangeSpec& spec) : spec_(spec) {}
+  virtual ~PushRule() = default;
+
+  // The float32 vectors that hold what it has not sent yet. Checkpoints store them in this order.
+  virtual std::vector<Vector> Unsent() const { return {Vector::kResidual, Vector::kMomentum}; }
+  virtual void Forget(Vectors& vectors, Places places);
+
+  // Runs before the result in flight moves the weights, where rounds run behind training.
+  virtual absl::Status TakeSteps(Vectors& /*vectors*/, const PushPlan& /*plan*/) {
+    return absl::OkStatus();
+  }
+  virtual absl::StatusOr<Encoded> Push(Vectors& vectors, const PushPlan& plan) = 0;
+  // Where the model is to rest while `push`, which may be empty, is in flight.
+  virtual AnchorTerms AnchorFor(AnchorShares /*shares*/,
+                                std::span<const CompressedTensor> /*push*/) const {
+    return {};
+  }
+  // Runs after a result has moved the weights.
+  virtual void Absorb(Vectors& vectors, std::span<const CompressedTensor> result);
+  // For a push whose round went on without it, or was `skipped`.
+  virtual void TakeBack(Vectors& vectors, std::span<const CompressedTensor> sent, bool skipped);
+
+ protected:
+  const ExchangeSpec& spec() const { return spec_; }
+  const Layout& layout() const { return spec_.layout; }
+  bool is_parameter(size_t tensor) const { return layout()[tensor].role == Role::kParameter; }
+
+  // Those of `tensors` that are changes to parameters, with the others absent.
+  std::vector<CompressedTensor> ChangesIn(std::span<const CompressedTensor> tensors) const;
+  // Error feedback: residual += addend; sent = compress(residual); residual -= sent.
+  std::vector<CompressedTensor> SendLargest(
+      Vectors& vectors, Places places, std::optional<Term> addend,
+      absl::FunctionRef<RoundSettings(size_t tensor)> settings) const;
+  void SendBuffers(Vectors& vectors, Places places, std::vector<CompressedTensor>& sent) const;
+
+ private:
+  const ExchangeSpec& spec_;
+};
+
+std::unique_ptr<PushRule> MakePushRule(const ExchangeSpec& spec, int world_size, uint32_t rank);
+
+}  // namespace gradwire

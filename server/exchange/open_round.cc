@@ -1,0 +1,264 @@
+#include "server/exchange/open_round.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "proto/policy.h"
+
+namespace gradwire::server {
+namespace {
+
+absl::Status ModelDiffers(uint32_t rank, std::string_view others, uint64_t round) {
+  return Damaged("the weights of rank ", rank, " differ from those of ", others, " in round ",
+                 round,
+                 "; start all ranks from the same weights, or from checkpoints of the same run");
+}
+
+}  // namespace
+
+absl::Status AheadOfServer(uint64_t held, uint64_t version) {
+  return Refused("the worker has seen round ", held, " but the server has finished only ", version);
+}
+
+OpenRound::OpenRound(const CoordinatorContext& context, Ledger& ledger, Streams& streams,
+                     CatchUp& catch_up)
+    : context_(context),
+      ledger_(ledger),
+      streams_(streams),
+      catch_up_(catch_up),
+      policy_(context.policy, context.membership, context.metrics),
+      aggregator_(ledger.spec(), context.limits, context.memory, context.metrics) {
+  const stored::v1::Roster roster = context_.membership.roster();
+  for (const auto& [rank, mark] : ledger_.marks()) {
+    if (!std::ranges::binary_search(roster.removed(), rank)) ShowGuardRecord(rank);
+  }
+}
+
+void OpenRound::Refresh(absl::Time now) {
+  policy_.Refresh(ledger_.version() + 1, now);
+  streams_.uploads().Grow(policy_.ranks().size());
+  for (uint32_t rank = 0; rank < policy_.ranks().size(); ++rank) {
+    Stream* const stream = streams_.OfRank(rank);
+    if (stream != nullptr && policy_.ranks()[rank].presence == Presence::kRemoved)
+      streams_.Dismiss(*stream, RankRemoved(rank), now);
+  }
+}
+
+void OpenRound::ShowGuardRecord(uint32_t rank) const {
+  if (!ledger_.spec().recipe.guarded() ||
+      (context_.runs != nullptr && context_.runs->latest() != context_.run))
+    return;
+  context_.metrics.sites().SetGuardRecord(rank, context_.name, ledger_.MarkOf(rank).guard());
+}
+
+absl::Status OpenRound::CheckBase(uint32_t rank, const v1::Push& push) const {
+  if (push.base_version() >= push.round())
+    return Invalid("a push's base must come before its round");
+  const std::optional<uint32_t> known = ledger_.BaseChecksum(push.base_version());
+  if (push.has_base_checksum() && known && *known != push.base_checksum()) {
+    return Damaged("rank ", rank,
+                   ledger_.spec().kind == ExchangeKind::kWeights
+                       ? "'s weights differ from the server's after round "
+                       : " has applied other results than the server's up to round ",
+                   push.base_version());
+  }
+  const PublishedRound* finished = catch_up_.Find(push.round());
+  if (finished != nullptr && push.has_model_checksum() &&
+      finished->model_checksum.value_or(push.model_checksum()) != push.model_checksum()) {
+    return ModelDiffers(rank, "the other ranks", push.round());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OpenRound::OnPush(Stream& stream, Whole<v1::RunRequest> request, absl::Time now) {
+  const uint32_t rank = *stream.rank;
+  v1::Push head = request.head.push();
+  std::optional<v1::Manifest> manifest;
+  if (ledger_.sharded() && !head.inquiry() && !head.has_skip_reason()) {
+    ABSL_ASSIGN_OR_RETURN(manifest,
+                          ParseManifest(request.bytes(), ledger_.placement().servers_size()));
+    head.set_digest(manifest->whole_digest());
+  }
+  const uint64_t version = ledger_.version();
+  if (head.round() == 0) return Invalid("rounds count from 1");
+  if (ledger_.needs_weights()) return Refused("the exchange has no weights yet");
+  if (head.round() - 1 > version) return AheadOfServer(head.round() - 1, version);
+  if (head.inquiry() && head.round() > version) return AheadOfServer(head.round(), version);
+  if (ledger_.spec().kind == ExchangeKind::kWeights && !head.has_base_checksum())
+    return Invalid("a push must name its base");
+  if (StartsFromReplacedWeights(head)) {
+    Rebase(stream);
+    return absl::OkStatus();
+  }
+  ABSL_RETURN_IF_ERROR(CheckBase(rank, head));
+  if (!head.inquiry()) {
+    ABSL_ASSIGN_OR_RETURN(DecodedPush push, manifest
+                                                ? aggregator_.Decode(head, *std::move(manifest))
+                                                : aggregator_.Decode(std::move(request)));
+    if (head.round() > version) {
+      if (context_.runs != nullptr)
+        ABSL_RETURN_IF_ERROR(context_.runs->NotePush(context_.run, rank, stream.incarnation,
+                                                     stream.fingerprint, head.idle()));
+      push.incarnation = stream.incarnation;
+      push.weights_norm = stream.weights_norm;
+      push.arrived = now;
+      ABSL_RETURN_IF_ERROR(aggregator_.Add(rank, std::move(push)));
+      policy_.AddPush(rank, now);
+      catch_up_.Release(stream.reader());
+      return absl::OkStatus();
+    }
+  }
+  // A rank that repeats its rounds after a restart is on its way to the open one.
+  if (head.inquiry()) context_.membership.NoteTransfer(rank, now);
+  ABSL_RETURN_IF_ERROR(ledger_.ReachShards());
+  AnswerPush(stream, head);
+  return absl::OkStatus();
+}
+
+void OpenRound::WithdrawPush(uint32_t rank) {
+  if (aggregator_.Remove(rank)) policy_.WithdrawPush(rank);
+}
+
+void OpenRound::RebaseAll() {
+  while (!aggregator_.pushes().empty()) {
+    const uint32_t rank = aggregator_.pushes().begin()->first;
+    WithdrawPush(rank);
+    Rebase(*streams_.OfRank(rank));
+  }
+}
+
+bool OpenRound::StartsFromReplacedWeights(const v1::Push& push) const {
+  return ledger_.spec().kind == ExchangeKind::kWeights && push.round() == 1 &&
+         ledger_.BaseChecksum(0).value_or(push.base_checksum()) != push.base_checksum();
+}
+
+void OpenRound::Rebase(Stream& stream) {
+  streams_.uploads().Forget(*stream.rank);
+  Reply reply;
+  reply.message.head.mutable_rebase();
+  stream.Send(std::move(reply));
+}
+
+// The workers leave after their last round, and the results that the ring holds are limited.
+bool OpenRound::AwaitsSupply() const {
+  return ledger_.promised() != nullptr && policy_.pushes() >= policy_.quorum() &&
+         (ledger_.ring().full() || aggregator_.all_last());
+}
+
+// After kUnavailable they come back by themselves, and what they have staged need not travel again.
+void OpenRound::DismissPushes(const absl::Status& status, absl::Time now) {
+  while (!aggregator_.pushes().empty())
+    streams_.Dismiss(*streams_.OfRank(aggregator_.pushes().begin()->first), status, now);
+}
+
+// Leaves only the pushes of which every shard has its slice.
+absl::Status OpenRound::ScreenPushes(absl::Time now) {
+  const std::map<uint32_t, v1::Manifest> manifests = aggregator_.Manifests();
+  ABSL_ASSIGN_OR_RETURN(const auto screened, ledger_.Screen(manifests));
+  for (const auto& [rank, manifest] : manifests) {
+    if (const auto push = screened.find(rank); push != screened.end()) {
+      aggregator_.SetMeasures(rank, NormsFrom(push->second.squared_norms), push->second.sketch);
+    } else {
+      streams_.Dismiss(*streams_.OfRank(rank),
+                       absl::UnavailableError("a shard has lost its slice of the push"), now);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OpenRound::CloseIfDue(absl::Time now) {
+  if (!policy_.Decide(now).closes()) return absl::OkStatus();
+  const uint64_t round = ledger_.version() + 1;
+  for (const auto& [rank, other] : aggregator_.Dissenters()) {
+    streams_.Dismiss(*streams_.OfRank(rank),
+                     ModelDiffers(rank, absl::StrCat("rank ", other), round), now);
+  }
+  if (const absl::Status agreed = aggregator_.CheckCounting(); !agreed.ok()) {
+    DismissPushes(agreed, now);
+    return absl::OkStatus();
+  }
+  const absl::Time start = context_.clock();
+  absl::Status status = ledger_.sharded() ? ScreenPushes(now) : absl::OkStatus();
+  const RoundDecision decision = policy_.Decide(now);
+  if (!decision.closes()) return absl::OkStatus();
+  const std::optional<std::string> skip_reason = aggregator_.SkipReason();
+  if (status.ok() && skip_reason) {
+    status = ledger_.Skip(*skip_reason);
+  } else if (status.ok()) {
+    pace_.NoteRound(aggregator_.pushes());
+    RoundInput input =
+        aggregator_.Combine(ledger_.marks(), ledger_.last_result(), pace_.disagree());
+    input.result.set_wants_buffers(std::ranges::any_of(
+        streams_.all(), [&](const Stream& stream) { return AwaitsBuffers(stream, now); }));
+    status = ledger_.Publish(std::move(input));
+  }
+  if (!status.ok() && ledger_.sharded() && !absl::IsInternal(status)) {
+    DismissPushes(status, now);
+    return absl::OkStatus();
+  }
+  ABSL_RETURN_IF_ERROR(status);
+  policy_.CountRound(decision, now, absl::ToDoubleSeconds(context_.clock() - start));
+  catch_up_.KeepLatest();
+  last_round_time_ = now;
+  if (context_.runs != nullptr) {
+    std::vector<uint32_t> finished;
+    for (const auto& [rank, push] : aggregator_.pushes()) {
+      if (ledger_.finished()) finished.push_back(rank);
+    }
+    context_.runs->NoteRound(context_.run, round, finished);
+  }
+  for (const auto& [rank, push] : aggregator_.pushes()) {
+    context_.metrics.sites().NotePush(rank);
+    if (ledger_.spec().recipe.guarded() && !skip_reason) {
+      context_.metrics.CountGuardedPush(rank, ledger_.MarkOf(rank).guard().clipped());
+      ShowGuardRecord(rank);
+    }
+    AnswerPush(*streams_.OfRank(rank), push.head, now - push.arrived + (context_.clock() - start));
+  }
+  streams_.AnswerReady(skip_reason.has_value());
+  // What the ranks without a stream had sent is of no use now.
+  streams_.ForgetBrokenUploads(absl::InfiniteFuture());
+  aggregator_.Clear();
+  policy_.StartRound();
+  Refresh(now);
+  return absl::OkStatus();
+}
+
+// A worker makes a push only once it knows the fate of its last, so one mark a rank is enough to
+// recognise a push that was counted and is now named again.
+void OpenRound::AnswerPush(Stream& stream, const v1::Push& push, absl::Duration held) {
+  streams_.uploads().Forget(*stream.rank);
+  const PublishedRound* round = catch_up_.Find(push.round());
+  Reply reply = round != nullptr ? ResultReply(*round) : Reply();
+  v1::Result& result = *reply.message.head.mutable_result();
+  const stored::v1::Mark mark = ledger_.MarkOf(*stream.rank);
+  const bool same_sequence =
+      mark.sequence() == push.sequence() || mark.sequence() == 0 || push.sequence() == 0;
+  result.set_round(push.round());
+  result.set_counted(same_sequence && mark.round() == push.round() &&
+                     mark.digest() == push.digest());
+  result.set_newer_rounds(ledger_.version() - push.round());
+  result.set_expired(round == nullptr);
+  result.set_clipped(result.counted() && mark.guard().clipped());
+  result.set_set_aside(result.counted() && mark.guard().set_aside());
+  pace_.Advise(*stream.rank, result);
+  if (push.timed()) result.set_held_seconds(static_cast<float>(absl::ToDoubleSeconds(held)));
+  const bool repeated = push.inquiry() && mark.round() >= push.round();
+  if (!result.counted() && !result.has_skip_reason() && !repeated)
+    context_.metrics.CountLatePush(*stream.rank);
+  stream.Send(std::move(reply));
+}
+
+// It gives up when the workers have made no round for a lease.
+bool OpenRound::AwaitsBuffers(const Stream& stream, absl::Time now) const {
+  const bool exports = !stream.rank && stream.fetch && !stream.fetch->follows() &&
+                       !stream.fetch->release() && stream.partial.bytes() == 0;
+  return exports && ledger_.last_result().rounds_without_buffers() > 0 &&
+         std::ranges::any_of(
+             policy_.ranks(),
+             [](const RankState& rank) { return rank.presence == Presence::kLive; }) &&
+         now - std::max(stream.fetched_time, last_round_time_) < context_.membership.lease();
+}
+
+}  // namespace gradwire::server

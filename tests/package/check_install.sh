@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# `./run check-install`. Installs this checkout with pip in an environment outside it, which has the
+# toolchain's PyTorch, and trains with nothing but what pip has installed.
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/../.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+unset PYTHONPATH
+
+python -m venv --system-site-packages venv
+venv/bin/python -m pip install --quiet --no-build-isolation "$root" grpcio protobuf transformers accelerate
+for program in train_installed train_with_trainer; do
+  PATH=$scratch/venv/bin:/usr/bin:/bin timeout 600 python "$root/tests/package/$program.py"
+done
