@@ -29,5 +29,5 @@ def run(cluster):
             )
             cells = f"{ours:.1f}", f"{ours / add:.2f}", f"{theirs:.0f}", f"{theirs / ours:.0f}"
             row(method, 1 / one_in, *cells)
-            yield f"{method} at {1 / one_in} within 3× one add", ours <= 3 * add
+            yield f"{method} at {1 / one_in} within 1.5× one add", ours <= 1.5 * add
             yield f"{method} at {1 / one_in} 25× faster than LibTorch", theirs >= 25 * ours

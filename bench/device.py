@@ -12,7 +12,9 @@ def run(cluster):
     header("Recipe", "Tree", "Operations", "Views", "Waits", "Bytes a weight", "At the peak")
     for tree, env in ((released.RELEASE, released.RELEASED), ("now", {})):
         place = {"GRADWIRE_SERVER": cluster.server(env=env).address}
-        program = cluster.spawn([sys.executable, "-m", "tests.python.device_costs", 256], env | place)
+        program = cluster.spawn(
+            [sys.executable, "-m", "tests.python.device_costs", 256], env | place
+        )
         for costs in map(json.loads, program.succeeds(1800).stdout.splitlines()):
             counts = (f"{costs[name]:,}" for name in ("operations", "views", "waits"))
             row(costs["way"], tree, *counts, f"{costs['held']:.1f}", f"{costs['peak']:.1f}")

@@ -8,7 +8,7 @@ import statistics
 from bench import codec, scale
 from bench.link_site import Site
 from bench.network import SERVER
-from bench.report import PROGRAMS, header, row
+from bench.report import header, row
 from tests.support import released
 
 NOISE = 1.03
@@ -19,7 +19,7 @@ METHODS = {
     "STC 0.03, 32 local steps": {"density": 0.03, "local_steps": 32},
 }
 # Variables and benchmark programs, of the release and then of this tree.
-TREES = [(released.RELEASED, released.BUILD / "bench"), ({}, PROGRAMS)]
+TREES = list(scale.TREES.values())
 
 
 def in_turns(measure, turns):
@@ -93,7 +93,7 @@ def run(cluster):
         return {
             f"`scale`: {workers} workers": scale.measure(
                 cluster, workers, 3840 // workers, 5, programs, env=env
-            )[0]
+            ).milliseconds
             for workers in (16, 64, 256)
         }
 

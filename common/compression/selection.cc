@@ -20,14 +20,16 @@ constexpr uint32_t kAnyNonzero = 1;
 // Keeps the k largest entries, and returns the magnitude of the smallest of them.
 uint32_t KeepLargest(size_t k, SparseForm& entries) {
   std::vector<uint32_t> keys(entries.values.size());
-  std::ranges::transform(entries.values, keys.begin(), MagnitudeBits);
+  std::ranges::transform(entries.values, keys.begin(), [](float x) { return MagnitudeBits(x); });
   const uint32_t cut = kernels::KthLargest(keys, k);
   auto ties = std::count(keys.begin(), keys.begin() + static_cast<ptrdiff_t>(k), cut);
   size_t kept = 0;
-  for (size_t i = 0; i < entries.values.size(); ++i) {
-    const uint32_t magnitude = MagnitudeBits(entries.values[i]);
-    entries.indices[kept] = entries.indices[i];
-    entries.values[kept] = entries.values[i];
+  const std::span indices = entries.indices;
+  const std::span values = entries.values;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const uint32_t magnitude = MagnitudeBits(values[i]);
+    indices[kept] = indices[i];
+    values[kept] = values[i];
     kept += magnitude > cut ? 1 : 0;
     if (magnitude == cut && ties-- > 0) ++kept;
   }
@@ -47,6 +49,7 @@ SparseForm ScanPart(const Signal& signal, size_t first, size_t end, size_t k, ui
     found.values.reserve(std::min(signal.size, 2 * k));
   }
   std::array<float, kBlockSize> scratch;
+  std::array<float, kBlockSize> hit_values;
   std::array<uint32_t, kBlockSize + kernels::kCollectSlack> hits;
   for (size_t begin = first; begin < end; begin += kBlockSize) {
     const size_t count = std::min(kBlockSize, end - begin);
@@ -59,9 +62,11 @@ SparseForm ScanPart(const Signal& signal, size_t first, size_t end, size_t k, ui
                                             hits.data())
              : kernels::Collect(block, threshold, hits.data());
     for (size_t i = 0; i < hit_count; ++i) {
-      found.indices.push_back(static_cast<uint32_t>(begin) + hits[i]);
-      found.values.push_back(block[hits[i]]);
+      hit_values[i] = block[hits[i]];
+      hits[i] += static_cast<uint32_t>(begin);
     }
+    found.indices.insert(found.indices.end(), hits.data(), hits.data() + hit_count);
+    found.values.insert(found.values.end(), hit_values.data(), hit_values.data() + hit_count);
     // Later entries lose ties, so they have to beat the cut.
     if (found.indices.size() > capacity) threshold = KeepLargest(k, found) + 1;
   }

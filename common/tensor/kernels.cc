@@ -32,11 +32,21 @@ HWY_INLINE void PrefetchAhead(const T* x, size_t distance = kPrefetchDistance) {
   hwy::Prefetch(std::bit_cast<const T*>(std::bit_cast<uintptr_t>(x) + distance * sizeof(T)));
 }
 
-// Calls `visit(begin)` for each whole run of 64 entries, in no fixed order. One core reads memory
-// faster from several places at once.
+// For a pass that must go in order. Called for each line of the cache, it asks for the lines of the
+// next eight pages, a line of each page in turn. One core reads memory faster from several places.
+HWY_INLINE void PrefetchAcrossPages(const float* x) {
+  constexpr uintptr_t kLine = 64, kPage = 4096, kPages = 8;
+  const auto address = std::bit_cast<uintptr_t>(x);
+  const uintptr_t turn = address % (kPages * kPage) / kLine;
+  const uintptr_t next_pages = (address | (kPages * kPage - 1)) + 1;
+  hwy::Prefetch(
+      std::bit_cast<const float*>(next_pages + turn % kPages * kPage + turn / kPages * kLine));
+}
+
+// Calls `visit(begin)` for each whole run of 64 entries, in no fixed order.
 template <typename Visit>
 HWY_INLINE void ForEachRun(const float* x, size_t n, Visit visit) {
-  constexpr size_t kPlaces = 4;
+  constexpr size_t kPlaces = 8;
   // Places that are a multiple of a page apart would compete for the same lines of the cache.
   const size_t runs = n > 8 * 2048 ? (n / 64 / kPlaces - 1) | 1 : 0;
   for (size_t run = 0; run < runs; ++run) {
@@ -112,7 +122,7 @@ HWY_INLINE size_t CollectFrom(size_t n, uint32_t threshold, uint32_t* indices, N
 size_t CollectImpl(const float* x, size_t n, uint32_t threshold, uint32_t* indices) {
   return CollectFrom(n, threshold, indices, [x](size_t i, size_t count) HWY_ATTR {
     const Floats d;
-    PrefetchAhead(x + i);
+    PrefetchAcrossPages(x + i);
     return count == hn::Lanes(d) ? hn::LoadU(d, x + i) : hn::LoadN(d, x + i, count);
   });
 }
@@ -121,7 +131,7 @@ size_t AddAndCollectImpl(float* sum, Addend x, size_t n, uint32_t threshold, uin
   return CollectFrom(n, threshold, indices, [sum, x](size_t i, size_t count) HWY_ATTR {
     const Floats d;
     const auto load = [&](const float* from) HWY_ATTR {
-      PrefetchAhead(from + i, kPrefetchDistance / 2);
+      PrefetchAcrossPages(from + i);
       return count == hn::Lanes(d) ? hn::LoadU(d, from + i) : hn::LoadN(d, from + i, count);
     };
     const auto store = [&](hn::Vec<Floats> v, float* to) HWY_ATTR {

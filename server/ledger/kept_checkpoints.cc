@@ -98,6 +98,14 @@ bool KeptCheckpoints::Due(uint64_t round) const {
          round - index_.checkpoints().rbegin()->round() >= kMostPutOff * limits_.history_rounds;
 }
 
+bool KeptCheckpoints::DueBefore(uint64_t round, size_t result_bytes) const {
+  if (ring_.bytes() + sizeof(PublishedRound) + result_bytes <= ring_.max_bytes()) return false;
+  const std::optional<uint64_t> bytes = BytesSinceNewest(round);
+  return bytes && *bytes + sizeof(PublishedRound) + result_bytes > ring_.max_bytes() &&
+         round / limits_.history_rounds >
+             index_.checkpoints().rbegin()->round() / limits_.history_rounds;
+}
+
 absl::Status KeptCheckpoints::Keep(uint64_t round, const Weights& weights) {
   const uint64_t most_bytes = MaxPayloadBytes(layout_);
   const uint64_t budget = limits_.HistoryBytes(most_bytes);

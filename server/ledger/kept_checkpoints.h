@@ -27,6 +27,9 @@ class KeptCheckpoints {
 
   // Whether the weights after that round, which has just finished, should be kept.
   bool Due(uint64_t round) const;
+  // Whether they must be, because the next result is about to push out of the ring what has stood
+  // in for a checkpoint that was due.
+  bool DueBefore(uint64_t round, size_t result_bytes) const;
   // Makes room by thinning out the older ones. Requires a round no earlier than any that it has.
   absl::Status Keep(uint64_t round, const Weights& weights);
   absl::Status DropAfter(uint64_t round);

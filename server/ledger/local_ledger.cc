@@ -183,6 +183,7 @@ absl::Status LocalLedger::Publish(RoundInput input) {
           : downlink_.Publish(input.aggregate, version() + 1, input.automatic, context_.threads);
   ABSL_ASSIGN_OR_RETURN(const bool dropped, MakeSafe(published, layout));
   const Encoded result = Encode(std::move(published), layout, input.coding);
+  KeepCheckpointBefore(*result.payload);
   stored::v1::Round round = NextRecord(
       input,
       CountBits(result.tensors, layout, spec_.recipe.downlink.method, result.payload->size()));
@@ -251,6 +252,7 @@ absl::StatusOr<PreparedRound> LocalLedger::Prepare(std::span<const CompressedTen
 
 absl::Status LocalLedger::Follow(PreparedRound round) {
   const std::array<std::string_view, 1> aggregate = {round.aggregate};
+  KeepCheckpointBefore(*round.result);
   ABSL_RETURN_IF_ERROR(
       AsDamagedState(Redo(round.record, std::move(round.result), aggregate, round.selected)));
   return StoreAndKeep(round.record, aggregate, round.selected.empty());
@@ -275,6 +277,11 @@ absl::StatusOr<std::optional<WeightsSnapshot>> LocalLedger::Snapshot() {
     if (prepaid) prepaid_snapshot_ = snapshot;
   }
   return WeightsSnapshot{std::move(snapshot), version(), snapshot_digest_, Checksum().value()};
+}
+
+void LocalLedger::KeepCheckpointBefore(const std::string& result) {
+  if (context_.log.durable() && kept_ && weights_ && kept_->DueBefore(version(), result.size()))
+    KeepCheckpoint(version(), *weights_);
 }
 
 // The round is stored already, so training goes on without this checkpoint.

@@ -73,6 +73,7 @@ class LocalLedger final : public Ledger {
   absl::Status KeepPromise();
   // `first` are those of round 0, if the present ones are of a later round.
   absl::Status StoreFirstWeights(const std::optional<Weights>& first = std::nullopt);
+  void KeepCheckpointBefore(const std::string& result);
   void KeepCheckpoint(uint64_t round, const Weights& weights);
   absl::StatusOr<Weights> WeightsAt(uint64_t round);
   void NoteNewWeights();

@@ -47,7 +47,7 @@ def costs(group, accelerator, width, way):
 
 def main(width):
     for way in WAYS:
-        with gradwire.connect(job=way) as group, Accelerator() as accelerator:
+        with gradwire.connect(None, way, 0, 1) as group, Accelerator() as accelerator:
             print(json.dumps({"way": way} | costs(group, accelerator, int(width), way)), flush=True)
 
 

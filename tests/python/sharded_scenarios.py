@@ -207,8 +207,7 @@ def no_process_gathers_the_model_under_auto(job, folder):
 
         def measured(own, everyones, *arguments, **options):
             gather(own, everyones, *arguments, **options)
-            answers = [answer for each in everyones or () for _, answer in each.values()]
-            gathered.append(sum(answer.values.nbytes for answer in answers))
+            gathered.append(sum(answers.nbytes for answers in everyones or ()))
 
         patch.setattr(dist, "gather_object", measured)
         patch.setattr(dist.tensor.DTensor, "full_tensor", None)

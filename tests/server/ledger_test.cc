@@ -228,6 +228,19 @@ TEST_F(LedgerTest, ARoundIsStoredAsItsPushesWhereThoseAreSmallerAndReplaysFromTh
   EXPECT_EQ(WeightsOf(*recovered), WeightsOf(*live));
 }
 
+TEST_F(LedgerTest, ALargeResultDoesNotCostTheRoundsWhoseCheckpointWasPutOff) {
+  FailingLog history;
+  LedgerContext context = {log_, memory_, metrics_, /*max_ring_bytes=*/4000, 1, &history};
+  context.limits.history_rounds = 1;
+  const auto ledger = Start(context, {ExchangeKind::kWeights, LayoutOf({1000})});
+  ASSERT_OK(ledger->SetFirstWeights(PayloadOf(Values(1000, 1), Dense()), 0));
+  ASSERT_OK(Publish(*ledger, Gaussian(1000, 0), Stc(0.01)));
+  const Values first = WeightsOf(*ledger);
+  ASSERT_OK(Publish(*ledger, Gaussian(1000, 1)));
+  EXPECT_EQ(DescribeRounds(ledger->KeptRounds()), "0 to 2");
+  EXPECT_EQ(DecodeValues(*ledger->SnapshotAt(1).value().payload, 1000), first);
+}
+
 TEST(StoredState, MemoryThatIsAboutToBeFreeIsNoDamage) {
   MemoryBudget memory(10, [](const MemoryBudget&) { return MemoryBudget::Reclaimed::kNothingYet; });
   const auto held = memory.Reserve(10).value();

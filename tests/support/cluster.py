@@ -13,7 +13,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from tests.support.released import RELEASED
+from tests.support.released import RELEASES
 
 PATIENCE_SECONDS = 180
 # Tests release a port and bind it again. So that nothing takes it meanwhile, these lie below the
@@ -115,6 +115,10 @@ class Process:
         assert cause in self.stderr
         assert self.stderr.count("\n") == 1, self.stderr
 
+    def processor_seconds(self):
+        fields = Path(f"/proc/{self.popen.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     def status_field(self, name):
         text = Path(f"/proc/{self.popen.pid}/status").read_text()
         return int(re.search(rf"^{name}:\s*(\d+)", text, re.M)[1])
@@ -135,8 +139,8 @@ class Server:
     def launch(self):
         command = [*self.wrapper, "gradwire-server", *as_flags(self.options)]
         env = {"XDG_STATE_HOME": str(self.cluster.state_home)} | (self.env or {})
-        # The last release has no such flag, and keeps no state by itself.
-        released = env.get("PATH") == RELEASED["PATH"]
+        # The releases have no such flag, and keep no state by themselves.
+        released = env.get("PATH", "").startswith(str(RELEASES))
         if not (self.default_state or self.options.get("state_dir") or released):
             command.append("--no-state")
         self.process = self.cluster.spawn(command, env)

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+RELEASES = ROOT / "build" / "released"
 RELEASE = "a8798cb"
 FIRST_RELEASE = "8e4869e"
 
@@ -14,7 +15,7 @@ def build(commit, *targets):
 
 
 def folder_of(commit):
-    return ROOT / "build" / "released" / commit / "build" / "release"
+    return RELEASES / commit / "build" / "release"
 
 
 def variables_of(commit):

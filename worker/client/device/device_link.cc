@@ -9,12 +9,6 @@
 #include "common/tensor/kernels.h"
 
 namespace gradwire::client {
-namespace {
-
-// Whole tensors cross in batches of about this many entries.
-constexpr size_t kBatchEntries = 1 << 22;
-
-}  // namespace
 
 class DeviceLink::Answers {
  public:
@@ -112,21 +106,44 @@ void DeviceLink::GiveListed(Operation operation, Vector to, std::span<const List
   }
 }
 
+// No process of a site may need room for more of the model than one tensor.
+std::vector<std::vector<Pieces::Rows>> DeviceLink::BatchesOf(Places places) const {
+  const size_t most_entries = processes() > 1 ? 1 << 18 : 1 << 22;
+  std::vector<std::vector<Pieces::Rows>> batches;
+  size_t room = 0;
+  for (const Pieces::Rows run : pieces_.RowsOf(places)) {
+    const size_t entries = processes() * WidthOf(run);
+    for (size_t first = run.first; first < run.end;) {
+      if (room < entries) {
+        batches.emplace_back();
+        room = std::max(most_entries, entries);
+      }
+      const size_t rows = std::min(run.end - first, room / entries);
+      batches.back().push_back({run.piece, first, first + rows});
+      first += rows;
+      room -= rows * entries;
+    }
+  }
+  return batches;
+}
+
 void DeviceLink::GiveWhole(Operation operation, Vector to, Places places,
                            absl::FunctionRef<Tensor(size_t tensor)> values) {
-  for (const Pieces::Rows rows : pieces_.RowsOf(places)) {
-    Order& order = Give(operation, rows, to);
-    order.entries.resize(processes());
-    for (const size_t i : pieces_.TensorsIn(rows)) {
-      const Tensor whole = values(i);
-      for (size_t process = 0; process < processes(); ++process) {
-        const Span& span = SpanOf(process, i);
-        order.entries[process]
-            .values.append(whole.view().Slice(span.begin, span.size).bytes())
-            .append((WidthOf(rows) - span.size) * ByteWidth(order.dtype), '\0');
+  for (const std::vector<Pieces::Rows>& batch : BatchesOf(places)) {
+    for (const Pieces::Rows rows : batch) {
+      Order& order = Give(operation, rows, to);
+      order.entries.resize(processes());
+      for (const size_t i : pieces_.TensorsIn(rows)) {
+        const Tensor whole = values(i);
+        for (size_t process = 0; process < processes(); ++process) {
+          const Span& span = SpanOf(process, i);
+          order.entries[process]
+              .values.append(whole.view().Slice(span.begin, span.size).bytes())
+              .append((WidthOf(rows) - span.size) * ByteWidth(order.dtype), '\0');
+        }
       }
     }
-    if ((rows.end - rows.first) * WidthOf(rows) >= kBatchEntries) Flush();
+    Flush();
   }
 }
 
@@ -166,20 +183,26 @@ void DeviceLink::Read(Places places, Vector vector,
   for (const size_t i : places) {
     if (layout_[i].size() == 0) visit(i, {0, TypeOf(i, vector)});
   }
-  const std::vector<Pieces::Rows> runs = pieces_.RowsOf(places);
-  for (auto batch = runs.begin(), end = batch; batch != runs.end();) {
-    for (size_t entries = 0; end != runs.end() && entries < kBatchEntries; ++end) {
-      Give(Operation::kRead, *end, vector)
-          .entries.assign(processes(), {{0, static_cast<int64_t>(WidthOf(*end))}});
-      entries += (end->end - end->first) * WidthOf(*end);
+  // A row by itself comes without its padding.
+  const auto columns = [&](size_t process, Pieces::Rows rows) {
+    const Places tensors = pieces_.TensorsIn(rows);
+    return tensors.size() == 1 ? SpanOf(process, tensors[0]).size : WidthOf(rows);
+  };
+  for (const std::vector<Pieces::Rows>& batch : BatchesOf(places)) {
+    for (const Pieces::Rows rows : batch) {
+      Order& order = Give(Operation::kRead, rows, vector);
+      for (size_t process = 0; process < processes(); ++process)
+        order.entries.push_back({{0, static_cast<int64_t>(columns(process, rows))}});
     }
-    for (Answers answers = Run(); batch != end; ++batch) {
-      for (const size_t i : pieces_.TensorsIn(*batch)) {
+    Answers answers = Run();
+    for (const Pieces::Rows rows : batch) {
+      for (const size_t i : pieces_.TensorsIn(rows)) {
         Tensor whole(layout_[i].size(), TypeOf(i, vector));
         for (const size_t process : HoldersOf(i)) {
           const Span& span = SpanOf(process, i);
-          Convert(answers.Take(process, WidthOf(*batch), TypeOf(i, vector)).Slice(0, span.size),
-                  whole.mutable_view().Slice(span.begin, span.size));
+          Convert(
+              answers.Take(process, columns(process, rows), TypeOf(i, vector)).Slice(0, span.size),
+              whole.mutable_view().Slice(span.begin, span.size));
         }
         visit(i, std::move(whole));
       }

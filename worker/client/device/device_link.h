@@ -42,7 +42,7 @@ class DeviceLink {
   void Gather(Vector vector, std::span<Listed> lists);
   // By tensor of the layout: the answers of its holders to kPeak or kNorm.
   std::vector<std::vector<double>> Measure(Operation operation, Places places, Vector vector);
-  // It waits once more for each 16 MB.
+  // It waits once for each batch.
   void Read(Places places, Vector vector, absl::FunctionRef<void(size_t tensor, Tensor)> visit);
   Tensor ReadStretch(size_t tensor, Vector vector, size_t begin, size_t count);
   // By tensor of the layout: of the residual, at least each holder's `asked[tensor]` largest.
@@ -59,6 +59,8 @@ class DeviceLink {
   Answers Run();
   size_t processes() const { return geometry().spans.size(); }
   size_t WidthOf(Pieces::Rows rows) const { return pieces_.all()[rows.piece].width; }
+  // Whole tensors cross in these.
+  std::vector<std::vector<Pieces::Rows>> BatchesOf(Places places) const;
   // Of a list's entries, those that the process holds.
   std::pair<size_t, size_t> Held(size_t process, const Listed& list) const;
   // By piece, in the order of their rows.

@@ -123,7 +123,9 @@ class DeviceStore(Store):
         with torch.inference_mode(False), torch.no_grad():
             for operation, number, first, end, to, dtype, terms, decay, count, entries in orders:
                 own = entries[self._process] if entries else (bytearray(), bytearray())
-                order = Order(range(first, end), to, getattr(torch, dtype), terms, decay, count, *own)
+                order = Order(
+                    range(first, end), to, getattr(torch, dtype), terms, decay, count, *own
+                )
                 if operation == "arrange":
                     self._arrange(number, order)
                     continue

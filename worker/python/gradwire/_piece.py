@@ -231,7 +231,9 @@ class Piece:
             return anchor
         indices, values = (part.to(self._device) for part in push)
         if rows != self._rows:
-            first, end = (bisect.bisect_left(places, r * self._width) for r in (rows.start, rows.stop))
+            first, end = (
+                bisect.bisect_left(places, r * self._width) for r in (rows.start, rows.stop)
+            )
             indices, values = indices[first:end] - rows.start * self._width, values[first:end]
         add = anchor.index_add if anchor is published else anchor.index_add_
         return add(0, indices, values)

@@ -110,5 +110,3 @@ class HostStore(Store):
         if finite := bool(host.isfinite().all()):
             self._replica.add_to_residual(place, _tensors.view(host))
         return finite
-
-

@@ -14,8 +14,8 @@ from gradwire._arguments import instance, whole
 from gradwire._model import ModelTensors
 from gradwire._moments import Moments
 from gradwire._options import training_options
-from gradwire._rounds import Rounds
 from gradwire._replicated_site import SiteRounds
+from gradwire._rounds import Rounds
 from gradwire.compressors import Compressor
 from gradwire.errors import ArgumentError, Error
 from gradwire.group import Group
