@@ -1,5 +1,6 @@
 """The rounds in PyTorch's operations, against those of the C++ code, which are the reference."""
 
+import json
 import os
 import signal
 import sys
@@ -143,3 +144,13 @@ def launch(shared_server):
 @pytest.mark.parametrize("name", [function.__name__ for function in device_scenarios.SCENARIOS])
 def test_on_an_accelerator(launch, name):
     assert f"passed {name}\n" in launch.stdout, launch.stderr
+
+
+def test_a_round_of_300_tensors_takes_few_operations_and_waits(server):
+    program = site_program(server, 0, 1, sys.executable, "tests.python.device_costs", 32)
+    rounds = [json.loads(line) for line in program.succeeds().stdout.splitlines()]
+    assert [costs["way"] for costs in rounds] == ["STC", "DGC", "Auto"]
+    for costs in rounds:
+        assert 0 < costs["operations"] + costs["views"] <= 300
+        assert 0 < costs["waits"] <= 10
+        assert 8 <= costs["held"] < 9.5

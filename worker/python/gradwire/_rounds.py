@@ -68,6 +68,7 @@ class Rounds:
             self._replica = cast(_native.Replica, SiteReplica(self._store, replica))
             self._rank, self._awaits_all = self._store.site.speak(seat)
         self._local_steps = options("").local_steps
+        self._compressed = [spec.compressed for spec in model.layout]
         self._edits = Edits(self._store)
         self._samples = Samples(self._replica, self._store, len(model.layout))
         self._extras = Extras(self._replica, model)
@@ -103,8 +104,9 @@ class Rounds:
             if examples is not None:
                 self._replica.check_examples(examples)
             outdated_gradients = self._begin() and not closure
-            self._samples.begin_call(self._parameters())
-            self._take_in_edits(whole=False)
+            parameters = self._parameters()
+            self._samples.begin_call(parameters)
+            self._take_in_edits(parameters, whole=False)
             self._overflowed = bool(overflowed)
             # This rank must hear of another's overflow before its own optimizer has moved.
             if overflowed is False and self._in_lockstep() and self._awaits_all:
@@ -169,7 +171,7 @@ class Rounds:
             self._align_stand_ins()
             with self._store.slots(self._follow_model()) as slots:
                 self._replica.hold_edits(slots, [*touched, *self._edits.offsets])
-            self._take_in_edits(whole=True)
+            self._take_in_edits(self._parameters(), whole=True)
             self._extras.share()
             with self._slots() as slots:
                 if self._distances is None:
@@ -203,7 +205,7 @@ class Rounds:
             tensors = self._own_tensors()
             # Without steps, the push of an unfinished round has all that rounds take from these.
             if self._replica.exchange.unfinished and self._replica.steps_since_round == 0:
-                pushed = self._editable()
+                pushed = self._editable(self._parameters())
                 tensors = {p: tensor for p, tensor in tensors.items() if p not in pushed}
             stepped = {p: tensors[p] for p in self._store.edited(tensors)}
             saved: dict[str, Any] = {
@@ -293,13 +295,12 @@ class Rounds:
         return {p: tensor for p, (name, tensor) in named if name not in self._model.stand_ins}
 
     def _parameters(self) -> dict[int, torch.Tensor]:
-        layout = self._model.layout
-        return {p: tensor for p, tensor in self._own_tensors().items() if layout[p].compressed}
+        return {p: tensor for p, tensor in self._own_tensors().items() if self._compressed[p]}
 
-    def _editable(self) -> dict[int, torch.Tensor]:
-        """The parameters, without those whose loaded values the extension keeps."""
+    def _editable(self, parameters: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Without those whose loaded values the extension keeps."""
         loaded = set(self._replica.loaded)
-        return {p: tensor for p, tensor in self._parameters().items() if p not in loaded}
+        return {p: tensor for p, tensor in parameters.items() if p not in loaded}
 
     def _in_lockstep(self) -> bool:
         return self._local_steps == 1 and not self._replica.automatic
@@ -329,10 +330,10 @@ class Rounds:
         self._outdated_checkpoint = False
         return moved
 
-    def _take_in_edits(self, whole: bool) -> None:
+    def _take_in_edits(self, parameters: dict[int, torch.Tensor], whole: bool) -> None:
         if self._replica.hides_residual and not self._replica.fused and self._at_anchor():
             self._samples.report_edits()
-            self._edits.note(self._editable(), whole)
+            self._edits.note(self._editable(parameters), whole)
 
     def _align_stand_ins(self) -> None:
         """A stand-in that differed from its anchor would be shared as a change."""
@@ -370,9 +371,9 @@ class Rounds:
         with contextlib.ExitStack() as stack:
             if self._at_anchor() if after_edits is None else after_edits:
                 if self._replica.hides_residual and self._has_stepped:
-                    self._edits.note(self._editable(), whole=True)
+                    self._edits.note(self._editable(self._parameters()), whole=True)
                 else:
-                    stack.enter_context(self._edits.kept(self._editable()))
+                    stack.enter_context(self._edits.kept(self._editable(self._parameters())))
             yield stack.enter_context(self._slots())
 
     def _make_distances(self, names: list[str], resume: bool | None) -> Distances:
