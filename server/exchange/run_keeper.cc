@@ -1,5 +1,6 @@
 #include "server/exchange/run_keeper.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -155,7 +156,11 @@ void RunKeeper::Describe(v1::JobInfo& info) const {
 void RunKeeper::OnTick() {
   // The streams that a stopping server ends say nothing about their workers.
   if (runtime().stopping || SteadyNow() < next_try_ || !job().closed().ok()) return;
-  runs_.Refresh(ThisMoment());
+  // It visits every rank, so a job with very many gets it less often.
+  if (const Moment now = ThisMoment(); now.steady >= next_refresh_) {
+    runs_.Refresh(now);
+    next_refresh_ = now.steady + std::min(200 * (SteadyNow() - now.steady), absl::Seconds(1));
+  }
   TellHosts();
   if (!Save().ok()) next_try_ = SteadyNow() + absl::Seconds(1);
 }

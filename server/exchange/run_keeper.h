@@ -58,6 +58,7 @@ class RunKeeper : public HostedPart {
   const std::string name_;
   const std::weak_ptr<Job> shared_job_;
   mutable Runs runs_;
+  absl::Time next_refresh_ = absl::InfinitePast();
   absl::Time next_try_ = absl::InfinitePast();  // After a failure of the disk or a shard.
 };
 

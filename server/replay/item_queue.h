@@ -20,7 +20,7 @@ inline constexpr uint64_t kItemOverheadBytes = 200;
 
 struct Item {
   // A copy of the item with that index in an append.
-  static Item Of(const stored::v1::TableEntry& append, size_t index, std::string_view bytes);
+  static Item Of(const stored::v1::TableEntry& entry, size_t index, std::string_view bytes);
 
   bool IsStale(uint64_t min_version) const { return version && *version < min_version; }
 

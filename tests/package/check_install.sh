@@ -10,7 +10,10 @@ cd "$scratch"
 unset PYTHONPATH
 
 python -m venv --system-site-packages venv
-venv/bin/python -m pip install --quiet --no-build-isolation "$root" grpcio protobuf transformers accelerate
+# This wheel is thrown away, and optimising it would double the time. check-wheel tests the real one.
+venv/bin/python -m pip install --quiet --no-build-isolation \
+  --config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0 "$root"
+venv/bin/python -m pip install --quiet grpcio protobuf transformers accelerate
 for program in train_installed train_with_trainer; do
   PATH=$scratch/venv/bin:/usr/bin:/bin timeout 600 python "$root/tests/package/$program.py"
 done

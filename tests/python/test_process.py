@@ -168,6 +168,8 @@ def test_the_python_examples_in_the_docs_run(server, tmp_path):
                 if "group" in given and given["group"] is not None:
                     sent = given["group"].stats()
                     assert any(sent[f"{{kind}}_bits_up"] for kind in {KINDS_OF_WORK!r})
+                    # A publisher that began after the other had left would be taken for a restart.
+                    torch.distributed.barrier()
                     given["group"].close()
             torch.distributed.destroy_process_group()
         """)

@@ -27,5 +27,6 @@ def test_the_tutorial_trains_at_two_sites_and_exports(tmp_path):
     )
     assert run.returncode == 0, run.stderr
     first, second = re.findall(r"largest error of a weight: (\S+)", run.stdout)
-    assert first == second and float(first) < 0.1
+    assert first == second
+    assert float(first) < 0.1
     assert "<All keys matched successfully>" in run.stdout

@@ -25,7 +25,8 @@ class ExplicitRule final : public PushRule {
     };
     const std::vector<size_t> parameters = present(true);
     ABSL_RETURN_IF_ERROR(Check(vectors, plan));
-    if ((can_undo_ = plan.undo_if_skipped)) {
+    can_undo_ = plan.undo_if_skipped;
+    if (can_undo_) {
       for (const auto& [vector, copy] : kUndo) vectors.Copy(All(), copy, vector);
     }
     Term update = {Vector::kChange, ClipFactor(vectors, parameters, plan)};
