@@ -6,6 +6,12 @@
 #include <utility>
 
 namespace gradwire::server {
+namespace {
+
+// Momentum and the sketches' own noise give sites with the same data up to about this level.
+constexpr double kAlike = 0.15;
+
+}  // namespace
 
 void PaceKeeper::NoteRound(const std::map<uint32_t, DecodedPush>& pushes) {
   std::map<uint32_t, uint64_t> leads;
@@ -28,17 +34,14 @@ void PaceKeeper::NoteRound(const std::map<uint32_t, DecodedPush>& pushes) {
   usual_steps_ = std::lerp(usual_steps_ > 0 ? usual_steps_ : steps, steps, 0.25);
 }
 
-bool PaceKeeper::disagree() const {
-  // Momentum and the sketches' own noise give sites with the same data up to about this level.
-  constexpr double kAlike = 0.15;
-  return disagreement_.level() > kAlike;
-}
+bool PaceKeeper::disagree() const { return disagreement_.level() > kAlike; }
 
 // A rank may be ahead by a round, so that jitter makes nobody wait. It gives up a greater lead by
 // degrees, so that its data go on counting, and because the limit takes two rounds to show.
 void PaceKeeper::Advise(uint32_t rank, v1::Result& result) const {
   const auto lead = leads_.find(rank);
-  const bool alike = disagreement_.level() && !disagree();
+  // One window in which a fast rank runs free can take it to the end of its steps.
+  const bool alike = disagreement_.recent_peak().value_or(1) <= kAlike;
   if (alike || lead == leads_.end()) return;
   const double slack = std::max(usual_steps_, 4.0);
   if (lead->second > 0) {

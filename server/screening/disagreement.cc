@@ -13,6 +13,8 @@ namespace {
 
 // Momentum makes noise last for about ten steps.
 constexpr uint64_t kWindowSteps = 32;
+constexpr size_t kRecentWindows = 4;
+constexpr double kClearLevel = 0.3;
 
 double Dot(const Sketch& a, const Sketch& b) {
   return std::inner_product(std::begin(a), std::end(a), std::begin(b), 0.0, std::plus(),
@@ -73,7 +75,10 @@ void Disagreement::EndWindow() {
     }
     rank.departure = std::move(departure);
   }
-  if (highest && ranks_.size() > 1) level_ = highest;
+  if (highest && ranks_.size() > 1) levels_.push_back(*highest);
+  // Near an optimum noise hides a difference in the data, so one that has been clear is kept.
+  if (levels_.size() > kRecentWindows)
+    levels_.erase(levels_.begin() + (levels_.front() > kClearLevel ? 1 : 0));
 }
 
 }  // namespace gradwire::server

@@ -2,7 +2,9 @@
 // data differ. Noise also makes pushes differ, but in another direction each time.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <span>
@@ -28,7 +30,13 @@ class Disagreement {
   void EndRound(uint64_t steps);
   // The share of a rank's progress that departs from the others' in the same direction as before,
   // for the rank where it is highest. Empty until two windows of rounds have passed.
-  std::optional<double> level() const { return level_; }
+  std::optional<double> level() const {
+    return levels_.empty() ? std::nullopt : std::optional(levels_.back());
+  }
+  // The highest of the last few levels. Empty until there are two, as one may be low by chance.
+  std::optional<double> recent_peak() const {
+    return levels_.size() < 2 ? std::nullopt : std::optional(std::ranges::max(levels_));
+  }
 
  private:
   struct Rank {
@@ -43,7 +51,7 @@ class Disagreement {
 
   std::map<uint32_t, Rank> ranks_;
   uint64_t steps_ = 0;
-  std::optional<double> level_;
+  std::deque<double> levels_;  // Of the last windows, oldest first.
 };
 
 }  // namespace gradwire::server

@@ -1,4 +1,4 @@
-"""Two sites train a tiny GPT-2 through Trainer with an installed gradwire, and no options."""
+"""Two sites train a tiny GPT-2 through Trainer with an installed gradwire."""
 
 import subprocess
 import sys
@@ -26,7 +26,8 @@ def site(address, rank):
     own = [{"input_ids": texts[rank], "labels": texts[rank]}] * 64
     group = gradwire.connect(address, "trainer", rank, 2)
     adamw = torch.optim.AdamW(model.parameters(), 0.01)
-    optimizer = gradwire.DistributedOptimizer(adamw, model, group)
+    # With a ratio, the result does not depend on which site starts first.
+    optimizer = gradwire.DistributedOptimizer(adamw, model, group, recipe=gradwire.Auto(ratio=4))
     arguments = transformers.TrainingArguments(
         f"site-{rank}", max_steps=150, save_steps=100, report_to=[], disable_tqdm=True, use_cpu=True
     )

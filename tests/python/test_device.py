@@ -147,7 +147,7 @@ def test_on_an_accelerator(launch, name):
 
 
 def test_a_round_of_300_tensors_takes_few_operations_and_waits(server):
-    program = site_program(server, 0, 1, sys.executable, "tests.python.device_costs", 32)
+    program = site_program(server, 0, 1, sys.executable, "tests.python.device_costs", 128)
     rounds = [json.loads(line) for line in program.succeeds().stdout.splitlines()]
     assert [costs["way"] for costs in rounds] == ["STC", "DGC", "Auto"]
     for costs in rounds:

@@ -165,11 +165,11 @@ def test_the_python_examples_in_the_docs_run(server, tmp_path):
                 one_site = dict(GRADWIRE_RANK="0", GRADWIRE_WORLD_SIZE="1")
                 with mock.patch.dict(os.environ, one_site if "site=" in code else {{}}):
                     exec(code, given)
+                # A publisher that began after the other had left would be taken for a restart.
+                torch.distributed.barrier()
                 if "group" in given and given["group"] is not None:
                     sent = given["group"].stats()
                     assert any(sent[f"{{kind}}_bits_up"] for kind in {KINDS_OF_WORK!r})
-                    # A publisher that began after the other had left would be taken for a restart.
-                    torch.distributed.barrier()
                     given["group"].close()
             torch.distributed.destroy_process_group()
         """)

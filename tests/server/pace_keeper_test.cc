@@ -82,9 +82,26 @@ TEST_F(ThreePacedRanks, AHeadStartIsGivenUpEvenAtOneStepARound) {
 }
 
 TEST_F(ThreePacedRanks, ALeadFromBeforeTheDataDifferedIsGivenUp) {
-  Run(40, 0);
+  Run(50, 0);
   ASSERT_GT(spread(), 300);
   Run(200, 0.3F);
+  EXPECT_LE(spread(), 10);
+}
+
+TEST_F(ThreePacedRanks, AShortSpellOfAgreementSetsNoRankFree) {
+  Run(100, 0.2F);
+  for (int round = 0; round < 200 && keeper_.disagree(); ++round) Run(1, 0);
+  ASSERT_FALSE(keeper_.disagree());
+  Run(14, 0);
+  EXPECT_LE(spread(), 10);
+  Run(40, 0);
+  EXPECT_GT(spread(), 100);
+}
+
+TEST_F(ThreePacedRanks, RanksThatHaveClearlyDifferedStayInStepWhenNoiseHidesIt) {
+  Run(100, 0.5F);
+  Run(200, 0);
+  ASSERT_FALSE(keeper_.disagree());
   EXPECT_LE(spread(), 10);
 }
 

@@ -35,7 +35,10 @@ class StepLimit {
   }
   // How long to wait for the round before a step that would reach the limit.
   absl::Duration patience() const {
-    return in_vain_ ? absl::ZeroDuration() : 4 * in_flight_.value_or(absl::ZeroDuration());
+    // A busy machine pauses a process for longer than the rounds of a fast link take.
+    constexpr absl::Duration kLeast = absl::Milliseconds(250);
+    if (in_vain_) return absl::ZeroDuration();
+    return std::max(kLeast, 4 * in_flight_.value_or(absl::ZeroDuration()));
   }
 
  private:
