@@ -22,6 +22,8 @@ def test_the_tutorial_trains_at_two_sites_and_exports(tmp_path):
     )
     command = ["bash", "-euc", f"trap 'kill $(jobs -p)' EXIT\n{script}"]
     env = clean_environment(XDG_STATE_HOME=str(tmp_path), GRADWIRE_SERVER=address)
+    # Both sites print at the same moment, and without a buffer their lines would mix.
+    env.pop("PYTHONUNBUFFERED", None)
     run = subprocess.run(
         command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=180
     )

@@ -125,7 +125,10 @@ TEST_F(Simulations, AutoWithARatioEndsWithTheSameBitsWhateverIsStoppedOrKilled) 
 }
 
 TEST_F(Simulations, RanksAgreeUnderAnyMixtureOfFeatures) {
-  for (uint64_t seed = 0; seed < 200 && !HasFailure(); ++seed) {
+  // A seed takes twenty times as long under the sanitizers.
+  constexpr uint64_t kAllSeeds = 200;
+  constexpr uint64_t kSeeds = __has_feature(address_sanitizer) ? 30 : kAllSeeds;
+  for (uint64_t seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     SeededRandom random(seed, 1);
     const Scenario scenario = DrawFeatures(random);
@@ -139,6 +142,7 @@ TEST_F(Simulations, RanksAgreeUnderAnyMixtureOfFeatures) {
       EXPECT_TRUE(weights == RunUndisturbed(scenario).first) << "the faults changed the result";
     }
   }
+  if (kSeeds < kAllSeeds) return;
   for (const char* path : {"runs that follow the link", "exact repeats", "rounds on a promise",
                            "clipped pushes", "rollbacks", "context-coded results", "shard kills"})
     EXPECT_GT(tally_[path], 40) << path;
