@@ -17,6 +17,7 @@ inline constexpr size_t kMaxNameBytes = 128;
 
 // Rises whenever a worker and a server of different releases would misunderstand each other.
 inline constexpr uint32_t kProtocol = 3;
+inline constexpr const char* kAllReduceExchange = "all_reduce";
 inline constexpr size_t kMaxSkipReasonBytes = 1024;
 inline constexpr size_t kMaxShards = 256;
 inline constexpr size_t kMaxManifestBytes = 4 * kMaxShards + 64;

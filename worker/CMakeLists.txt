@@ -11,6 +11,7 @@ gradwire_library(gradwire_app_files
   app/data/npy.cc
   app/data/data_part.cc
   app/data/portion.cc
+  app/data/split.cc
   app/data/standardisation.cc
   app/data/text.cc
   app/train/checkpoint.cc)

@@ -15,10 +15,28 @@ void PushRule::Forget(Vectors& vectors, Places places) {
 }
 
 // What was left of a tensor's changes does not apply to its replacement.
-void PushRule::Absorb(Vectors& vectors, std::span<const CompressedTensor> result) {
+void PushRule::Absorb(Vectors& vectors, std::span<const CompressedTensor> result,
+                      const Absorption& absorption) {
   const auto replaced = [&](size_t i) { return result[i].replaces && is_parameter(i); };
   if (const std::vector<size_t> places = PlacesWhere(layout(), replaced); !places.empty())
     Forget(vectors, places);
+  const auto grounded = PlacesWhere(layout(), [&](size_t i) { return vectors.Has(i, kGround); });
+  if (!absorption.ground_decay) {
+    if (!grounded.empty()) vectors.Clear(grounded, kGround);
+    return;
+  }
+  if (*absorption.ground_decay < 1)
+    vectors.Accumulate(grounded, kGround, *absorption.ground_decay, {kGround, 0});
+  vectors.Add(kGround, ChangesIn(result), 1);
+}
+
+// The step is implicit, and shrinks what waits to be sent too. Pulling on the ground alone would
+// pile up in a residual, and overshoot.
+void PushRule::PullBack(Vectors& vectors, Places places, Vector to, const Correction& correction) {
+  if (correction.pull == 0) return;
+  const double kept = 1 / (1 + correction.pull);
+  vectors.Accumulate(places, to, static_cast<float>(kept),
+                     {kGround, (kept - 1) * correction.ground_scale});
 }
 
 void PushRule::TakeBack(Vectors& vectors, std::span<const CompressedTensor> sent,

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "common/codec/payload.h"
 #include "common/round/auto_rule.h"
+#include "common/round/correction.h"
 #include "common/round/sparsity.h"
 #include "common/round/vectors.h"
 
@@ -28,6 +29,8 @@ struct PushPlan {
   bool with_buffers = false;
   float residual_decay = 1;
   std::vector<bool> left_alone = {};  // By tensor: whether the round must not take from the model.
+  // Under either.
+  Correction correction = {};
 };
 
 // It keeps all that is as large as the model in the Vectors that it is given. An error changes
@@ -38,8 +41,10 @@ class PushRule {
   explicit PushRule(const ExchangeSpec& spec) : spec_(spec) {}
   virtual ~PushRule() = default;
 
-  // The float32 vectors that hold what it has not sent yet. Checkpoints store them in this order.
-  virtual std::vector<Vector> Unsent() const { return {Vector::kResidual, Vector::kMomentum}; }
+  // The float32 vectors that outlast a round. Checkpoints store them in this order.
+  virtual std::vector<Vector> Unsent() const {
+    return {Vector::kResidual, Vector::kMomentum, kGround, kDrift};
+  }
   virtual void Forget(Vectors& vectors, Places places);
 
   // Runs before the result in flight moves the weights, where rounds run behind training.
@@ -53,11 +58,17 @@ class PushRule {
     return {};
   }
   // Runs after a result has moved the weights.
-  virtual void Absorb(Vectors& vectors, std::span<const CompressedTensor> result);
+  virtual void Absorb(Vectors& vectors, std::span<const CompressedTensor> result,
+                      const Absorption& absorption);
   // For a push whose round went on without it, or was `skipped`.
   virtual void TakeBack(Vectors& vectors, std::span<const CompressedTensor> sent, bool skipped);
 
  protected:
+  // How far the published weights have moved since the ranks that are absent last trained.
+  static constexpr Vector kGround = {"ground"};
+  // What this rank keeps pushing beyond what the rounds carry.
+  static constexpr Vector kDrift = {"drift"};
+
   const ExchangeSpec& spec() const { return spec_; }
   const Layout& layout() const { return spec_.layout; }
   bool is_parameter(size_t tensor) const { return layout()[tensor].role == Role::kParameter; }
@@ -68,6 +79,8 @@ class PushRule {
   std::vector<CompressedTensor> SendLargest(
       Vectors& vectors, Places places, std::optional<Term> addend,
       absl::FunctionRef<RoundSettings(size_t tensor)> settings) const;
+  // Stands in for the absent ranks: draws what `to` would send back to where they ended.
+  static void PullBack(Vectors& vectors, Places places, Vector to, const Correction& correction);
   void SendBuffers(Vectors& vectors, Places places, std::vector<CompressedTensor>& sent) const;
 
  private:

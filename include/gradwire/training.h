@@ -88,6 +88,9 @@ struct TrainingOptions {
   bool examples_optional = false;
   // See ExchangeSpec.
   std::string framework = "";
+  // The examples that this site holds. They are then its weight, whatever its steps' examples. All
+  // sites give it, or none.
+  std::optional<uint64_t> data_size = std::nullopt;
 };
 
 // The momentum of the user's optimizer.
@@ -139,6 +142,17 @@ struct SampledChanges {
   // to.
   std::vector<SampleChange> edits = {};
   std::vector<size_t> touched = {};
+};
+
+// For an optimizer like Adam, whose second moments are averaged where the sites' data differ. They
+// travel as factors: for each parameter that it holds in turn, the means of the rows and then of
+// the columns, or all entries if there are under two dimensions.
+struct MomentNews {
+  // An entry takes the product of its factors, or this share of its own value if that is more.
+  static constexpr double kKeptShare = 0.09;
+
+  bool wanted = false;             // Whether GiveMoments is to follow.
+  std::vector<float> shared = {};  // The mean of all sites' factors, if one has come.
 };
 
 namespace client {
@@ -218,6 +232,10 @@ class Replica {
   uint64_t rollbacks() const;
   // The latest choice of Auto, if it has made one.
   std::optional<RoundPlan> plan() const;
+  // Look after each step. An optimizer without second moments gives no factors.
+  bool has_moment_news() const;
+  MomentNews TakeMomentNews();
+  void GiveMoments(std::span<const float> factors);
 
   Exchange& exchange() { return *exchange_; }
 

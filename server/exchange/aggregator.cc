@@ -32,6 +32,14 @@ stored::v1::Portion PortionOf(uint32_t rank, const PushedTensors& part) {
   return portion;
 }
 
+void NoteTraining(const v1::Push& head, uint64_t weight, stored::v1::Mark& mark) {
+  if (head.idle() || (head.has_pace() && head.pace().steps() == 0)) return;
+  // A last round may be cut short, and one without examples says nothing of the site's size.
+  if (mark.trained_round() == 0 || (weight > 0 && !head.last())) mark.set_weight(weight);
+  mark.set_trained_round(head.round());
+  if (head.has_disagreement()) mark.set_disagreement(std::min(head.disagreement(), 100U));
+}
+
 }  // namespace
 
 absl::Status Aggregator::CheckHead(const v1::Push& head) const {
@@ -59,11 +67,6 @@ std::map<uint32_t, v1::Manifest> Aggregator::Manifests() const {
   return manifests;
 }
 
-void Aggregator::SetMeasures(uint32_t rank, PushNorms norms, const Sketch& sketch) {
-  pushes_.at(rank).norms = norms;
-  pushes_.at(rank).sketch = sketch;
-}
-
 absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) const {
   const absl::Time start = SteadyNow();
   DecodedPush push = {std::move(*request.head.mutable_push())};
@@ -83,7 +86,6 @@ absl::StatusOr<DecodedPush> Aggregator::Decode(Whole<v1::RunRequest> request) co
   if (!spec_.stateless())
     ABSL_RETURN_IF_ERROR(CheckPushedTensors(push.tensors, spec_, push.head.base_version()));
   if (spec_.recipe.guarded()) push.norms = NormsFrom(SquaredNormsOf(push.tensors, layout));
-  if (push.head.pace().follows_link()) push.sketch = SketchOf(push.tensors, layout);
   uint64_t decoded_bytes = 0;
   for (const CompressedTensor& tensor : push.tensors) decoded_bytes += HeapBytes(tensor);
   ABSL_ASSIGN_OR_RETURN(push.memory, memory_.Reserve(decoded_bytes));
@@ -160,11 +162,19 @@ std::optional<std::string> Aggregator::SkipReason() const {
 
 absl::Status Aggregator::CheckCounting() const {
   std::array<std::optional<uint32_t>, 2> ranks;  // By whether they count.
+  std::array<std::optional<uint32_t>, 2> sized;  // By whether they give a size.
   for (const auto& [rank, push] : pushes_) {
     const v1::Push& head = push.head;
-    if (!head.neutral() && !head.idle() && !head.has_skip_reason())
-      ranks[head.counts_examples() ? 1 : 0] = rank;
+    if (head.neutral() || head.idle() || head.has_skip_reason()) continue;
+    ranks[head.counts_examples() ? 1 : 0] = rank;
+    sized[head.data_size() > 0 ? 1 : 0] = rank;
   }
+  if (sized[0] && sized[1]) {
+    return Refused("rank ", *sized[1], " gives the size of its data and rank ", *sized[0],
+                   " does not, so they cannot be weighed against each other; give data_size at "
+                   "every site, or at none");
+  }
+  if (sized[1]) return absl::OkStatus();
   const auto& [silent, counting] = ranks;
   if (!silent || !counting) return absl::OkStatus();
   return Refused("rank ", *counting, " gives the number of examples of each step and rank ",
@@ -175,6 +185,28 @@ absl::Status Aggregator::CheckCounting() const {
 
 bool Aggregator::all_last() const {
   return std::ranges::all_of(pushes_, [](const auto& push) { return push.second.head.last(); });
+}
+
+// A rank that goes with either kind of weight may have given another kind than the rest.
+std::map<uint32_t, uint64_t> Aggregator::Weights() const {
+  const auto any_push = [&](auto holds) {
+    return std::ranges::any_of(pushes_, [&](const auto& push) { return holds(push.second.head); });
+  };
+  const auto is_firm = [](const v1::Push& head) { return !head.neutral() && !head.idle(); };
+  const bool by_size =
+      any_push([](const v1::Push& head) { return head.data_size() > 0; }) &&
+      !any_push([&](const v1::Push& head) { return head.data_size() == 0 && is_firm(head); });
+  const bool equally =
+      any_push([](const v1::Push& head) { return head.counts_examples(); }) &&
+      any_push([&](const v1::Push& head) { return !head.counts_examples() && is_firm(head); });
+  std::map<uint32_t, uint64_t> weights;
+  for (const auto& [rank, push] : pushes_) {
+    const v1::Push& head = push.head;
+    weights[rank] = by_size && head.data_size() > 0 ? head.data_size()
+                    : equally && !by_size           ? 1
+                                                    : head.examples();
+  }
+  return weights;
 }
 
 bool Aggregator::any_whole() const {
@@ -245,19 +277,14 @@ RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks
                       .loaded = {last.loaded().begin(), last.loaded().end()}};
   const std::map<uint32_t, Verdict> verdicts = Guard(marks);
   // Ranks finish in different rounds. What each then still had to share counts as one rank's part.
-  const bool idle_count = disagree || any_whole() || (spec_.recipe.automatic() && all_last());
-  const auto any_push = [&](auto holds) {
-    return std::ranges::any_of(pushes_, [&](const auto& push) { return holds(push.second.head); });
-  };
-  const bool weighs_equally =
-      any_push([](const v1::Push& head) { return head.counts_examples(); }) &&
-      any_push([](const v1::Push& head) {
-        return !head.counts_examples() && !head.neutral() && !head.idle();
-      });
+  const bool idle_count = spec_.recipe.automatic() && (disagree || any_whole() || all_last());
+  const std::map<uint32_t, uint64_t> weights = Weights();
   std::vector<PushedTensors> pushed;
   for (const auto& [rank, push] : pushes_) {
-    stored::v1::Mark& mark = input.marks.emplace_back();
-    PushedTensors part = {push.tensors, weighs_equally ? 1 : push.head.examples()};
+    const auto before = marks.find(rank);
+    stored::v1::Mark& mark =
+        input.marks.emplace_back(before != marks.end() ? before->second : stored::v1::Mark());
+    PushedTensors part = {push.tensors, weights.at(rank)};
     if (const auto verdict = verdicts.find(rank); verdict != verdicts.end()) {
       *mark.mutable_guard() = verdict->second.record;
       part.parameter_scale = verdict->second.parameter_scale;
@@ -273,8 +300,8 @@ RoundInput Aggregator::Combine(const std::map<uint32_t, stored::v1::Mark>& marks
     mark.set_round(push.head.round());
     mark.set_digest(push.head.digest());
     mark.set_sequence(push.head.sequence());
-    const auto before = marks.find(rank);
-    mark.set_steps((before != marks.end() ? before->second.steps() : 0) + push.head.pace().steps());
+    mark.set_steps(mark.steps() + push.head.pace().steps());
+    if (spec_.kind == ExchangeKind::kWeights) NoteTraining(push.head, part.examples, mark);
     if (push.head.has_model_checksum()) input.model_checksum = push.head.model_checksum();
   }
   input.result = Conclude(input.marks, last);

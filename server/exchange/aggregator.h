@@ -26,7 +26,6 @@ struct DecodedPush {
   uint64_t incarnation = 0;  // Of the process that sent it.
   absl::Time arrived = absl::InfinitePast();
   PushNorms norms = {};    // Only under a guard.
-  Sketch sketch = {};      // Only if its worker follows the link.
   float weights_norm = 0;  // As in Open.
   // In place of the tensors, if they lie on shards.
   std::optional<v1::Manifest> manifest = std::nullopt;
@@ -56,15 +55,15 @@ class Aggregator {
   // Whether every push is its worker's last.
   bool all_last() const;
 
-  // By rank. The shards say what the norms and sketches of these pushes are.
+  // By rank. The shards say what the norms of these pushes are.
   std::map<uint32_t, v1::Manifest> Manifests() const;
-  void SetMeasures(uint32_t rank, PushNorms norms, const Sketch& sketch);
+  void SetNorms(uint32_t rank, PushNorms norms) { pushes_.at(rank).norms = norms; }
 
   // The ranks whose model checksum is not that of most, each with a rank that has that.
   std::map<uint32_t, uint32_t> Dissenters() const;
   // Why the round is to change nothing, if it is.
   std::optional<std::string> SkipReason() const;
-  // Refuses a round in which only some ranks count their examples.
+  // Refuses a round in which only some ranks count their examples, or give the size of their data.
   absl::Status CheckCounting() const;
   // Requires a push, no dissenters and no skip reason. The first two are the ledger's.
   // Where the ranks `disagree`, those that have finished stay in the mean.
@@ -73,6 +72,8 @@ class Aggregator {
 
  private:
   absl::Status CheckHead(const v1::Push& head) const;
+  // By rank.
+  std::map<uint32_t, uint64_t> Weights() const;
   // Whether a push has all that its worker's model holds.
   bool any_whole() const;
   std::map<uint32_t, Verdict> Guard(const std::map<uint32_t, stored::v1::Mark>& marks) const;

@@ -190,10 +190,12 @@ void ExchangeHost::Readmit(uint32_t rank, Done done) {
   });
 }
 
-void ExchangeHost::ForgetGuardRecord(uint32_t rank) {
+void ExchangeHost::ForgetHolder(uint32_t rank) {
   Post([this, rank] {
-    if (is_latest() && RecipeOf(info_.spec()).guarded() && Admit(std::nullopt).ok())
-      CheckStored(coordinator_->ledger().ForgetGuardRecord(rank));
+    if (is_latest() &&
+        (RecipeOf(info_.spec()).guarded() || info_.spec().kind() == v1::EXCHANGE_KIND_WEIGHTS) &&
+        Admit(std::nullopt).ok())
+      CheckStored(coordinator_->ledger().ForgetHolder(rank));
   });
 }
 

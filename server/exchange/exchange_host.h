@@ -40,7 +40,7 @@ class ExchangeHost : public HostedPart {
   void RollBack(uint64_t round, Done done);
   void Readmit(uint32_t rank, Done done);
   // For a rank that a new site is to hold.
-  void ForgetGuardRecord(uint32_t rank);
+  void ForgetHolder(uint32_t rank);
   void Move(std::vector<std::string> servers, Done done);
   // For the keeper. The first follows the beginning of the next run, and the last two are only for
   // an earlier one.

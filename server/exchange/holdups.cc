@@ -85,6 +85,9 @@ void Holdups::Describe(absl::Time now, v1::ExchangeInfo& info) const {
   const Awaited awaited = WhoIsAwaited(/*by_ready=*/streams_.ready() > 0, now);
   info.set_version(ledger_.version());
   info.set_rollbacks(ledger_.rollbacks());
+  info.clear_disagreement();
+  if (const auto percent = round_.disagreement())
+    info.set_disagreement(static_cast<float>(*percent) / 100);
   const std::vector<v1::RoundRange> kept = ledger_.KeptRounds();
   info.mutable_kept_rounds()->Assign(kept.begin(), kept.end());
   info.mutable_awaited_ranks()->Assign(awaited.ranks.begin(), awaited.ranks.end());

@@ -27,12 +27,13 @@ OpenRound::OpenRound(const CoordinatorContext& context, Ledger& ledger, Streams&
       ledger_(ledger),
       streams_(streams),
       catch_up_(catch_up),
-      policy_(context.policy, context.membership, context.metrics),
+      policy_(context.policy, context.name, context.membership, context.metrics),
       aggregator_(ledger.spec(), context.limits, context.memory, context.metrics) {
   const stored::v1::Roster roster = context_.membership.roster();
   for (const auto& [rank, mark] : ledger_.marks()) {
     if (!std::ranges::binary_search(roster.removed(), rank)) ShowGuardRecord(rank);
   }
+  Show(Objective(ledger_.marks(), context_.membership.Dropped()));
 }
 
 void OpenRound::Refresh(absl::Time now) {
@@ -50,6 +51,13 @@ void OpenRound::ShowGuardRecord(uint32_t rank) const {
       (context_.runs != nullptr && context_.runs->latest() != context_.run))
     return;
   context_.metrics.sites().SetGuardRecord(rank, context_.name, ledger_.MarkOf(rank).guard());
+}
+
+void OpenRound::Show(const Objective& objective) {
+  disagreement_ = objective.disagreement();
+  if (ledger_.spec().kind == ExchangeKind::kWeights &&
+      (context_.runs == nullptr || context_.runs->latest() == context_.run))
+    context_.metrics.sites().SetShares(objective.Shares());
 }
 
 absl::Status OpenRound::CheckBase(uint32_t rank, const v1::Push& push) const {
@@ -104,7 +112,7 @@ absl::Status OpenRound::OnPush(Stream& stream, Whole<v1::RunRequest> request, ab
       push.weights_norm = stream.weights_norm;
       push.arrived = now;
       ABSL_RETURN_IF_ERROR(aggregator_.Add(rank, std::move(push)));
-      policy_.AddPush(rank, now);
+      policy_.AddPush(rank, head.last(), now);
       catch_up_.Release(stream.reader());
       return absl::OkStatus();
     }
@@ -158,13 +166,29 @@ absl::Status OpenRound::ScreenPushes(absl::Time now) {
   ABSL_ASSIGN_OR_RETURN(const auto screened, ledger_.Screen(manifests));
   for (const auto& [rank, manifest] : manifests) {
     if (const auto push = screened.find(rank); push != screened.end()) {
-      aggregator_.SetMeasures(rank, NormsFrom(push->second.squared_norms), push->second.sketch);
+      aggregator_.SetNorms(rank, NormsFrom(push->second.squared_norms));
     } else {
       streams_.Dismiss(*streams_.OfRank(rank),
                        absl::UnavailableError("a shard has lost its slice of the push"), now);
     }
   }
   return absl::OkStatus();
+}
+
+RoundInput OpenRound::Combine() {
+  Objective objective(ledger_.marks(), context_.membership.Dropped());
+  RoundInput input =
+      aggregator_.Combine(ledger_.marks(), ledger_.last_result(), objective.disagrees());
+  objective.Conclude(aggregator_.pushes(), policy_.samples_ranks(), input);
+  pace_.NoteRound(aggregator_.pushes(), objective.disagreement() && !objective.disagrees());
+  Show(objective);
+  if (context_.name != kAllReduceExchange) return input;
+  for (const uint32_t rank : policy_.excused()) {
+    stored::v1::Mark& mark = input.marks.emplace_back(ledger_.MarkOf(rank));
+    mark.set_rank(rank);
+    mark.set_excused_until(ledger_.version() + 1);
+  }
+  return input;
 }
 
 absl::Status OpenRound::CloseIfDue(absl::Time now) {
@@ -186,9 +210,7 @@ absl::Status OpenRound::CloseIfDue(absl::Time now) {
   if (status.ok() && skip_reason) {
     status = ledger_.Skip(*skip_reason);
   } else if (status.ok()) {
-    pace_.NoteRound(aggregator_.pushes());
-    RoundInput input =
-        aggregator_.Combine(ledger_.marks(), ledger_.last_result(), pace_.disagree());
+    RoundInput input = Combine();
     input.result.set_wants_buffers(std::ranges::any_of(
         streams_.all(), [&](const Stream& stream) { return AwaitsBuffers(stream, now); }));
     status = ledger_.Publish(std::move(input));
@@ -199,6 +221,7 @@ absl::Status OpenRound::CloseIfDue(absl::Time now) {
   }
   ABSL_RETURN_IF_ERROR(status);
   policy_.CountRound(decision, now, absl::ToDoubleSeconds(context_.clock() - start));
+  policy_.EndFinishing();
   catch_up_.KeepLatest();
   last_round_time_ = now;
   if (context_.runs != nullptr) {
@@ -242,10 +265,12 @@ void OpenRound::AnswerPush(Stream& stream, const v1::Push& push, absl::Duration 
   result.set_expired(round == nullptr);
   result.set_clipped(result.counted() && mark.guard().clipped());
   result.set_set_aside(result.counted() && mark.guard().set_aside());
+  if (mark.excused_until() >= push.round() && !result.counted())
+    result.set_excused_until(mark.excused_until());
   pace_.Advise(*stream.rank, result);
   if (push.timed()) result.set_held_seconds(static_cast<float>(absl::ToDoubleSeconds(held)));
   const bool repeated = push.inquiry() && mark.round() >= push.round();
-  if (!result.counted() && !result.has_skip_reason() && !repeated)
+  if (!result.counted() && !result.has_skip_reason() && !repeated && result.excused_until() == 0)
     context_.metrics.CountLatePush(*stream.rank);
   stream.Send(std::move(reply));
 }

@@ -5,6 +5,7 @@
 
 #include "common/base/clock.h"
 #include "server/exchange/aggregator.h"
+#include "server/exchange/objective.h"
 #include "server/exchange/pace_keeper.h"
 #include "server/exchange/round_policy.h"
 #include "server/exchange/runs.h"
@@ -39,6 +40,8 @@ class OpenRound {
     return stream.rank && aggregator_.pushes().contains(*stream.rank);
   }
   bool asked_to_skip() const { return aggregator_.asked_to_skip(); }
+  // As in Objective.
+  std::optional<uint32_t> disagreement() const { return disagreement_; }
   // Whether it would close, but for first weights that have only been promised.
   bool AwaitsSupply() const;
   // Whether the stream is an export's, which waits for a round that brings the buffers up to date.
@@ -60,6 +63,8 @@ class OpenRound {
   bool StartsFromReplacedWeights(const v1::Push& push) const;
   void Rebase(Stream& stream);
   absl::Status ScreenPushes(absl::Time now);
+  RoundInput Combine();
+  void Show(const Objective& objective);
   void DismissPushes(const absl::Status& status, absl::Time now);
   // `held` is how long the push has waited for its round.
   void AnswerPush(Stream& stream, const v1::Push& push, absl::Duration held = absl::ZeroDuration());
@@ -71,6 +76,7 @@ class OpenRound {
   RoundPolicy policy_;
   Aggregator aggregator_;
   PaceKeeper pace_;
+  std::optional<uint32_t> disagreement_;
   absl::Time last_round_time_ = absl::InfinitePast();
 };
 

@@ -6,26 +6,17 @@
 #include <utility>
 
 namespace gradwire::server {
-namespace {
 
-// Momentum and the sketches' own noise give sites with the same data up to about this level.
-constexpr double kAlike = 0.15;
-
-}  // namespace
-
-void PaceKeeper::NoteRound(const std::map<uint32_t, DecodedPush>& pushes) {
+void PaceKeeper::NoteRound(const std::map<uint32_t, DecodedPush>& pushes, bool alike) {
+  alike_ = alike;
   std::map<uint32_t, uint64_t> leads;
-  uint64_t fewest_steps = UINT64_MAX;
   for (const auto& [rank, push] : pushes) {
     const v1::Pace& pace = push.head.pace();
-    if (!pace.follows_link() || push.head.last() || push.sketch.size() != kSketchSize) continue;
-    disagreement_.AddPush(rank, push.sketch);
-    fewest_steps = std::min<uint64_t>(fewest_steps, pace.steps());
+    if (!pace.follows_link() || push.head.last()) continue;
     leads[rank] = leads_[rank] + pace.steps();
   }
   leads_ = std::move(leads);
   if (leads_.empty()) return;
-  disagreement_.EndRound(fewest_steps);
   const auto [hindmost, least] =
       *std::ranges::min_element(leads_, {}, [](const auto& lead) { return lead.second; });
   for (uint64_t& lead : std::views::values(leads_)) lead -= least;
@@ -34,15 +25,11 @@ void PaceKeeper::NoteRound(const std::map<uint32_t, DecodedPush>& pushes) {
   usual_steps_ = std::lerp(usual_steps_ > 0 ? usual_steps_ : steps, steps, 0.25);
 }
 
-bool PaceKeeper::disagree() const { return disagreement_.level() > kAlike; }
-
 // A rank may be ahead by a round, so that jitter makes nobody wait. It gives up a greater lead by
 // degrees, so that its data go on counting, and because the limit takes two rounds to show.
 void PaceKeeper::Advise(uint32_t rank, v1::Result& result) const {
   const auto lead = leads_.find(rank);
-  // One window in which a fast rank runs free can take it to the end of its steps.
-  const bool alike = disagreement_.recent_peak().value_or(1) <= kAlike;
-  if (alike || lead == leads_.end()) return;
+  if (alike_ || lead == leads_.end()) return;
   const double slack = std::max(usual_steps_, 4.0);
   if (lead->second > 0) {
     const double excess = static_cast<double>(lead->second) - slack;

@@ -7,8 +7,10 @@
 
 namespace gradwire::server {
 
-RoundPolicy::RoundPolicy(v1::JobPolicy policy, const Membership& membership, JobMetrics& metrics)
+RoundPolicy::RoundPolicy(v1::JobPolicy policy, std::string exchange, Membership& membership,
+                         JobMetrics& metrics)
     : policy_(std::move(policy)),
+      exchange_(std::move(exchange)),
       membership_(membership),
       metrics_(metrics),
       quorum_(Quorum(policy_)),
@@ -30,13 +32,17 @@ void RoundPolicy::Refresh(uint64_t round, absl::Time now) {
   presences.resize(std::max(presences.size(), ranks_.size()), Presence::kRemoved);
   policy_ = membership_.policy().value_or(policy_);
   ranks_.resize(presences.size(), {.sampled = false});
+  // A rank that waits for the others to finish would never come to their all-reduce.
+  excused_ = membership_.Excused(exchange_ == kAllReduceExchange, now);
+  std::erase_if(excused_,
+                [&](uint32_t rank) { return rank >= ranks_.size() || ranks_[rank].pushed; });
   uint32_t needed = 0;
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+  for (uint32_t rank = 0; rank < ranks_.size(); ++rank) {
     RankState& state = ranks_[rank];
     state.presence = presences[rank];
-    const bool removed = state.presence == Presence::kRemoved;
-    state.sampled = !removed && (state.sampled || policy_.participation() == 1);
-    needed += removed || state.presence == Presence::kInvited ? 0 : 1;
+    const bool out = state.presence == Presence::kRemoved || excused_.contains(rank);
+    state.sampled = !out && (state.sampled || policy_.participation() == 1);
+    needed += out || state.presence == Presence::kInvited ? 0 : 1;
   }
   policy_.set_world_size(std::max(needed, 1U));
   quorum_ = Quorum(policy_);
@@ -46,7 +52,22 @@ void RoundPolicy::Refresh(uint64_t round, absl::Time now) {
   if (policy_.participation() < 1) SampleRanks(round, SampledWorkers(policy_), ranks_);
 }
 
-void RoundPolicy::AddPush(uint32_t rank, absl::Time now) {
+// Ranks that have all finished would leave a straggler behind for good, so they wait for it.
+RoundDecision RoundPolicy::Decide(absl::Time now) const {
+  const bool ends = finishing_.size() == pushes_;
+  return DecideRound(ranks_, quorum_, ends ? absl::InfiniteFuture() : straggler_deadline_, now);
+}
+
+void RoundPolicy::EndFinishing() {
+  for (const uint32_t rank : std::exchange(finishing_, {}))
+    membership_.SetFinishing(exchange_, rank, false);
+}
+
+void RoundPolicy::AddPush(uint32_t rank, bool last, absl::Time now) {
+  if (last && !samples_ranks()) {
+    finishing_.insert(rank);
+    membership_.SetFinishing(exchange_, rank, true);
+  }
   // A worker may have been sampled by a server that has since restarted.
   ranks_[rank].pushed = ranks_[rank].sampled = true;
   if (++pushes_ == 1) first_push_time_ = last_push_.time = now;
@@ -55,6 +76,7 @@ void RoundPolicy::AddPush(uint32_t rank, absl::Time now) {
 }
 
 void RoundPolicy::WithdrawPush(uint32_t rank) {
+  if (finishing_.erase(rank) > 0) membership_.SetFinishing(exchange_, rank, false);
   ranks_[rank].pushed = false;
   if (--pushes_ < quorum_) straggler_deadline_ = absl::InfiniteFuture();
 }

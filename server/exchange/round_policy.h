@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,21 +18,27 @@ namespace gradwire::server {
 class RoundPolicy {
  public:
   // The references outlive it.
-  RoundPolicy(v1::JobPolicy policy, const Membership& membership, JobMetrics& metrics);
+  RoundPolicy(v1::JobPolicy policy, std::string exchange, Membership& membership,
+              JobMetrics& metrics);
+  ~RoundPolicy() { EndFinishing(); }
 
   void StartRound();
   // Reads which ranks the job has and who is live, and samples ranks for `round`.
   void Refresh(uint64_t round, absl::Time now);
-  void AddPush(uint32_t rank, absl::Time now);
+  // `last` is as in Push.
+  void AddPush(uint32_t rank, bool last, absl::Time now);
   void WithdrawPush(uint32_t rank);
 
   size_t pushes() const { return pushes_; }
   size_t quorum() const { return quorum_; }
   // As of the last Refresh.
   std::span<const RankState> ranks() const { return ranks_; }
-  RoundDecision Decide(absl::Time now) const {
-    return DecideRound(ranks_, quorum_, straggler_deadline_, now);
-  }
+  // The ranks that the round does not wait for, because they have finished.
+  const std::set<uint32_t>& excused() const { return excused_; }
+  bool samples_ranks() const { return policy_.participation() < 1; }
+  RoundDecision Decide(absl::Time now) const;
+  // Call before the pushes are answered. Their ranks then no longer wait in this round.
+  void EndFinishing();
   // Counts in the metrics a round that `decision` closed at `now`, and that then took `seconds`.
   void CountRound(const RoundDecision& decision, absl::Time now, double seconds) const;
 
@@ -41,12 +48,15 @@ class RoundPolicy {
 
  private:
   v1::JobPolicy policy_;  // With the ranks and the quorum as of the last Refresh.
-  const Membership& membership_;
+  const std::string exchange_;
+  Membership& membership_;
   JobMetrics& metrics_;
   size_t quorum_;
 
   std::vector<RankState> ranks_;
+  std::set<uint32_t> excused_;
   size_t pushes_ = 0;
+  std::set<uint32_t> finishing_;  // The ranks whose push is their last.
   absl::Time first_push_time_;
   struct {
     uint32_t rank = 0;

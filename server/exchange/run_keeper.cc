@@ -113,6 +113,7 @@ void RunKeeper::Enter(v1::EnterRequest request, Answer<v1::EnterResponse> answer
     const uint32_t before = runs_.latest();
     runs_.Refresh(ThisMoment());
     const absl::StatusOr<v1::EnterResponse> response = runs_.Enter(request, ThisMoment());
+    job().membership().SetRetired(name_, runs_.Retired(SteadyNow()));
     if (runs_.latest() != before) {
       const auto self = std::static_pointer_cast<RunKeeper>(shared_from_this());
       if (const auto host = ExchangeHost::Of(runtime(), shared_job_.lock(), self, before);
@@ -159,6 +160,7 @@ void RunKeeper::OnTick() {
   // It visits every rank, so a job with very many gets it less often.
   if (const Moment now = ThisMoment(); now.steady >= next_refresh_) {
     runs_.Refresh(now);
+    job().membership().SetRetired(name_, runs_.Retired(now.steady));
     next_refresh_ = now.steady + std::min(200 * (SteadyNow() - now.steady), absl::Seconds(1));
   }
   TellHosts();

@@ -278,6 +278,7 @@ absl::Status Runs::NotePush(uint32_t run, uint32_t rank, uint64_t incarnation, u
   standing.set_pushed(incarnation);
   standing.set_fingerprint(fingerprint);
   standing.clear_fate();
+  standing.clear_retired();
   changed_ = true;
   if (idle) return absl::OkStatus();
   standing.clear_finished();
@@ -290,7 +291,11 @@ void Runs::NoteRound(uint32_t run, uint64_t round, std::span<const uint32_t> fin
   const absl::MutexLock lock(mutex_);
   if (run != last().number()) return;
   last().set_rounds(round);
-  for (const uint32_t rank : finished_ranks) (*last().mutable_ranks())[rank].set_finished(true);
+  for (const uint32_t rank : finished_ranks) {
+    Standing& standing = (*last().mutable_ranks())[rank];
+    standing.set_finished(true);
+    standing.set_finished_by(standing.pushed());
+  }
   changed_ |= !finished_ranks.empty();
 }
 
@@ -299,7 +304,7 @@ void Runs::NoteRollback(uint32_t run, uint64_t round) {
   if (run != last().number()) return;
   last().set_rounds(round);
   last().set_rolled_back(true);
-  for (auto& [rank, standing] : *last().mutable_ranks()) standing.clear_finished();
+  for (auto& [rank, standing] : *last().mutable_ranks()) standing.set_finished(standing.retired());
   Reopen(last());
   changed_ = true;
 }
@@ -319,9 +324,33 @@ void Runs::Refresh(Moment now) {
     standing.set_fate(fate);
   }
   if (anyone_there || SomeoneUnfinished(now.steady)) return;
+  for (auto& [rank, standing] : *run.mutable_ranks()) standing.clear_retired();
   run.set_ended_unix_seconds(absl::ToUnixSeconds(now.wall));
   run.set_shrinks(true);
   changed_ = true;
+}
+
+// Sites that have all left and come back to train on wait for each other, as they did at first.
+std::set<uint32_t> Runs::Retired(absl::Time now) {
+  const absl::MutexLock lock(mutex_);
+  bool stayed = false;
+  bool trained_on = false;
+  for (const auto& [rank, standing] : last().ranks()) {
+    if (standing.finished_by() == 0 || standing.pushed() != standing.finished_by() ||
+        WhereIs(rank, standing, now) != Whereabouts::kThere)
+      continue;
+    stayed = true;
+    trained_on |= !standing.finished();
+  }
+  std::set<uint32_t> retired;
+  for (auto& [rank, standing] : *last().mutable_ranks()) {
+    const bool left = stayed && standing.finished() && standing.fate() == stored::v1::FATE_STOPPED;
+    if (left || standing.retired()) retired.insert(rank);
+    if (!left || !trained_on || standing.retired()) continue;
+    standing.set_retired(true);
+    changed_ = true;
+  }
+  return retired;
 }
 
 std::vector<uint32_t> Runs::DueToShrink(absl::Time wall, absl::Duration grace) const {

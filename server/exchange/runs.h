@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -61,6 +62,8 @@ class Runs {
 
   // Notices who has left, and so whether the run has ended.
   void Refresh(Moment now);
+  // The ranks that left on purpose after all had finished, while a process of that time has stayed.
+  std::set<uint32_t> Retired(absl::Time now);
   // The runs that are to give up all but their final weights. An extendable one keeps the rest for
   // `grace`.
   std::vector<uint32_t> DueToShrink(absl::Time wall, absl::Duration grace) const;

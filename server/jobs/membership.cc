@@ -85,6 +85,7 @@ absl::StatusOr<Membership::Ticket> Membership::Join(std::optional<uint32_t> rank
     busy_until_.erase(*rank);
   }
   seat.site = site;
+  seat.revoked = false;
   seat.streams.insert(++last_serial_);
   seat.expiry = now + lease_;
   seat.announced_departure = false;
@@ -191,6 +192,43 @@ bool Membership::MayReturn(absl::Time now) const {
   });
 }
 
+void Membership::SetRetired(const std::string& exchange, std::set<uint32_t> ranks) {
+  const absl::MutexLock lock(mutex_);
+  retired_[exchange] = std::move(ranks);
+}
+
+void Membership::SetFinishing(const std::string& exchange, uint32_t rank, bool finishing) {
+  const absl::MutexLock lock(mutex_);
+  if (finishing) {
+    finishing_.emplace(rank, exchange);
+  } else {
+    finishing_.erase({rank, exchange});
+  }
+}
+
+std::set<uint32_t> Membership::Excused(bool finishing_too, absl::Time now) const {
+  const absl::ReaderMutexLock lock(mutex_);
+  std::set<uint32_t> excused;
+  for (const auto& [exchange, ranks] : retired_) {
+    for (const uint32_t rank : ranks) {
+      if (rank < ranks_ && PresenceOf(seats_[rank], now) != Presence::kLive) excused.insert(rank);
+    }
+  }
+  for (const auto& [rank, exchange] : finishing_) {
+    if (finishing_too) excused.insert(rank);
+  }
+  return excused;
+}
+
+std::set<uint32_t> Membership::Dropped() const {
+  const absl::ReaderMutexLock lock(mutex_);
+  std::set<uint32_t> dropped;
+  for (uint32_t rank = 0; rank < seats_.size(); ++rank) {
+    if (seats_[rank].removed || seats_[rank].revoked) dropped.insert(rank);
+  }
+  return dropped;
+}
+
 absl::Status Membership::CheckHolder(uint32_t rank, uint64_t incarnation) const {
   const absl::ReaderMutexLock lock(mutex_);
   if (rank >= seats_.size()) return NoSuchRank(rank, seats_.size());
@@ -222,6 +260,7 @@ void Membership::FreeRanksOf(absl::FunctionRef<bool(const std::string& site)> is
   for (Seat& seat : seats_) {
     if (seat.site.empty() || !is_gone(seat.site)) continue;
     seat.site.clear();
+    seat.revoked = true;
     seat.streams.clear();
   }
 }
@@ -233,6 +272,7 @@ stored::v1::Roster Membership::roster() const {
   for (uint32_t rank = 0; rank < ranks_; ++rank) {
     if (seats_[rank].removed) roster.add_removed(rank);
     if (seats_[rank].invited) roster.add_invited(rank);
+    if (seats_[rank].revoked) roster.add_revoked(rank);
     if (!seats_[rank].site.empty()) (*roster.mutable_holders())[rank] = seats_[rank].site;
   }
   return roster;
@@ -248,6 +288,7 @@ void Membership::SetRoster(const stored::v1::Roster& roster, const v1::JobPolicy
     Seat& seat = seats_[rank];
     seat.removed = rank >= ranks_ || std::ranges::binary_search(roster.removed(), rank);
     seat.invited = std::ranges::binary_search(roster.invited(), rank);
+    seat.revoked = std::ranges::binary_search(roster.revoked(), rank);
     if (seat.removed) seat = {.removed = true};
     const auto holder = roster.holders().find(rank);
     seat.site = holder != roster.holders().end() ? holder->second : "";

@@ -87,6 +87,16 @@ class Membership {
   bool WaitsOutside(std::string_view exchange, std::span<const uint32_t> ranks,
                     absl::Time now) const;
 
+  // The ranks that have finished that exchange's run and left, while others go on.
+  void SetRetired(const std::string& exchange, std::set<uint32_t> ranks);
+  // Whether the rank waits in that exchange for the others to finish.
+  void SetFinishing(const std::string& exchange, uint32_t rank, bool finishing);
+  // The ranks that no round is to wait for: those that have retired and not come back, and if
+  // `finishing_too` those that are finishing.
+  std::set<uint32_t> Excused(bool finishing_too, absl::Time now) const;
+  // Those that an admin has removed, or whose holders' tokens have been revoked.
+  std::set<uint32_t> Dropped() const;
+
   // Refuses a worker whose rank has since gone to another.
   absl::Status CheckHolder(uint32_t rank, uint64_t incarnation) const;
 
@@ -128,6 +138,7 @@ class Membership {
     bool invited = false;
     bool removed = false;
     uint64_t stopped = 0;  // The last holder that left on purpose.
+    bool revoked = false;
   };
 
   Presence PresenceOf(const Seat& seat, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -146,6 +157,8 @@ class Membership {
   std::optional<v1::JobPolicy> policy_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<uint32_t, absl::Time> busy_until_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::set<uint32_t>> retired_ ABSL_GUARDED_BY(mutex_);  // By exchange.
+  std::set<std::pair<uint32_t, std::string>> finishing_ ABSL_GUARDED_BY(mutex_);
   // One lease after the first Join.
   absl::Time expected_until_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
 };

@@ -95,9 +95,13 @@ absl::Status Ledger::Readmit(uint32_t rank) {
   return CheckpointIfDurable();
 }
 
-absl::Status Ledger::ForgetGuardRecord(uint32_t rank) {
+absl::Status Ledger::ForgetHolder(uint32_t rank) {
   const auto mark = marks_.find(rank);
-  if (mark != marks_.end()) mark->second.clear_guard();
+  if (mark != marks_.end()) {
+    mark->second.clear_guard();
+    mark->second.clear_trained_round();
+    mark->second.clear_disagreement();
+  }
   return Readmit(rank);
 }
 
@@ -188,6 +192,8 @@ void Ledger::Rewind(uint64_t round, uint64_t lineage) {
   for (auto& [rank, mark] : marks_) {
     mark.clear_round();
     mark.clear_digest();
+    mark.clear_trained_round();
+    mark.clear_disagreement();
   }
   base_checksums_.erase(base_checksums_.upper_bound(0), base_checksums_.end());
 }

@@ -96,8 +96,8 @@ class Ledger {
   const std::map<uint32_t, stored::v1::Mark>& marks() const { return marks_; }
   // Clears the guard's strikes against the rank.
   absl::Status Readmit(uint32_t rank);
-  // Also forgets its norms and its count of clipped pushes.
-  absl::Status ForgetGuardRecord(uint32_t rank);
+  // Also forgets its norms, its count of clipped pushes, and its part in the objective.
+  absl::Status ForgetHolder(uint32_t rank);
   // What a push that started from `version` must name. Only the latest versions' and version 0's
   // are known.
   std::optional<uint32_t> BaseChecksum(uint64_t version) const;

@@ -71,6 +71,11 @@ void SiteTable::NoteRound() {
   ++rounds_;
 }
 
+void SiteTable::SetShares(std::map<uint32_t, double> shares) {
+  const absl::MutexLock lock(mutex_);
+  shares_ = std::move(shares);
+}
+
 void SiteTable::NotePush(uint32_t rank) {
   const absl::MutexLock lock(mutex_);
   sites_[rank].last_round = rounds_;
@@ -119,6 +124,8 @@ void SiteTable::Describe(v1::JobInfo& info) const {
   double all_work = 0;
   for (const auto& [rank, site] : sites_) all_work += work(site);
   for (v1::SiteInfo& out : *info.mutable_sites()) {
+    if (const auto share = shares_.find(out.rank()); share != shares_.end())
+      out.set_objective_share(static_cast<float>(share->second));
     const auto found = sites_.find(out.rank());
     out.set_staleness_rounds(rounds_ - (found != sites_.end() ? found->second.last_round : 0));
     if (found == sites_.end()) continue;

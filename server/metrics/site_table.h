@@ -28,6 +28,8 @@ class SiteTable {
   void NoteLatePush(uint32_t rank);
   void SetGuardRecord(uint32_t rank, const std::string& exchange,
                       const stored::v1::GuardRecord& record);
+  // By rank: the weights in the objective.
+  void SetShares(std::map<uint32_t, double> shares);
   void Forget(uint32_t rank);
 
   size_t CountSetAside() const;
@@ -62,6 +64,7 @@ class SiteTable {
 
   mutable absl::Mutex mutex_;
   std::map<uint32_t, Site> sites_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint32_t, double> shares_ ABSL_GUARDED_BY(mutex_);
   uint64_t rounds_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time last_report_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };

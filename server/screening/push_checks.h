@@ -4,14 +4,13 @@
 #include <span>
 
 #include "absl/status/status.h"
-#include "server/screening/disagreement.h"
+#include "common/codec/compressed_tensor.h"
 #include "server/screening/guard.h"
 
 namespace gradwire::server {
 
 struct ScreenedPush {
   PushNorms squared_norms;
-  Sketch sketch = Sketch(kSketchSize);
 };
 
 // Refuses tensors that are out of range, or denser than the recipe allows. They may be slices.

@@ -170,7 +170,7 @@ JobService::Reactor* JobService::SetJob(Context* context, const v1::SetJobReques
     ABSL_ASSIGN_OR_RETURN(const auto job, runtime_.jobs.Find(request->job()));
     for (const auto& exchange : job->Parts("exchange")) {
       for (const uint32_t rank : response->added_ranks())
-        std::static_pointer_cast<ExchangeHost>(exchange)->ForgetGuardRecord(rank);
+        std::static_pointer_cast<ExchangeHost>(exchange)->ForgetHolder(rank);
     }
     TellShards(request->job(), call);
     return absl::OkStatus();

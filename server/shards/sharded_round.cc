@@ -55,8 +55,6 @@ absl::StatusOr<std::map<uint32_t, ScreenedPush>> ShardedRound::Screen(
       staged += slice.staged() ? 1 : 0;
       sums.squared_norms.parameters += slice.squared_parameters();
       sums.squared_norms.buffers += slice.squared_buffers();
-      if (std::cmp_equal(slice.sketch_size(), kSketchSize))
-        sums.sketch += Sketch(slice.sketch().data(), kSketchSize);
       for (size_t i = 0; i < tensors; ++i)
         outline.present[i] = outline.present[i] || slice.present()[i] != 0;
       for (int i = 0; i < slice.peaks_size(); ++i)

@@ -187,10 +187,6 @@ void Slice::Screen(const stored::v1::Command& command, stored::v1::Report& repor
       screened.set_squared_parameters(squared.parameters);
       screened.set_squared_buffers(squared.buffers);
     }
-    if (whole_.recipe.automatic()) {
-      const Sketch sketch = SketchOf(staged->tensors, layout());
-      screened.mutable_sketch()->Assign(std::begin(sketch), std::end(sketch));
-    }
     for (const CompressedTensor& tensor : staged->tensors) {
       screened.mutable_present()->push_back(tensor.absent() || tensor.replaces ? 0 : 1);
       if (whole_.recipe.aggregation == Aggregation::kVote)

@@ -51,6 +51,8 @@ std::string SiteRow(const v1::SiteInfo& site, bool more) {
   add(site.steps_per_second() > 0, absl::StrFormat("%.3g", site.steps_per_second()), " steps/s");
   add(site.steps_per_second() > 0,
       absl::StrFormat("%.2g", std::min(99.0F, 100 * site.work_share())), "% of the work");
+  add(site.objective_share() > 0, absl::StrFormat("%.3g", 100 * site.objective_share()),
+      "% of the objective");
   add(site.link_bits_per_second() > 0, WithPrefix(site.link_bits_per_second()), "bit/s");
   add(site.round_trip_seconds() > 0, TimeText(site.round_trip_seconds()), " round trip");
   add(true, site.staleness_rounds(), site.staleness_rounds() == 1 ? " round" : " rounds", " stale");

@@ -87,6 +87,9 @@ std::string ServiceLines(const v1::JobInfo& info) {
   std::string html;
   for (const v1::ExchangeInfo& exchange : info.exchanges()) {
     absl::StrAppend(&html, "<p>", Escaped(exchange.name()), ": round ", exchange.version(),
+                    exchange.has_disagreement()
+                        ? absl::StrFormat(", disagreement %.2f", exchange.disagreement())
+                        : "",
                     exchange.awaited().empty() ? "" : ", awaiting ", Escaped(exchange.awaited()),
                     "</p>");
   }

@@ -10,6 +10,11 @@
 namespace gradwire::simulation {
 namespace {
 
+// A seed takes twenty times as long under the sanitizers. They get the first few, and the run
+// without them gets all, and checks that every path was taken.
+constexpr bool kSanitized = __has_feature(address_sanitizer);
+constexpr uint64_t SeedsOf(uint64_t all) { return kSanitized ? all / 12 : all; }
+
 class Simulations : public testing::Test {
  protected:
   Simulations() {
@@ -91,11 +96,11 @@ class Simulations : public testing::Test {
 };
 
 TEST_F(Simulations, RanksAgreeBitForBitOrGetAnErrorThatNamesTheRankAndTheRound) {
-  for (uint64_t seed = 0; seed < 1200 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < SeedsOf(1200) && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RunOne(seed);
   }
-  ASSERT_FALSE(HasFailure());
+  if (HasFailure() || kSanitized) return;
   for (const char* path : {"missed rounds", "skipped rounds", "snapshots", "resumed uploads",
                            "resumed downloads", "inquiries", "rebases", "black holes",
                            "interrupted waits", "server restarts", "exact repeats"}) {
@@ -125,10 +130,7 @@ TEST_F(Simulations, AutoWithARatioEndsWithTheSameBitsWhateverIsStoppedOrKilled) 
 }
 
 TEST_F(Simulations, RanksAgreeUnderAnyMixtureOfFeatures) {
-  // A seed takes twenty times as long under the sanitizers.
-  constexpr uint64_t kAllSeeds = 200;
-  constexpr uint64_t kSeeds = __has_feature(address_sanitizer) ? 30 : kAllSeeds;
-  for (uint64_t seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < SeedsOf(200) && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     SeededRandom random(seed, 1);
     const Scenario scenario = DrawFeatures(random);
@@ -142,14 +144,14 @@ TEST_F(Simulations, RanksAgreeUnderAnyMixtureOfFeatures) {
       EXPECT_TRUE(weights == RunUndisturbed(scenario).first) << "the faults changed the result";
     }
   }
-  if (kSeeds < kAllSeeds) return;
+  if (kSanitized) return;
   for (const char* path : {"runs that follow the link", "exact repeats", "rounds on a promise",
                            "clipped pushes", "rollbacks", "context-coded results", "shard kills"})
     EXPECT_GT(tally_[path], 40) << path;
 }
 
 TEST_F(Simulations, ShardsEndWithTheBitsOfOneServerWhicheverIsKilled) {
-  for (uint64_t seed = 0; seed < 80 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < SeedsOf(80) && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     SeededRandom random(seed, 1);
     Scenario scenario = DrawScenario(random);
@@ -173,6 +175,7 @@ TEST_F(Simulations, ShardsEndWithTheBitsOfOneServerWhicheverIsKilled) {
           testing::ContainsRegex("rank [0-9] (is .* behind|cannot catch up).* round [0-9]"));
     }
   }
+  if (kSanitized) return;
   for (const char* path :
        {"shard kills", "server restarts", "missed rounds", "snapshots", "exact repeats"})
     EXPECT_GT(tally_[path], 15) << path;

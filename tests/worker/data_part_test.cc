@@ -14,7 +14,7 @@ std::vector<int64_t> CyclingLabels() {
 }
 
 TEST(DataPart, TheRanksCoverTheSetOnceAnEpoch) {
-  for (Split split : {Split::kIid, Split::kByClass}) {
+  for (const Split split : {Split{Split::kIid}, Split{Split::kByClass}}) {
     std::multiset<uint32_t> seen;
     for (int rank = 0; rank < 4; ++rank) {
       DataPart part = DataPart::Create(CyclingLabels(), split, rank, 4, 1).value();
@@ -23,7 +23,7 @@ TEST(DataPart, TheRanksCoverTheSetOnceAnEpoch) {
         seen.insert(example);
         classes.insert(example % 4);
       }
-      EXPECT_EQ(classes.size() <= 2, split == Split::kByClass);
+      EXPECT_EQ(classes.size() <= 2, split.kind == Split::kByClass);
     }
     EXPECT_EQ(seen.size(), 103);
     EXPECT_EQ(std::set(seen.begin(), seen.end()).size(), 103);
@@ -31,7 +31,7 @@ TEST(DataPart, TheRanksCoverTheSetOnceAnEpoch) {
 }
 
 TEST(DataPart, ABatchDependsOnlyOnItsStep) {
-  DataPart read_in_order = DataPart::Create(CyclingLabels(), Split::kIid, 1, 4, 1).value();
+  DataPart read_in_order = DataPart::Create(CyclingLabels(), {Split::kIid}, 1, 4, 1).value();
   DataPart resumed = read_in_order;
   for (uint64_t step = 0; step < 9; ++step) read_in_order.Batch(step, 10);
   EXPECT_EQ(resumed.Batch(9, 10), read_in_order.Batch(9, 10));
@@ -39,7 +39,7 @@ TEST(DataPart, ABatchDependsOnlyOnItsStep) {
 }
 
 TEST(DataPart, TooFewExamplesAreRefused) {
-  EXPECT_THAT(DataPart::Create(CyclingLabels(), Split::kIid, 0, 104, 1),
+  EXPECT_THAT(DataPart::Create(CyclingLabels(), {Split::kIid}, 0, 104, 1),
               FailsWith("cannot be split"));
 }
 

@@ -185,6 +185,18 @@ bool Replica::needs_model() const {
 
 std::optional<RoundPlan> Replica::plan() const { return schedule_->plan(); }
 
+bool Replica::has_moment_news() const {
+  return ParticipantOf(*exchange_).balancer().moments().has_news();
+}
+
+MomentNews Replica::TakeMomentNews() {
+  return ParticipantOf(*exchange_).balancer().moments().TakeNews();
+}
+
+void Replica::GiveMoments(std::span<const float> factors) {
+  ParticipantOf(*exchange_).balancer().moments().Give(factors);
+}
+
 absl::Status Replica::AfterLocalStep(std::span<const Slot> model,
                                      std::optional<uint64_t> examples) {
   ABSL_RETURN_IF_ERROR(CountStep(model, examples));

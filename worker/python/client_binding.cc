@@ -132,6 +132,7 @@ void BindOptions(py::module_& module) {
       .def_readwrite("guard", &TrainingOptions::guard)
       .def_readwrite("coding", &TrainingOptions::coding)
       .def_readwrite("resume", &TrainingOptions::resume)
+      .def_readwrite("data_size", &TrainingOptions::data_size)
       .def_readwrite("processes", &TrainingOptions::processes)
       .def_readwrite("framework", &TrainingOptions::framework);
 }

@@ -216,6 +216,15 @@ void BindReplica(py::module_& module) {
              Check(Unlocked([&] { return replica.HoldEdits(slots, touched); }));
            })
       .def("share_extras", ShareExtras)
+      .def_property_readonly("has_moment_news", &Replica::has_moment_news)
+      // The factors are float32.
+      .def("take_moment_news",
+           [](Replica& replica) {
+             const MomentNews news = replica.TakeMomentNews();
+             return py::make_tuple(news.wanted, py::bytes(View(news.shared).bytes()));
+           })
+      .def("give_moments", [](Replica& replica,
+                              const std::vector<float>& factors) { replica.GiveMoments(factors); })
       .def_property_readonly("loaded", &Replica::loaded)
       .def_property_readonly("gives_extras", &Replica::gives_extras)
       .def_property_readonly("rollbacks", &Replica::rollbacks)
@@ -271,6 +280,7 @@ void BindReplica(py::module_& module) {
 }  // namespace
 
 void BindExchanges(py::module_& module) {
+  module.attr("KEPT_SHARE_OF_MOMENTS") = MomentNews::kKeptShare;
   BindExchange(module);
   BindReplica(module);
 }

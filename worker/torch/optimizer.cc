@@ -16,6 +16,7 @@
 #include "torch/nn/module.h"
 #include "torch/optim.h"
 #include "worker/torch/arrays.h"
+#include "worker/torch/moments.h"
 #include "worker/torch/samples.h"
 #include "worker/torch/staging.h"
 
@@ -294,7 +295,9 @@ absl::StatusOr<std::optional<RoundOutcome>> DistributedOptimizer::Step(
   ABSL_RETURN_IF_ERROR(parts_->CheckGetsGradient());
   ABSL_ASSIGN_OR_RETURN(const bool outdated, parts_->Begin());
   if (outdated) parts_->inner.zero_grad();
-  return parts_->Watched(/*steps=*/true, [&] { return parts_->Step(examples); });
+  auto outcome = parts_->Watched(/*steps=*/true, [&] { return parts_->Step(examples); });
+  ShareMoments(*parts_->replica, parts_->inner, parts_->tensors);
+  return outcome;
 }
 
 absl::Status DistributedOptimizer::Sync() {

@@ -19,7 +19,7 @@ class AnchoredRule final : public PushRule {
     ABSL_RETURN_IF_ERROR(vectors.Check(PlacesWhere(layout(), is_read), kMaxUpdateMagnitude));
     const auto steps = [&](size_t i) { return Trains(vectors, i) && !plan.left_alone[i]; };
     vectors.Accumulate(PlacesWhere(layout(), steps), Vector::kResidual, plan.residual_decay,
-                       {Vector::kChange});
+                       {Vector::kChange, plan.correction.step_scale});
     return absl::OkStatus();
   }
 
@@ -30,7 +30,17 @@ class AnchoredRule final : public PushRule {
                            .coding = plan.sparsity.coding};
     };
     const auto trained = PlacesWhere(layout(), [&](size_t i) { return Trains(vectors, i); });
+    const Correction& correction = plan.correction;
+    std::vector<size_t> stepped = trained;
+    std::erase_if(stepped, [&](size_t i) { return plan.left_alone[i]; });
+    // SCAFFOLD's control variate: the part of a rank's steps that the others' undo is not sent.
+    if (correction.drift_gain != 0) {
+      vectors.Accumulate(stepped, Vector::kResidual, 1, {kDrift, -correction.drift_steps});
+      vectors.Accumulate(stepped, kDrift, correction.drift_decay, {kDrift, 0});
+    }
+    PullBack(vectors, stepped, Vector::kResidual, correction);
     std::vector<CompressedTensor> sent = SendLargest(vectors, trained, std::nullopt, settings);
+    if (correction.drift_gain != 0) vectors.Add(kDrift, sent, correction.drift_gain);
     const auto is_buffer = [&](size_t i) { return !is_parameter(i) && !plan.left_alone[i]; };
     if (plan.with_buffers) SendBuffers(vectors, PlacesWhere(layout(), is_buffer), sent);
     return Encode(std::move(sent), layout(), plan.coding);
@@ -45,8 +55,10 @@ class AnchoredRule final : public PushRule {
     return anchor;
   }
 
-  void Absorb(Vectors& vectors, std::span<const CompressedTensor> result) override {
-    PushRule::Absorb(vectors, result);
+  void Absorb(Vectors& vectors, std::span<const CompressedTensor> result,
+              const Absorption& absorption) override {
+    PushRule::Absorb(vectors, result, absorption);
+    if (absorption.drift_gain != 0) vectors.Add(kDrift, ChangesIn(result), -absorption.drift_gain);
     const auto moved = [&](size_t i) { return is_parameter(i) && !result[i].absent(); };
     vectors.Create(PlacesWhere(layout(), moved), Vector::kResidual);
   }

@@ -3,6 +3,7 @@
 #include <array>
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
 #include "absl/status/status_macros.h"
 #include "common/base/errors.h"
@@ -29,7 +30,7 @@ class ExplicitRule final : public PushRule {
     if (can_undo_) {
       for (const auto& [vector, copy] : kUndo) vectors.Copy(All(), copy, vector);
     }
-    Term update = {Vector::kChange, ClipFactor(vectors, parameters, plan)};
+    Term update = {Vector::kChange, ClipFactor(vectors, parameters, plan) * StepScale(plan)};
     if (compressor_.momentum != 0) {
       vectors.Accumulate(parameters, Vector::kMomentum, static_cast<float>(compressor_.momentum),
                          std::exchange(update, {Vector::kMomentum}));
@@ -37,10 +38,11 @@ class ExplicitRule final : public PushRule {
     const std::vector<RoundSettings> settings = SettingsFor(plan);
     std::vector<CompressedTensor> sent = Absent(layout());
     if (method().sparse()) {
-      sent = SendLargest(vectors, parameters, update, [&](size_t i) { return settings[i]; });
+      sent = SendLargest(vectors, parameters, CorrectResidual(vectors, parameters, update, plan),
+                         [&](size_t i) { return settings[i]; });
       if (compressor_.momentum != 0) MaskMomentum(vectors, sent);
     }
-    SendBuffers(vectors, present(false), sent);
+    if (!plan.correction.holds_buffers) SendBuffers(vectors, present(false), sent);
     if (method().sparse()) return Encode(std::move(sent), layout(), plan.coding);
 
     PayloadWriter writer(layout(), plan.coding,
@@ -48,6 +50,8 @@ class ExplicitRule final : public PushRule {
     for (size_t i = 0; i < sent.size(); ++i) {
       if (!plan.model[i].present || !is_parameter(i)) writer.Set(i, std::move(sent[i]));
     }
+    if (IsCorrected(plan))
+      return SendCorrected(vectors, parameters, update, plan, settings, std::move(writer));
     ABSL_RETURN_IF_ERROR(SendWhole(vectors, parameters, update.vector, settings, writer));
     return std::move(writer).Finish();
   }
@@ -77,6 +81,17 @@ class ExplicitRule final : public PushRule {
     return method().sends_signs() && compressor_.momentum == 0 && !spec().stateless();
   }
 
+  // A vote gives each rank one voice, whatever its rate.
+  double StepScale(const PushPlan& plan) const {
+    return method().sends_signs() ? 1 : plan.correction.step_scale;
+  }
+  bool FeedsSignsBack(const PushPlan& plan) const {
+    return method().sends_signs() && plan.correction.strength >= 0.5;
+  }
+  bool IsCorrected(const PushPlan& plan) const {
+    return plan.correction.pull != 0 || StepScale(plan) != 1 || FeedsSignsBack(plan);
+  }
+
   absl::Status Check(Vectors& vectors, const PushPlan& plan) const {
     std::vector<size_t> unchecked;
     for (size_t i = 0; i < plan.model.size(); ++i) {
@@ -85,7 +100,7 @@ class ExplicitRule final : public PushRule {
       if (std::isnan(slot.rate) || slot.rate < 0 || slot.rate > kMaxUpdateMagnitude)
         return InTensor(layout()[i],
                         Invalid("the rate must be finite and not negative, not ", slot.rate));
-      if (!is_parameter(i) || !checks_as_it_sends()) unchecked.push_back(i);
+      if (!is_parameter(i) || !checks_as_it_sends() || IsCorrected(plan)) unchecked.push_back(i);
     }
     return vectors.Check(unchecked, spec().stateless() ? DBL_MAX : kMaxUpdateMagnitude);
   }
@@ -122,6 +137,56 @@ class ExplicitRule final : public PushRule {
         std::ranges::fill(sparse->values, 0.0F);
     }
     vectors.Put(Vector::kMomentum, sent);
+  }
+
+  // Gives what is still to be added to the residual. Where ranks disagree, each piles up entries
+  // that the others' would cancel, and dgc would send those whole, hundreds of rounds apart.
+  std::optional<Term> CorrectResidual(Vectors& vectors, Places parameters, Term update,
+                                      const PushPlan& plan) const {
+    const float decay = compressor_.method == Method::kDgc ? plan.correction.stale_decay : 1;
+    if (decay == 1 && plan.correction.pull == 0) return update;
+    vectors.Accumulate(parameters, Vector::kResidual, decay, update);
+    PullBack(vectors, parameters, Vector::kResidual, plan.correction);
+    return std::nullopt;
+  }
+
+  // Among ranks that disagree, plain signs let many slight opinions outvote one strong one. With
+  // error feedback, a slight one changes its sign from round to round.
+  absl::StatusOr<Encoded> SendCorrected(Vectors& vectors, Places parameters, Term update,
+                                        const PushPlan& plan,
+                                        std::span<const RoundSettings> settings,
+                                        PayloadWriter writer) const {
+    constexpr float kErrorDecay = 0.98F;
+    Correction correction = plan.correction;
+    std::vector<double> squares;
+    if (method().sends_signs()) {
+      squares = vectors.SquaredNorms(parameters, update.vector);
+      double sent_squares = 0;
+      for (const size_t i : parameters)
+        sent_squares +=
+            plan.model[i].rate * plan.model[i].rate * static_cast<double>(layout()[i].size());
+      // The ground is made of signs, and so is in other units than the update.
+      const double sum = std::accumulate(squares.begin(), squares.end(), 0.0);
+      correction.ground_scale *= sent_squares > 0 ? std::sqrt(sum / sent_squares) : 0;
+    }
+    vectors.Accumulate(parameters, kDrift, FeedsSignsBack(plan) ? kErrorDecay : 0, update);
+    PullBack(vectors, parameters, kDrift, correction);
+    ABSL_RETURN_IF_ERROR(SendWhole(vectors, parameters, kDrift, settings, writer));
+    Encoded encoded = std::move(writer).Finish();
+    if (!FeedsSignsBack(plan)) {
+      vectors.Clear(parameters, kDrift);
+      return encoded;
+    }
+    std::vector<CompressedTensor> meant = Absent(layout());
+    for (size_t n = 0; n < parameters.size(); ++n) {
+      const CompressedTensor& sent = encoded.tensors[parameters[n]];
+      const auto* signs = std::get_if<SignForm>(&sent.form);
+      if (signs == nullptr) continue;
+      meant[parameters[n]].form.emplace<SignForm>(*signs).scale =
+          static_cast<float>(std::sqrt(squares[n] / static_cast<double>(sent.size)));
+    }
+    vectors.Add(kDrift, meant, -1);
+    return encoded;
   }
 
   // For the methods that send every entry. Their residual holds only pushes that missed a round.

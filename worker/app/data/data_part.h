@@ -7,19 +7,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "worker/app/data/split.h"
 
 namespace gradwire::app {
 
-enum class Split : uint8_t {
-  kIid,      // Equal random parts.
-  kByClass,  // Equal parts of the examples sorted by label.
-  kNone,     // All of it.
-};
-
 class DataPart {
  public:
-  // Workers that share a seed get parts that cover the set without overlap. Under kNone, `part`
-  // only chooses the order.
+  // See ExamplesOfPart. Under kNone, `part` only chooses the order.
   static absl::StatusOr<DataPart> Create(std::span<const int64_t> labels, Split split, int part,
                                          int parts, uint64_t seed);
 

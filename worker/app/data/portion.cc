@@ -1,6 +1,7 @@
 #include "worker/app/data/portion.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <map>
 #include <vector>
@@ -16,7 +17,9 @@ constexpr uint64_t kSplitBits = 3;  // Of a division, so that a refusal can name
 
 absl::Status CheckDivideAlike(int rank, uint64_t division, int other_rank, uint64_t other) {
   if (division == other) return absl::OkStatus();
-  const char* const flag = ((division ^ other) & kSplitBits) != 0 ? "--split" : "--seed";
+  const char* const flag = ((division ^ other) & kSplitBits) != 0  ? "--split"
+                           : (division & kSplitBits) == kSplitBits ? "--split or --seed"
+                                                                   : "--seed";
   return Refused("ranks ", std::min(rank, other_rank), " and ", std::max(rank, other_rank),
                  " hold the same examples but differ in ", flag,
                  ", so they would leave some out and repeat others; give them the same ", flag,
@@ -41,8 +44,11 @@ uint64_t ShareOf(double examples, int holders) {
 }  // namespace
 
 uint64_t DivisionOf(Split split, uint64_t seed) {
-  const uint64_t order = split == Split::kNone ? 0 : SeededRandom(seed).Next();
-  return (order & ~kSplitBits) | static_cast<uint64_t>(split);
+  if (!split.has_equal_parts())
+    return SeededRandom(seed + split.kind, std::bit_cast<uint64_t>(split.parameter)).Next() |
+           kSplitBits;
+  const uint64_t order = split.kind == Split::kNone ? 0 : SeededRandom(seed).Next();
+  return (order & ~kSplitBits) | split.kind;
 }
 
 absl::StatusOr<Portion> PortionOf(const SiteData& own, Split split, int rank, int world_size,
@@ -50,7 +56,8 @@ absl::StatusOr<Portion> PortionOf(const SiteData& own, Split split, int rank, in
   const double examples = own.sums[0];
   if (!census) {
     return Portion{split, rank, world_size,
-                   ShareOf(examples, split == Split::kNone ? 1 : world_size), 1.0 / world_size};
+                   ShareOf(examples, split.kind == Split::kNone ? 1 : world_size),
+                   1.0 / world_size};
   }
   if (census->sums.size() != own.sums.size()) {
     return Refused(
@@ -64,10 +71,9 @@ absl::StatusOr<Portion> PortionOf(const SiteData& own, Split split, int rank, in
   }
   const auto count = static_cast<int>(holders.size());
   const double pooled = std::max(examples, census->sums[0] + (holders.empty() ? examples : 0));
-  Portion portion = {Split::kNone, rank, 1, ShareOf(examples, std::max(1, count)),
-                     examples / pooled};
+  Portion portion = {Split(), rank, 1, ShareOf(examples, std::max(1, count)), examples / pooled};
   const auto place = std::ranges::find(holders, rank);
-  if (place == holders.end() || split == Split::kNone) return portion;
+  if (place == holders.end() || split.kind == Split::kNone) return portion;
   if (count > 1) {
     const int other = holders[place == holders.begin() ? 1 : 0];
     ABSL_RETURN_IF_ERROR(

@@ -12,7 +12,7 @@ namespace gradwire::app {
 
 struct Portion {
   // As DataPart takes them.
-  Split split = Split::kNone;
+  Split split = {};
   int part = 0;
   int parts = 1;
   // The examples that this worker stands for. Ranks that hold the same ones have equal shares.

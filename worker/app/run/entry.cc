@@ -19,6 +19,11 @@ absl::Status CheckFollows(const TrainingOptions& options, const std::optional<Re
   return CheckSameSpec({.recipe = *stored}, {.recipe = chosen});
 }
 
+bool AllHaveTold(const Census& census) {
+  return std::ranges::all_of(census.sites,
+                             [](const auto& site) { return site.second.examples != 0; });
+}
+
 }  // namespace
 
 void LeaveAsFailed::operator()(Group* group) const {
@@ -31,6 +36,14 @@ absl::StatusOr<JoinedGroup> JoinGroup(const GroupOptions& options) {
   return JoinedGroup(group.release());
 }
 
+absl::StatusOr<DataPart> Entry::TakePart(std::span<const int64_t> labels, uint64_t seed) {
+  ABSL_ASSIGN_OR_RETURN(DataPart part,
+                        DataPart::Create(labels, portion.split, portion.part, portion.parts, seed));
+  if (!portion.split.has_equal_parts()) portion.examples = part.size();
+  if (options.data_size) options.data_size = portion.examples;
+  return part;
+}
+
 // A rank that has told the census nothing is a program of the user's, which counts its batches if
 // it counts at all.
 std::optional<uint64_t> Entry::StepExamples(const Recipe& recipe, size_t batch_size) const {
@@ -38,8 +51,7 @@ std::optional<uint64_t> Entry::StepExamples(const Recipe& recipe, size_t batch_s
   if (!recipe.automatic() && recipe.aggregation == Aggregation::kWeightedMean)
     return portion.examples;
   if (!run.census) return recipe.automatic() ? std::optional(batch_size) : std::nullopt;
-  const auto has_told = [](const auto& site) { return site.second.examples != 0; };
-  return std::ranges::all_of(run.census->sites, has_told) ? portion.examples : batch_size;
+  return AllHaveTold(*run.census) ? portion.examples : batch_size;
 }
 
 absl::StatusOr<Entry> Enter(Group& group, const Entrant& entrant) {
@@ -70,6 +82,9 @@ absl::StatusOr<Entry> Enter(Group& group, const Entrant& entrant) {
   entry.options.fingerprint = fingerprint;
   ABSL_ASSIGN_OR_RETURN(entry.portion, PortionOf(data, entrant.split, group.rank(),
                                                  group.world_size(), entry.run.census));
+  // A program of the user's may weigh itself by the size of its data.
+  if (entry.run.census && !AllHaveTold(*entry.run.census))
+    entry.options.data_size = entry.portion.examples;
   return entry;
 }
 

@@ -25,7 +25,7 @@ absl::StatusOr<JoinedGroup> JoinGroup(const GroupOptions& options);
 // What a worker comes with.
 struct Entrant {
   SiteData data;  // Without its division. The first sum is the number of examples.
-  Split split = Split::kNone;
+  Split split = {};
   uint64_t seed = 0;
   // The other settings that define a run, in any form that stays the same, without its recipe.
   std::string settings;
@@ -41,6 +41,8 @@ struct Entry {
 
   // Whether the run may still lack its export's metadata, which is given before the first round.
   bool needs_metadata() const { return !run.recipe || !run.census; }
+  // This worker's part of its site's examples, which have those labels. The portion follows it.
+  absl::StatusOr<DataPart> TakePart(std::span<const int64_t> labels, uint64_t seed);
   // What each step gives as its examples, so that the sites weigh as they would in pooled data.
   std::optional<uint64_t> StepExamples(const Recipe& recipe, size_t batch_size) const;
 };

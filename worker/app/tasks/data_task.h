@@ -23,10 +23,7 @@ struct DataTask {
     ABSL_RETURN_IF_ERROR(run.Join());
     ABSL_RETURN_IF_ERROR(run.Enter(std::move(description)));
     ABSL_RETURN_IF_ERROR(data.Adopt(run.entry().run.census));
-    const Portion& portion = run.entry().portion;
-    ABSL_ASSIGN_OR_RETURN(DataPart part,
-                          DataPart::Create(data.train.labels, portion.split, portion.part,
-                                           portion.parts, settings.seed));
+    ABSL_ASSIGN_OR_RETURN(DataPart part, run.entry().TakePart(data.train.labels, settings.seed));
     torch::set_num_threads(settings.threads);
     torch::manual_seed(settings.seed);
     return DataTask{std::move(data), std::move(part), settings.batch_size};

@@ -7,6 +7,7 @@
 #include "common/compression/method.h"
 #include "common/rpc/connection_flags.h"
 #include "worker/app/run/resume_flag.h"
+#include "worker/app/run/split_flag.h"
 #include "worker/app/train/progress.h"
 
 namespace gradwire::app {
@@ -88,11 +89,7 @@ void TaskFlags::AddRun(Command& command) {
 void TaskFlags::AddData(Command& command, const std::string& split) {
   command.app->add_option("--data", command.settings.data,
                           "A folder of IDX or .npy files; else Fashion-MNIST");
-  std::vector<std::pair<std::string, Split>> splits = {
-      {"iid", Split::kIid}, {"by-class", Split::kByClass}, {"none", Split::kNone}};
-  std::ranges::stable_partition(splits, [&](const auto& choice) { return choice.first == split; });
-  AddChoice(*command.app, "--split", command.settings.split, splits,
-            "How workers that hold the same examples divide them");
+  AddSplitFlag(*command.app, command.settings.split, split);
 }
 
 void TaskFlags::AddGraph(Command& command, const std::string& usual) {
@@ -149,7 +146,7 @@ void TaskFlags::AddRegression(Command& command) {
 TaskFlags::TaskFlags(CLI::App& app) {
   Command& rlhf =
       Add(app, "rlhf", "Train a token policy with PPO through a replay table", RunRlhf, 400);
-  rlhf.settings.split = Split::kNone;
+  rlhf.settings.split = {Split::kNone};
   AddRun(rlhf);
   AddLearning(rlhf, 0.01, 0.05);
   rlhf.app->add_option("--actors", rlhf.settings.rlhf.actors, "The first ranks; 0 takes half")
@@ -228,7 +225,7 @@ absl::Status TaskFlags::Run(const std::function<bool()>& interrupted) {
   ABSL_RETURN_IF_ERROR(ChooseRecipe(options, {}).status());
   if (command.run == RunExperts && command.app->count("--learning-rate") > 0)
     settings.experts.sign_rate = settings.learning_rate;
-  if (settings.regress.own_data) settings.split = Split::kNone;
+  if (settings.regress.own_data) settings.split = {Split::kNone};
   settings.identity = IdentityOf(command.app->get_name(), settings);
   ABSL_RETURN_IF_ERROR(ApplyTokenFile(command.token_file, settings.group));
   settings.group.interrupted = interrupted;

@@ -33,6 +33,7 @@ class TaskRun {
   absl::Status Enter(SiteData data);
 
   Group& group() { return *group_; }
+  Entry& entry() { return entry_; }
   const Entry& entry() const { return entry_; }
 
   // For a task whose ranks must make the same calls in the same order. `attempt` starts those with

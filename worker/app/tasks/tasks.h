@@ -34,7 +34,7 @@ struct TaskSettings {
   int threads = 1;
   std::string model = "mlp";
   std::string data;
-  Split split = Split::kIid;
+  Split split = {Split::kIid};
 
   struct {
     int actors = 0;  // 0 takes half the ranks.

@@ -10,6 +10,7 @@
 #include "common/rpc/connection_flags.h"
 #include "worker/app/data/dataset.h"
 #include "worker/app/run/resume_flag.h"
+#include "worker/app/run/split_flag.h"
 
 namespace gradwire::app {
 namespace {
@@ -94,8 +95,7 @@ void TrainFlags::AddLearningFlags(CLI::App& command) {
   command.add_option(
       "--data", settings_.data,
       "A folder of IDX or .npy files, else Fashion-MNIST; for the transformer, a text file");
-  command.add_option("--split", split_, "How workers that hold the same examples divide them")
-      ->check(CLI::IsMember({"iid", "by-class", "none"}));
+  AddSplitFlag(command, settings_.split, "iid");
   command
       .add_option("--classes", settings_.classes,
                   "The number of classes; 0 counts those of all sites")
@@ -308,9 +308,6 @@ absl::StatusOr<TrainSettings> TrainFlags::Resolve(const std::optional<Recipe>& s
       return Invalid("--width must be a multiple of ", kHeadWidth, ", not ", settings.width);
   }
   ABSL_RETURN_IF_ERROR(ResolveOptimizer(followed, settings));
-  settings.split = split_ == "iid"    ? Split::kIid
-                   : split_ == "none" ? Split::kNone
-                                      : Split::kByClass;
   settings.identity = Identity();
   return settings;
 }

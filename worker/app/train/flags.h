@@ -45,7 +45,6 @@ class TrainFlags {
   Auto auto_;
   TrainSettings settings_;
   std::string token_file_;
-  std::string split_ = "iid";
   std::string compressor_;
   std::string down_compressor_;
   std::string aggregation_;

@@ -23,7 +23,7 @@ struct TrainSettings {
   int64_t layers = 2;
   int64_t context = 48;
   std::string data;
-  Split split = Split::kIid;
+  Split split = {Split::kIid};
   int64_t classes = 0;  // 0 takes the number from the sites' data.
 
   uint64_t rounds = 2000;

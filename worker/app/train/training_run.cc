@@ -269,12 +269,9 @@ class TrainingRun {
 
 }  // namespace
 
-absl::Status RunTraining(const TrainSettings& settings, const Entry& entry, Learner& learner,
-                         Group& group, std::optional<Checkpoint> saved) {
-  const Portion& portion = entry.portion;
-  ABSL_ASSIGN_OR_RETURN(
-      DataPart part, DataPart::Create(learner.labels(), portion.split, portion.part, portion.parts,
-                                      settings.seed));
+absl::Status RunTraining(const TrainSettings& settings, Entry entry, Learner& learner, Group& group,
+                         std::optional<Checkpoint> saved) {
+  ABSL_ASSIGN_OR_RETURN(DataPart part, entry.TakePart(learner.labels(), settings.seed));
   TrainingRun run(settings, entry, learner, std::move(part), group);
   ABSL_RETURN_IF_ERROR(run.Start(std::move(saved)));
   return run.Run();

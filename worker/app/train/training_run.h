@@ -11,7 +11,7 @@
 namespace gradwire::app {
 
 // `learner` is prepared, and `saved` is the checkpoint to go on from. Success closes the group.
-absl::Status RunTraining(const TrainSettings& settings, const Entry& entry, Learner& learner,
-                         Group& group, std::optional<Checkpoint> saved);
+absl::Status RunTraining(const TrainSettings& settings, Entry entry, Learner& learner, Group& group,
+                         std::optional<Checkpoint> saved);
 
 }  // namespace gradwire::app

@@ -7,12 +7,13 @@
 #include "common/round/vectors.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "proto/convert.h"
+#include "proto/policy.h"
 
 namespace gradwire::client {
 
 AllReducer::AllReducer(const std::shared_ptr<Session>& session)
     : session_(*session),
-      client_(session->join(), "all_reduce", {ExchangeKind::kReduce}, session->meter()),
+      client_(session->join(), kAllReduceExchange, {ExchangeKind::kReduce}, session->meter()),
       io_(session, client_) {}
 
 absl::Status AllReducer::Submit(OutgoingPush push, const Layout& layout) {
@@ -56,13 +57,22 @@ absl::Status AllReducer::Reduce(MutableTensorView values, const Layout& layout) 
     // The other ranks are waiting, and should hear why.
     head.set_skip_reason(PlainLine(payload.status().message()));
   }
-  OutgoingPush push =
+  const OutgoingPush push =
       client_.MakePush(std::move(head), payload.value_or(Encoded{Share("")}), layout);
-  absl::Status finished = timer.Without([&]() -> absl::Status {
-    ABSL_RETURN_IF_ERROR(Submit(std::move(push), layout));
-    return io_.Wait();
-  });
-  const std::optional<AnsweredPush> answer = finished.ok() ? client_.TakeAnswer() : std::nullopt;
+  absl::Status finished;
+  std::optional<AnsweredPush> answer;
+  do {
+    // The others have had all-reduces of their own while this rank waited in Finish.
+    if (answer) {
+      client_.TakeArrivals();
+      client_.SkipTo(answer->result->excused_until());
+    }
+    finished = timer.Without([&]() -> absl::Status {
+      ABSL_RETURN_IF_ERROR(Submit(push, layout));
+      return io_.Wait();
+    });
+    answer = finished.ok() ? client_.TakeAnswer() : std::nullopt;
+  } while (answer && answer->result->excused_until() > 0);
   const auto arrivals = client_.TakeArrivals();
   if (answer && answer->result->expired()) finished = client_.SkipExpired(*answer->result);
   ABSL_RETURN_IF_ERROR(payload.status());

@@ -1,5 +1,6 @@
 #include "worker/client/exchange/explicit_rounds.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -29,18 +30,26 @@ absl::StatusOr<OutgoingPush> Compress(Participant& participant, std::span<Slot> 
   for (const uint32_t i : participant.loaded().list()) slots[i].present = false;
   ABSL_ASSIGN_OR_RETURN(
       Encoded encoded,
-      participant.store().Push({options.coding, options.threads, slots,
-                                participant.NextRoundOfAll(), options.undo_if_skipped}));
+      participant.store().Push({.coding = options.coding,
+                                .threads = options.threads,
+                                .model = slots,
+                                .round = participant.NextRoundOfAll(),
+                                .undo_if_skipped = options.undo_if_skipped,
+                                .correction = participant.balancer().CorrectionOf(facts.steps)}));
   v1::Push head;
   head.set_examples(
       options.examples.value_or(aggregation == Aggregation::kWeightedMean ? options.weight : 0));
   head.set_counts_examples(options.examples.has_value());
+  head.set_data_size(facts.data_size);
   head.set_last(facts.last);
   head.set_neutral(facts.neutral);
   if (options.model_checksum && !participant.holds_weights())
     head.set_model_checksum(*options.model_checksum);
   head.set_context_coding(options.coding == Coding::kContext);
-  return participant.MakePush(std::move(head), encoded);
+  // A slot's rate is the sum over the round's steps, so more local steps buy no weight either.
+  double rate = 0;
+  for (const Slot& slot : slots) rate = std::max(rate, slot.present ? slot.rate : 0);
+  return participant.MakePush(std::move(head), encoded, {facts.steps, rate});
 }
 
 absl::StatusOr<std::optional<RoundOutcome>> Overwrite(Participant& participant, Call& call,

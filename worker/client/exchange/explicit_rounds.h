@@ -10,6 +10,8 @@ namespace gradwire::client::explicit_rounds {
 struct StepFacts {
   bool last = false;     // No step follows.
   bool neutral = false;  // As in Push.
+  uint64_t steps = 1;
+  uint64_t data_size = 0;
 };
 
 struct Synced {

@@ -91,12 +91,13 @@ void ModelStore::SetStepsAside(ModelState state) {
     vectors().Copy(parameters_, kStepsAside, Vector::kChange);
 }
 
-void ModelStore::Apply(std::span<const CompressedTensor> result, ModelState state) {
+void ModelStore::Apply(std::span<const CompressedTensor> result, ModelState state,
+                       const Absorption& absorption) {
   SetStepsAside(state);
   vectors().Apply(result);
   NoteWeights(true);
   vectors().Clear(PlacesWhere(layout_, [&](size_t i) { return result[i].replaces; }), kStepsAside);
-  rule_->Absorb(vectors(), result);
+  rule_->Absorb(vectors(), result, absorption);
 }
 
 absl::Status ModelStore::Replace(std::string_view snapshot, ModelState& state) {
@@ -192,10 +193,19 @@ void ModelStore::MoveAnchor(AnchorShares shares, std::span<const CompressedTenso
   vectors().SetAnchor(rule_->AnchorFor(shares, push));
 }
 
+size_t ModelStore::CountUnsent() {
+  std::vector<Vector> stored = rule_->Unsent();
+  const auto has_last = [&](size_t i) { return vectors().Has(i, stored.back()); };
+  while (stored.size() > 2 && std::ranges::none_of(all_, has_last)) stored.pop_back();
+  return stored.size();
+}
+
 std::vector<DenseForm> ModelStore::ReadUnsent() {
+  std::vector<Vector> stored = rule_->Unsent();
+  stored.resize(CountUnsent());
   std::vector<DenseForm> parts;
   for (const size_t i : all_) {
-    for (const Vector vector : rule_->Unsent())
+    for (const Vector vector : stored)
       parts.push_back(vectors().Has(i, vector) ? Whole(i, vector) : DenseForm());
   }
   return parts;
@@ -207,10 +217,11 @@ void ModelStore::Load(std::span<const CompressedTensor> weights,
   weights.empty() ? host_.DropWeights() : vectors().Put(Vector::kPublished, weights);
   NoteWeights(!weights.empty());
   const std::vector<Vector> stored = rule_->Unsent();
-  for (size_t n = 0; n < stored.size() && !unsent.empty(); ++n) {
+  const size_t count = unsent.empty() ? 0 : unsent.size() / all_.size();
+  for (size_t n = 0; n < count; ++n) {
     std::vector<CompressedTensor> tensors = Absent(layout_);
     for (const size_t i : all_) {
-      const std::string_view part = unsent[i * stored.size() + n];
+      const std::string_view part = unsent[i * count + n];
       if (!part.empty()) tensors[i].form = DenseForm{View(part, DType::kFloat32), nullptr};
     }
     vectors().Put(stored[n], tensors);

@@ -58,7 +58,8 @@ class ModelStore {
   bool Contradicts(uint32_t checksum) { return !device_ && checksum != Checksum(); }
 
   // These two change the published weights, and WriteModel must follow.
-  void Apply(std::span<const CompressedTensor> result, ModelState state);
+  void Apply(std::span<const CompressedTensor> result, ModelState state,
+             const Absorption& absorption);
   absl::Status Replace(std::string_view snapshot, ModelState& state);
   void WriteModel(ModelState state);
 
@@ -82,8 +83,10 @@ class ModelStore {
   void WriteAnchor();
   void WriteUntrained();
 
-  // For checkpoints: the rule's vectors for each tensor in turn, empty where there is none.
-  size_t unsent_vectors() const { return rule_->Unsent().size(); }
+  // For checkpoints: the rule's first vectors for each tensor in turn, empty where there is none.
+  // They are as many as it takes to have all that exist, and two at least.
+  size_t CountUnsent();
+  size_t most_unsent() const { return rule_->Unsent().size(); }
   std::vector<DenseForm> ReadUnsent();
   // Either may be empty.
   void Load(std::span<const CompressedTensor> weights, std::span<const std::string_view> unsent);

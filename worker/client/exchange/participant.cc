@@ -18,6 +18,7 @@ Participant::Participant(const ParticipantContext& context, const std::string& e
       meter_(context.meter),
       buffers_(context.buffers),
       store_(spec_, world_size(), context.join.rank()),
+      balancer_(spec_),
       client_(context.join, exchange, spec_, meter_, context.clock),
       transport_(context.make_transport(client_)),
       oversight_(*transport_, spec_.recipe, context.join.rank(), context.timeout),
@@ -126,7 +127,8 @@ void Participant::NameBase(v1::Push& head) {
   if (checksum) head.set_base_checksum(*checksum);
 }
 
-OutgoingPush Participant::MakePush(v1::Push head, Encoded& encoded) {
+OutgoingPush Participant::MakePush(v1::Push head, Encoded& encoded, Stride stride) {
+  balancer_.NotePush(head, encoded, stride);
   loaded_.AddTo(head, encoded, store_, spec_.layout);
   NameBase(head);
   return client_.MakePush(std::move(head), encoded, spec_.layout);
@@ -193,8 +195,9 @@ absl::Status Participant::Absorb(const Whole<v1::RunResponse>& arrival, ModelSta
     }
     loaded_.Heed(head.result(), result);
     UpdateLeftAlone();
-    if (!result.empty()) store_.Apply(result, state);
+    if (!result.empty()) store_.Apply(result, state, balancer_.NoteResult(head.result(), result));
     version_ = head.result().round();
+    if (version_ != pushed_round_) balancer_.NoteMissedRound();
     if (head.result().last()) last_round_ = version_;
     if (head.result().has_checksum()) checksum = head.result().checksum();
   } else if (head.current().has_checksum()) {
@@ -226,6 +229,7 @@ absl::Status Participant::Settle(const AnsweredPush& answer) {
                                                              : Finishing::kShared;
   if (!result.counted() && !repeated)
     ABSL_RETURN_IF_ERROR(store_.TakeBack(answer.push.payload, result.has_skip_reason()));
+  if (!result.counted() && !result.has_skip_reason()) balancer_.NoteMissedRound();
   if (holds_weights() || !result.expired()) return absl::OkStatus();
   absl::Status lost = client_.SkipExpired(result);
   version_ = client_.version();
@@ -235,6 +239,7 @@ absl::Status Participant::Settle(const AnsweredPush& answer) {
 
 void Participant::LeaveAbandonedRounds() {
   store_.ForgetUnsent();
+  balancer_.Load({});
   rollbacks_ = client_.opened().rollbacks();
   ++followed_rollbacks_;
   pushed_round_ = version_;
@@ -370,6 +375,8 @@ std::string Participant::SaveState() {
   worker.set_residual_share(store_.shares().residual);
   worker.set_push_share(store_.shares().push);
   worker.set_sharded(store_.sharded());
+  if (holds_weights()) *worker.mutable_balancing() = balancer_.Save();
+  worker.set_vectors(static_cast<uint32_t>(store_.CountUnsent()));
   for (size_t i = 0; store_.sharded() && i < spec_.layout.size(); ++i)
     worker.add_trains(store_.trains(i));
   std::string state = WriteWorkerState(worker, store_, pending ? pending->payload : nullptr,
@@ -395,6 +402,7 @@ absl::Status Participant::LoadState(std::string_view bytes, OtherJob other_job, 
   const std::vector<bool> trains(record.trains().begin(),
                                  state.same_rank ? record.trains().end() : record.trains().begin());
   record.sharded() ? store_.LoadShards(trains) : store_.Load(state.weights, state.unsent);
+  balancer_.Load(same_run && state.same_rank ? record.balancing() : stored::v1::Balancing());
   loaded_.Load(state.same_rank ? record.loads() : stored::v1::Loads(), spec_.layout.size(),
                same_run);
   KeepBuffers(false);

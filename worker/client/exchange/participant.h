@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "worker/client/exchange/balancer.h"
 #include "worker/client/exchange/loaded_tensors.h"
 #include "worker/client/exchange/oversight.h"
 #include "worker/client/exchange/recovery.h"
@@ -60,6 +61,7 @@ class Participant {
   bool samples_ranks() const { return policy_.participation() != 1; }
   bool awaits_all() const;
   ModelStore& store() { return store_; }
+  Balancer& balancer() { return balancer_; }
   RoundClient& client() { return client_; }
   const v1::Open& open() const { return client_.open(); }
   Transport& transport() { return *transport_; }
@@ -102,7 +104,7 @@ class Participant {
   bool supply_broke_off() const { return promise_.broke_off(); }
 
   // Names the push's base, and adds what has been loaded to its head or to `encoded`.
-  OutgoingPush MakePush(v1::Push head, Encoded& encoded);
+  OutgoingPush MakePush(v1::Push head, Encoded& encoded, Stride stride = {});
   OutgoingPush EmptyPush(std::optional<std::string> skip_reason = std::nullopt);
   // These two give the client a task. Wait carries that out, or else RunAhead in the background.
   void Submit(OutgoingPush push, bool keep_payload = true);
@@ -155,6 +157,7 @@ class Participant {
   Meter& meter_;
   const BufferPool& buffers_;
   ModelStore store_;
+  Balancer balancer_;
   RoundClient client_;
   const std::unique_ptr<Transport> transport_;
   Oversight oversight_;

@@ -101,6 +101,13 @@ absl::StatusOr<Recipe> ChooseRecipe(const TrainingOptions& options, OptimizerMom
   recipe.guard = options.guard.value_or(stored ? stored->guard : 0);
   recipe.lenient_guard = !options.guard && (!stored || stored->lenient_guard);
   ABSL_RETURN_IF_ERROR(Validate(recipe));
+  if (options.data_size == 0) return Invalid("data_size must be at least 1");
+  if (options.data_size && !options.examples_optional &&
+      (recipe.aggregation == Aggregation::kVote || options.aggregation == Aggregation::kMean)) {
+    return Invalid(
+        "a vote or a plain mean gives every rank the same weight; leave data_size out, or choose "
+        "another aggregation");
+  }
   return recipe;
 }
 

@@ -215,6 +215,8 @@ void RoundClient::NoteCost(const Whole<v1::RunResponse>& answer) {
   const SharedBytes& sent = push_.value().payload;
   cost_ = {sent ? sent->size() : 0, answer.bytes().size(), push_.value().golomb_bytes};
   const v1::Result& result = answer.head.result();
+  cost_->bytes_up += push_.value().head.moments().size();
+  cost_->bytes_down += result.balance().moments().size();
   if (recipe_.automatic()) {
     cost_->push = sent;
     cost_->result = answer.payload;

@@ -30,7 +30,7 @@ struct AnsweredPush {
   std::optional<v1::Result> result;
 };
 
-// The payloads of a push and its result.
+// The payloads of a push and its result, with any moments.
 struct RoundCost {
   uint64_t bytes_up = 0;
   uint64_t bytes_down = 0;

@@ -121,7 +121,9 @@ absl::StatusOr<WorkerState> ReadWorkerState(std::string_view bytes, const v1::Op
   if (!state.same_rank) return state;
   if (!record.sharded()) {
     state.unsent.assign(parts.begin() + 3, parts.end() - (record.has_queued() ? 1 : 0));
-    ABSL_RETURN_IF_ERROR(CheckStoredVectors(state.unsent, spec.layout, store.unsent_vectors()));
+    const size_t vectors = record.has_vectors() ? record.vectors() : 2;
+    if (vectors > store.most_unsent()) return Damaged("the worker state is unreadable");
+    ABSL_RETURN_IF_ERROR(CheckStoredVectors(state.unsent, spec.layout, vectors));
   }
   if (record.pending_counted()) {
     state.pending = {record.pending(), {}};

@@ -43,6 +43,7 @@ AutoPlanner::AutoPlanner(Participant& participant, const TrainingOptions& option
       rule_(participant.spec().recipe.rule),
       repeatable_(options.recipe && options.recipe->ratio),
       examples_optional_(options.examples_optional),
+      data_size_(options.data_size.value_or(0)),
       coding_(options.coding),
       pacer_(PacerFor(rule_, options)),
       on_choice_(std::move(on_choice)) {}
@@ -97,11 +98,21 @@ TurnPlan AutoPlanner::Plan(const Schedule::Steps& steps, bool counted, bool last
   demand.last = last;
   demand.idle = last && steps.count == 0 && participant_.finishing() == Finishing::kShared;
   const auto buffer_bytes = static_cast<double>(participant_.store().BufferBytes());
-  demand.buffer_bytes = last ? buffer_bytes : state_.buffer_savings();
+  Balancer& balancer = participant_.balancer();
+  demand.saved_bytes =
+      last ? buffer_bytes : state_.buffer_savings() + balancer.moments().saved_bytes();
   const Coding coding = coding_.value_or(
       pacer_->ContextCodingPays(participant_.world_size()) ? Coding::kContext : Coding::kGolomb);
   Allowance allowance = pacer_->Allow(demand, coding);
-  const bool with_buffers = BudgetBuffers(buffer_bytes, steps.count, last, allowance);
+  const Correction correction = balancer.CorrectionOf(steps.count);
+  // The job's buffers would otherwise become those of the ranks that still train.
+  const bool holds_buffers = correction.holds_buffers && !last && !state_.buffers_wanted();
+  const bool with_buffers =
+      BudgetBuffers(buffer_bytes, steps.count, last, allowance) && !holds_buffers;
+  if (balancer.disagrees() && balancer.moments().saving() && !last) {
+    allowance.up *= 1 - kShareOfMoments;
+    allowance.down *= 1 - kShareOfMoments;
+  }
   const Sparsity sparsity = SparsityWithin(demand.sizes, Saturated<uint64_t>(allowance.up),
                                            MostDensity(rule_, demand.elements, steps.count, last));
   if (allowance.usual) {
@@ -122,8 +133,16 @@ TurnPlan AutoPlanner::Plan(const Schedule::Steps& steps, bool counted, bool last
                             .sparsity = sparsity,
                             .with_buffers = with_buffers,
                             .residual_decay = whole ? participant_.store().shares().residual
-                                                    : ResidualDecay(rule_, tempo)},
-                   .shares = AnchorSharesFor(rule_, tempo)};
+                                                    : ResidualDecay(rule_, tempo),
+                            .correction = correction},
+                   .shares = AnchorSharesFor(rule_, tempo),
+                   .stride = {steps.count}};
+  // A residual that the other ranks would undo must not stay in the model.
+  plan.shares.residual *= static_cast<float>(1 - correction.strength);
+  for (const std::optional<double>& rate : steps.rates)
+    plan.stride.rate = std::max(plan.stride.rate,
+                                rate.value_or(0) / std::max(static_cast<double>(steps.count), 1.0));
+  plan.head.set_data_size(data_size_);
   plan.head.set_examples(state_.examples());
   plan.head.set_counts_examples(counted);
   plan.head.set_neutral(steps.count == 0 || (counted && examples_optional_));

@@ -13,6 +13,7 @@ struct TurnPlan {
   v1::Push head;  // With its examples and pace, and whether it is last or idle.
   PushPlan push;
   AnchorShares shares;
+  Stride stride = {};
 };
 
 // Not thread-safe.
@@ -42,6 +43,7 @@ class AutoPlanner {
   const Rule rule_;
   const bool repeatable_;
   const bool examples_optional_;
+  const uint64_t data_size_;
   const std::optional<Coding> coding_;  // If the user has chosen one.
   const std::unique_ptr<Pacer> pacer_;
   const OnChoice on_choice_;

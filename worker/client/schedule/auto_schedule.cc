@@ -146,15 +146,27 @@ class AutoSchedule final : public Schedule {
     return outcome;
   }
 
-  absl::Status Push(const TurnPlan& plan) {
-    const Layout& layout = participant_.spec().layout;
-    ABSL_ASSIGN_OR_RETURN(Encoded encoded, plan.head.idle()
-                                               ? Encode(Absent(layout), layout, plan.push.coding)
-                                               : store().Push(plan.push));
-    participant_.Submit(participant_.MakePush(plan.head, encoded));
+  absl::Status Push(TurnPlan& plan) {
+    // The result that has just been applied has a say in it.
+    plan.push.correction = participant_.balancer().CorrectionOf(plan.stride.steps);
+    ABSL_ASSIGN_OR_RETURN(Encoded encoded,
+                          plan.head.idle() ? IdlePush(plan.push) : store().Push(plan.push));
+    participant_.Submit(participant_.MakePush(plan.head, encoded, plan.stride));
     participant_.RunAhead();
     store().MoveAnchor(plan.shares, encoded.tensors);
     return absl::OkStatus();
+  }
+
+  // A rank that holds the model says that its buffers are unchanged, so that they stay in the mean.
+  Encoded IdlePush(const PushPlan& plan) const {
+    const Layout& layout = participant_.spec().layout;
+    std::vector<CompressedTensor> tensors = Absent(layout);
+    for (size_t i = 0; i < layout.size(); ++i) {
+      if (layout[i].role == Role::kBuffer && plan.correction.holds_buffers &&
+          !HoldsBuffersAtFinish())
+        tensors[i].form = SparseForm{};
+    }
+    return Encode(std::move(tensors), layout, plan.coding);
   }
 
   // A turn without a next round. It catches up, unless `answer_only`.

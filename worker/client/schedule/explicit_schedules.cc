@@ -49,8 +49,9 @@ class BlockingSchedule : public Schedule {
         .threads = threads,
         .coding = options_.coding.value_or(Coding::kGolomb),
         .weight = steps.examples};
-    Outcome outcome =
-        Step(model, options, {last, step_examples_ ? options_.examples_optional : !has_stepped()});
+    Outcome outcome = Step(model, options,
+                           {last, step_examples_ ? options_.examples_optional : !has_stepped(),
+                            steps.count, options_.data_size.value_or(0)});
     if (IsBadUpdate(outcome.status()))
       explicit_rounds::Skip(participant_, model, std::string(outcome.status().message()))
           .IgnoreError();

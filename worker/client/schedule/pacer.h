@@ -17,8 +17,8 @@ struct Demand {
   std::vector<size_t> sizes = {};  // Of the tensors that train,
   uint64_t elements = 0;           // and their sum.
   uint64_t other_tensors = 0;
-  // Bytes that are put by for buffers, or that they take in this round.
-  double buffer_bytes = 0;
+  // Bytes that are put by for buffers and moments, or that the buffers take in this round.
+  double saved_bytes = 0;
   bool last = false;
   bool idle = false;
 };

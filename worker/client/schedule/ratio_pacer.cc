@@ -51,7 +51,7 @@ Allowance RatioPacer::Allow(const Demand& demand, Coding /*coding*/) {
   const double earned = Earned(demand);
   const auto spend = [&](double& credit) {
     credit += earned;
-    const double available = credit - FixedBytes(demand) - demand.buffer_bytes;
+    const double available = credit - FixedBytes(demand) - demand.saved_bytes;
     if (demand.last) return available;
     // Enough is kept back for a last round with no steps of its own.
     return std::min(available - SmallestRoundBytes(demand), 2 * earned);

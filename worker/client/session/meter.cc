@@ -47,20 +47,22 @@ void Meter::CountPayload(Direction direction, const BitCounts& counts) {
   bits.entropy_bits += counts.entropy_bits;
 }
 
+double Meter::Link::TransferSeconds() const {
+  constexpr double kClockSeconds = 1e-5;
+  return std::max(seconds - rounds * round_trip_seconds.value_or(0), rounds * kClockSeconds);
+}
+
 void Meter::NoteRoundOnLink(uint64_t bytes, std::optional<absl::Duration> on_link) {
   constexpr double kKept = 0.75;
-  constexpr double kClockSeconds = 1e-5;
   const absl::MutexLock lock(mutex_);
   if (on_link) {
-    const double seconds = std::max(absl::ToDoubleSeconds(*on_link), kClockSeconds);
-    const double round_trip = std::min(link_.round_trip_seconds.value_or(0), seconds);
     link_.bytes = kKept * link_.bytes + static_cast<double>(bytes);
-    link_.transfer_seconds =
-        kKept * link_.transfer_seconds + std::max(seconds - round_trip, kClockSeconds);
+    link_.seconds = kKept * link_.seconds + absl::ToDoubleSeconds(*on_link);
+    link_.rounds = kKept * link_.rounds + 1;
   }
   link_.unreported_seconds += link_.round_trip_seconds.value_or(0);
   if (link_.bytes > 0)
-    link_.unreported_seconds += static_cast<double>(bytes) * link_.transfer_seconds / link_.bytes;
+    link_.unreported_seconds += static_cast<double>(bytes) * link_.TransferSeconds() / link_.bytes;
 }
 
 // A heartbeat that has queued behind a transfer says little, so the estimate rises only slowly.
@@ -112,7 +114,8 @@ v1::Report Meter::TakeReport() {
     report.set_link_seconds(static_cast<float>(std::exchange(link_.unreported_seconds, 0)));
     report.set_round_trip_seconds(static_cast<float>(link_.round_trip_seconds.value_or(0)));
     if (link_.bytes > 0)
-      report.set_link_bits_per_second(static_cast<float>(8 * link_.bytes / link_.transfer_seconds));
+      report.set_link_bits_per_second(
+          static_cast<float>(8 * link_.bytes / link_.TransferSeconds()));
   }
   report.set_neighbor_bytes_up(now.up.neighbor_bytes - before.up.neighbor_bytes);
   report.set_neighbor_bytes_down(now.down.neighbor_bytes - before.down.neighbor_bytes);

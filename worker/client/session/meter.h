@@ -69,8 +69,12 @@ class Meter {
     std::optional<double> round_trip_seconds;  // The least of late.
     // Of the timed rounds, with older ones counting less.
     double bytes = 0;
-    double transfer_seconds = 0;
+    double seconds = 0;
+    double rounds = 0;
     double unreported_seconds = 0;
+
+    // Without the round trips, as they are known now. An earlier estimate may have been too long.
+    double TransferSeconds() const;
   };
 
   std::atomic<bool> transferring_ = false;

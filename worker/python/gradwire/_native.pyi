@@ -184,6 +184,7 @@ class TrainingOptions:
         coding: Coding | None,
         resume: bool | None,
         processes: int | None,
+        data_size: int | None,
         framework: str,
     ) -> None: ...
 
@@ -214,9 +215,12 @@ class Exchange(Stateful):
     def skip(self, slots: list[Slot], reason: str, /) -> bool: ...
     def await_turn(self, slots: list[Slot], until_round: int, /) -> None: ...
 
+KEPT_SHARE_OF_MOMENTS: float
+
 class Replica(Stateful):
     loaded: list[int]
     gives_extras: bool
+    has_moment_news: bool
     rollbacks: int
     rewinds: bool
     replaces_momentum: bool
@@ -247,6 +251,8 @@ class Replica(Stateful):
     ) -> None: ...
     def before_first_step(self, slots: list[Slot], /) -> bool: ...
     def check_examples(self, examples: int | None, /) -> None: ...
+    def take_moment_news(self) -> tuple[bool, bytes]: ...
+    def give_moments(self, factors: list[float], /) -> None: ...
     def note_changes(
         self,
         steps: int,

@@ -22,6 +22,7 @@ def training_options(
     coding: str | None = None,
     resume: bool | None = None,
     processes: int | None = None,
+    data_size: int | None = None,
 ) -> _native.TrainingOptions:
     return _native.TrainingOptions(
         compressor=None if compressor is None else native("compressor", compressor),
@@ -40,5 +41,6 @@ def training_options(
         coding=None if coding is None else choice("coding", coding, _native.Coding),
         resume=None if resume is None else instance("resume", resume, bool),
         processes=processes,
+        data_size=None if data_size is None else whole("data_size", data_size, 1, 2**48),
         framework="PyTorch",
     )

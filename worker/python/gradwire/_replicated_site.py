@@ -29,7 +29,7 @@ class SiteRounds:
         make_rounds: Callable[[], Rounds],
     ) -> None:
         self.round = self.rollbacks = 0
-        self.replaces_momentum = False
+        self.replaces_momentum = self.has_moment_news = False
         self.copies = WeightCopies(inner)
         self._site, self._model = Site(site), model
         self._rounds: Rounds | None = None
@@ -42,6 +42,12 @@ class SiteRounds:
 
     def plan(self) -> tuple[int, float, int, float, float, str] | None:
         return None if self._rounds is None else self._rounds.plan()
+
+    def take_moment_news(self) -> tuple[bool, bytes]:
+        return self._run(Rounds.take_moment_news)
+
+    def give_moments(self, factors: list[float]) -> None:
+        self._run(lambda rounds: rounds.give_moments(factors))
 
     def begin_step(self, examples: int | None, overflowed: bool | None, closure: bool) -> bool:
         return self._run(lambda rounds: rounds.begin_step(examples, overflowed, closure))
@@ -81,7 +87,7 @@ class SiteRounds:
     def _facts(self) -> Facts:
         if (rounds := self._rounds) is None:
             return {}
-        names = "round", "rollbacks", "replaces_momentum", "writes"
+        names = "round", "rollbacks", "replaces_momentum", "has_moment_news", "writes"
         return {name: getattr(rounds, name) for name in names} | {"kinds": rounds.copies.kinds}
 
     def _heed(self, facts: Facts) -> None:
@@ -89,6 +95,7 @@ class SiteRounds:
             return
         self.round, self.rollbacks = facts["round"], facts["rollbacks"]
         self.replaces_momentum, self.copies.kinds = facts["replaces_momentum"], facts["kinds"]
+        self.has_moment_news = facts["has_moment_news"]
         if facts["writes"] != self._writes:
             self._writes = facts["writes"]
             self._hand_out()

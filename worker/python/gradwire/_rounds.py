@@ -95,6 +95,19 @@ class Rounds:
     def rollbacks(self) -> int:
         return self._replica.rollbacks
 
+    @property
+    def has_moment_news(self) -> bool:
+        return self._replica.has_moment_news
+
+    def take_moment_news(self) -> tuple[bool, bytes]:
+        """Whether this site's second moments are wanted, and the mean of all if one has come."""
+        with self._holding():
+            return self._replica.take_moment_news()
+
+    def give_moments(self, factors: list[float]) -> None:
+        with self._holding():
+            self._replica.give_moments(factors)
+
     def plan(self) -> tuple[int, float, int, float, float, str] | None:
         return self._replica.plan()
 

@@ -107,7 +107,7 @@ class SiteReplica:
 
     _FACTS = (
         *("automatic", "fused", "has_momentum", "hides_residual", "replaces_momentum"),
-        *("steps_since_round", "loaded", "gives_extras", "rollbacks", "rewinds"),
+        *("steps_since_round", "loaded", "gives_extras", "rollbacks", "rewinds", "has_moment_news"),
     )
 
     def __init__(self, store: ShardedStore, make: Callable[[], _native.Replica]) -> None:

@@ -46,6 +46,14 @@ def whole(tensor: Any) -> torch.Tensor:
     return gathered
 
 
+def own_rows(tensor: Any, values: torch.Tensor) -> torch.Tensor:
+    """This process's part of `values`, which have the whole shape of `tensor`."""
+    if not is_sharded(tensor):
+        return values
+    everywhere = type(tensor).from_local(values.to(tensor.device), tensor.device_mesh)
+    return local(everywhere.redistribute(placements=tensor.placements))
+
+
 def span_of(name: str, tensor: Any, site: dist.ProcessGroup) -> Span:
     if not is_sharded(tensor):
         return Span(0, tensor.numel(), site.rank() == 0)

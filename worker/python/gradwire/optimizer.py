@@ -16,6 +16,7 @@ from gradwire._moments import Moments
 from gradwire._options import training_options
 from gradwire._replicated_site import SiteRounds
 from gradwire._rounds import Rounds
+from gradwire._second_moments import SecondMoments
 from gradwire.compressors import Compressor
 from gradwire.errors import ArgumentError, Error
 from gradwire.group import Group
@@ -42,6 +43,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     Sites that come without a checkpoint after a run has ended begin a new one. With `resume=True`
     they go on with the last run instead, and with `resume=False` they give up an unfinished one.
+
+    With `data_size`, the number of examples that this site holds, each site weighs as much as its
+    data would if they were pooled. All sites give it, or none.
 
     With `frozen="local"`, tensors that `inner` does not hold are never sent, stored or written.
     `roles` maps patterns of tensor names to roles; see `roles`.
@@ -92,6 +96,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         guard: float | None = None,
         coding: str | None = None,
         resume: bool | None = None,
+        data_size: int | None = None,
     ) -> None:
         self.inner = instance("inner", inner, torch.optim.Optimizer)
         instance("model", model, torch.nn.Module)
@@ -121,6 +126,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 guard=guard,
                 coding=coding,
                 resume=resume,
+                data_size=data_size,
                 processes=None if site is None else site.size(),
             )
 
@@ -303,7 +309,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._check_gets_gradient()
         self._rounds.end_step(examples, stepped)
         self._moments.follow(self._rounds.rollbacks, self._rounds.copies)
+        if self._rounds.has_moment_news:
+            self._share_moments()
         return loss
+
+    def _share_moments(self) -> None:
+        wanted, shared = self._rounds.take_moment_news()
+        moments = SecondMoments(self.inner, list(self._model.held().values()))
+        if shared:
+            moments.adopt(shared)
+        if wanted:
+            self._rounds.give_moments(moments.factors())
 
     def _check_gets_gradient(self) -> None:
         self._has_had_gradient = self._has_had_gradient or self._model.check_gets_gradient()

@@ -1,0 +1,111 @@
+#include "server/exchange/objective.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+#include <utility>
+#include <vector>
+
+#include "common/round/correction.h"
+
+namespace gradwire::server {
+namespace {
+
+struct WeightedHead {
+  const v1::Push* head;
+  double share;
+};
+
+// Empty unless each has sent the same number of usable factors.
+std::string MeanOfMoments(std::span<const WeightedHead> pushes) {
+  const size_t bytes = pushes[0].head->moments().size();
+  if (bytes == 0 || bytes > kMaxMomentBytes) return "";
+  std::vector<float> mean;
+  double total = 0;
+  for (const auto& [head, share] : pushes) {
+    const std::vector<float> factors = DecodeMoments(head->moments());
+    if (head->moments().size() != bytes || factors.empty()) return "";
+    if (share == 0) continue;
+    mean.resize(factors.size());
+    total += share;
+    for (size_t k = 0; k < mean.size(); ++k)
+      mean[k] += static_cast<float>(share / total) * (factors[k] - mean[k]);
+  }
+  return EncodeMoments(mean);
+}
+
+}  // namespace
+
+Objective::Objective(const std::map<uint32_t, stored::v1::Mark>& marks, std::set<uint32_t> dropped)
+    : dropped_(std::move(dropped)) {
+  for (const auto& [rank, mark] : marks) Note(mark);
+}
+
+void Objective::Note(const stored::v1::Mark& mark) {
+  if (mark.trained_round() == 0 || mark.guard().set_aside() || dropped_.contains(mark.rank())) {
+    sites_.erase(mark.rank());
+    return;
+  }
+  sites_[mark.rank()] = {
+      mark.trained_round(), mark.weight(),
+      mark.has_disagreement() ? std::optional(mark.disagreement()) : std::nullopt};
+}
+
+std::optional<uint32_t> Objective::disagreement() const {
+  std::optional<uint32_t> highest;
+  for (const auto& [rank, site] : sites_) highest = std::max(highest, site.disagreement);
+  return highest;
+}
+
+bool Objective::disagrees() const { return disagreement() > kAlikePercent; }
+
+std::map<uint32_t, double> Objective::Shares() const {
+  double total = 0;
+  for (const auto& [rank, site] : sites_) total += static_cast<double>(site.weight);
+  std::map<uint32_t, double> shares;
+  for (const auto& [rank, site] : sites_) {
+    shares.emplace_hint(shares.end(), rank,
+                        total > 0 ? static_cast<double>(site.weight) / total
+                                  : 1 / static_cast<double>(sites_.size()));
+  }
+  return shares;
+}
+
+void Objective::Conclude(const std::map<uint32_t, DecodedPush>& pushes, bool samples_ranks,
+                         RoundInput& round) {
+  for (const stored::v1::Mark& mark : round.marks) Note(mark);
+  if (!disagrees()) return;
+  const uint64_t number = round.marks[0].round();
+  v1::Balance& balance = *round.result.mutable_balance();
+  balance.set_disagreement(disagreement().value_or(0));
+  if (round.automatic) {
+    balance.set_steps(static_cast<uint32_t>(round.automatic->steps));
+    balance.set_outer_rate(round.automatic->factors.rate);
+  }
+  double absent_share = 0;
+  std::vector<WeightedHead> training;
+  for (const auto& [rank, share] : Shares()) {
+    const uint64_t trained_round = sites_.at(rank).trained_round;
+    const auto push = pushes.find(rank);
+    if (trained_round == number) {
+      if (!push->second.head.last()) training.push_back({&push->second.head, share});
+    } else if (push == pushes.end() || (push->second.head.last() && !round.result.last())) {
+      // Those that finish together with the rest go on together with them, or retire.
+      absent_share += share * HoldOfAbsent(trained_round, number);
+    }
+  }
+  // Where rounds sample their ranks, most are absent on purpose, and those take turns.
+  if (samples_ranks) return;
+  balance.set_absent_share(static_cast<float>(absent_share));
+  for (const auto& [head, share] : training) {
+    if (std::isnormal(head->rate()) && head->rate() > 0 && share > 0 &&
+        (balance.least_rate() == 0 || head->rate() < balance.least_rate()))
+      balance.set_least_rate(head->rate());
+  }
+  if (training.size() < 2) return;
+  balance.set_wants_moments(
+      std::ranges::all_of(training, [](WeightedHead push) { return push.head->offers_moments(); }));
+  balance.set_moments(MeanOfMoments(training));
+}
+
+}  // namespace gradwire::server
