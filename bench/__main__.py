@@ -12,7 +12,7 @@ from tests.support.cluster import Cluster
 BENCHMARKS = (
     *("link", "link_sgd", "recipe", "codec", "tensors", "train", "chaos", "scale", "sizes"),
     *("large", "finetune", "lora", "replay", "sinkhorn", "neighbors", "paper", "start"),
-    *("followers", "grpo", "guard", "sites", "coding", "shards", "device", "step", "release"),
+    *("followers", "grpo", "guard", "unequal", "coding", "shards", "device", "step", "release"),
 )
 
 

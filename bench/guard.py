@@ -1,7 +1,6 @@
 """`mlp` on Fashion-MNIST for 1,000 steps on four sites, of which the last may be bad."""
 
 import multiprocessing
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
@@ -40,12 +39,12 @@ def corrupt(fault, model, optimizer, draws):
             gradient.neg_()
 
 
-def train(address, job, method, guard, fault=None, sites=4, by_class=False, pause=0):
-    """The test accuracy in percent, and the clipped pushes. The last site pauses in each step."""
+def train(address, job, method, guard, fault=None, sites=4):
+    """The test accuracy in percent, and the clipped pushes."""
     torch.set_num_threads(1)
     options, rate, momentum = METHODS[method]
     images, labels = tasks.clothes()[0]
-    shards = (labels.argsort(stable=True) if by_class else torch.arange(len(labels))).chunk(4)
+    shards = torch.arange(len(labels)).chunk(4)
     torch.manual_seed(0)
     models = [tasks.CLOTHES.model() for _ in range(sites)]
 
@@ -68,8 +67,6 @@ def train(address, job, method, guard, fault=None, sites=4, by_class=False, paus
                     optimizer.step()
                 except ValueError:  # Its update is not finite, and has been dropped.
                     inner.state.clear()
-                if rank == 3 and pause:
-                    time.sleep(pause)
             optimizer.finish()
             return group.stats()["clipped_pushes"]
 

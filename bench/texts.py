@@ -28,3 +28,21 @@ def dictionary():
         FOLDER.mkdir(exist_ok=True)
         unpack("dict-foldoc", FOLDER)
     return gzip.decompress(path.read_bytes())
+
+
+def _fortunes(package, folder):
+    path = FOLDER / package / "usr/share/games/fortunes" / folder
+    if not path.exists():
+        (FOLDER / package).mkdir(parents=True, exist_ok=True)
+        unpack(package, FOLDER / package)
+    files = (file for file in sorted(path.iterdir()) if file.is_file() and not file.suffix)
+    return b"".join(file.read_bytes() for file in files)
+
+
+def sayings():
+    """The quotations and jokes of Debian's fortunes, 2.5 MB."""
+    return _fortunes("fortunes", "")
+
+
+def german_sayings():
+    return _fortunes("fortunes-de", "de")

@@ -27,11 +27,11 @@ double LeastDensity(Rule rule) { return rule == Rule::kAutoSgd ? 0.002 : 0.005; 
 
 double MostOverhead(Rule rule) { return rule == Rule::kAutoSgd ? 0.25 : 0.125; }
 
-double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool last) {
+double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool undamped) {
   // Denser messages of a large model would take as much memory as its weights.
   constexpr double kOfLargeModel = 0.125;
   constexpr double kAffordableEntries = 1 << 20;
-  if (rule == Rule::kAutoAdaptive && !last) {
+  if (rule == Rule::kAutoAdaptive && !undamped) {
     // The workers drift apart in a longer round, and the residual then damps their noise.
     return steps <= 2 ? kOfLargeModel
                       : std::clamp(static_cast<double>(steps) / 256, 0.03, kOfLargeModel);
@@ -39,9 +39,10 @@ double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool last) {
   return std::clamp(kAffordableEntries / static_cast<double>(elements), kOfLargeModel, 1.0);
 }
 
-AnchorShares AnchorSharesFor(Rule rule, Tempo tempo) {
-  if (rule == Rule::kAutoSgd) return {0, 1};
-  return {static_cast<float>(0.7 - 0.2 * Starvation(tempo)), 1};
+// Progress that the other ranks would undo must not stay in the model.
+AnchorShares AnchorSharesFor(Rule rule, Tempo tempo, double strength) {
+  const double residual = rule == Rule::kAutoSgd ? 0 : 0.7 - 0.2 * Starvation(tempo);
+  return {static_cast<float>(residual * (1 - strength)), static_cast<float>(1 - 0.6 * strength)};
 }
 
 float ResidualDecay(Rule rule, Tempo tempo) {

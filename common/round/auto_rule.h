@@ -29,10 +29,12 @@ double LeastDensity(Rule rule);
 // The largest share of a round's bytes that headers may take.
 double MostOverhead(Rule rule);
 // Above this density, Auto spends bytes on value bits instead. `elements` is the number that are
-// trained, `steps` are those of the round, and `last` says that no step follows.
-double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool last);
+// trained, and `steps` are those of the round. `undamped` says that holding entries back would not
+// help, because no step follows or the ranks disagree.
+double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool undamped);
 
-AnchorShares AnchorSharesFor(Rule rule, Tempo tempo);
+// `strength` is that of the Correction.
+AnchorShares AnchorSharesFor(Rule rule, Tempo tempo, double strength);
 // What a worker multiplies its residual by in a round.
 float ResidualDecay(Rule rule, Tempo tempo);
 // For the server's residual.

@@ -15,7 +15,7 @@ double Ramp(double value, double from, double to) {
 // The share of the ground that one step gives back. A firm pull stops the others from learning, so
 // it rises steeply with both of its reasons.
 double Stiffness(const Imbalance& imbalance) {
-  const double level = Ramp(imbalance.disagreement, 0.2, 0.6);
+  const double level = Ramp(imbalance.disagreement, kAlikePercent / 100.0, 0.4);
   const double share = std::min(imbalance.absent_share, 0.99);
   const double odds = share / (1 - share);
   return 0.25 * level * level * level * odds * std::sqrt(odds);
@@ -36,7 +36,7 @@ Correction CorrectionFor(const Imbalance& imbalance, uint64_t steps, bool correc
           std::lerp(1.0, std::clamp(imbalance.rate_share, kLeastStepScale, 1.0), strength),
       .pull = stiffness * count,
       .ground_scale = 1 / std::max(imbalance.outer_rate, 1.0),
-      .holds_buffers = stiffness >= kFirmStiffness,
+      .firmly_held = stiffness >= kFirmStiffness,
       .stale_decay = static_cast<float>(std::exp(-strength * count / kStaleSteps))};
   if (!corrects_drift || strength == 0) return correction;
   // The ranks' drifts sum to zero only if all use the same gain, so it follows the result's steps.

@@ -32,7 +32,7 @@ struct Correction {
   // A push becomes (push - pull * ground_scale * ground) / (1 + pull).
   double pull = 0;
   double ground_scale = 1;
-  bool holds_buffers = false;  // Whether absent ranks hold the model so firmly that these stay too.
+  bool firmly_held = false;  // Whether absent ranks hold the model nearly still.
   // The drift is in units of one step. This many of them are taken from the push,
   double drift_steps = 0;
   // and the drift then decays, and gains this share of how the push differs from its result.

@@ -29,9 +29,12 @@ double InnerProduct(const Sketch& a, const Sketch& b) {
 
 // Every tensor has the same share of the sample, because different data show most in small ones,
 // such as a classifier's last layer.
-void AddToSketch(std::span<const CompressedTensor> tensors, const Layout& layout, Sketch& sketch) {
+double AddToSketch(std::span<const CompressedTensor> tensors, const Layout& layout,
+                   Sketch& sketch) {
   const auto parameters =
       static_cast<size_t>(std::ranges::count(layout, Role::kParameter, &TensorSpec::role));
+  size_t entries = 0;
+  int64_t zeros = 0;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const CompressedTensor& tensor = tensors[i];
     if (layout[i].role != Role::kParameter || tensor.replaces || tensor.absent()) continue;
@@ -40,8 +43,10 @@ void AddToSketch(std::span<const CompressedTensor> tensors, const Layout& layout
     for (size_t n = 0; n < sampled; ++n) {
       const size_t begin = (2 * n + 1) * runs / (2 * sampled) * kRunEntries;
       std::array<float, kRunEntries> run = {};
-      AddTo(tensor, 1,
-            MutableView(std::span(run).first(std::min(kRunEntries, tensor.size - begin))), begin);
+      const std::span part(run.data(), std::min(kRunEntries, tensor.size - begin));
+      AddTo(tensor, 1, MutableView(part), begin);
+      entries += part.size();
+      zeros += std::ranges::count(part, 0.0F);
       SeededRandom hash(i, n);
       const uint64_t signs = hash.Next();
       float* const sums = &sketch[hash.Below(kSketchSize / kRunEntries) * kRunEntries];
@@ -49,10 +54,11 @@ void AddToSketch(std::span<const CompressedTensor> tensors, const Layout& layout
         sums[k] += (static_cast<float>(static_cast<int>(signs >> k & 1)) * 2 - 1) * run[k];
     }
   }
+  return entries > 0 ? 1 - static_cast<double>(zeros) / static_cast<double>(entries) : 0;
 }
 
 void Disagreement::AddPush(std::span<const CompressedTensor> tensors, uint64_t steps) {
-  AddToSketch(tensors, layout_, state_.own);
+  state_.coverage += AddToSketch(tensors, layout_, state_.own);
   state_.steps += steps;
 }
 
@@ -67,6 +73,7 @@ void Disagreement::EndWindow(uint32_t contributors) {
   constexpr double kMostLead = 16;
   Sketch departure = std::exchange(state_.own, Sketch(kSketchSize));
   const Sketch common = std::exchange(state_.common, Sketch(kSketchSize));
+  const double coverage = std::exchange(state_.coverage, 0);
   state_.steps = 0;
   const double norm = std::sqrt(InnerProduct(departure, departure));
   const double squared = InnerProduct(common, common);
@@ -76,12 +83,12 @@ void Disagreement::EndWindow(uint32_t contributors) {
   for (size_t k = 0; k < kSketchSize; ++k)
     departure[k] = static_cast<float>((departure[k] - along * common[k]) / norm);
   NoteDeparture(departure);
+  if (state_.windows > 0) NoteLevel(coverage);
   for (size_t k = 0; k < kSketchSize; ++k)
     state_.departure[k] += (departure[k] - state_.departure[k]) / 4;
 }
 
-// In a model of few weights, noise often takes the same direction twice. So a level is the mean
-// less two standard errors, with the variance that chance would give until more is known.
+// The first variance is the one that chance would give.
 void Disagreement::NoteDeparture(const Sketch& departure) {
   State& s = state_;
   const bool first = std::ranges::count(s.departure, 0.0F) == kSketchSize && s.windows == 0;
@@ -99,7 +106,20 @@ void Disagreement::NoteDeparture(const Sketch& departure) {
   } else {
     s.variance += ((kept - before) * (kept - s.mean) - s.variance) / s.windows;
   }
-  s.levels.push_back(std::clamp(s.mean - 2 * std::sqrt(s.variance / s.windows), 0.0, 1.0));
+}
+
+// In a model of few weights, noise often takes the same direction twice, so a level is the mean
+// less two standard errors. Sparse pushes name other entries in each window, which hides part of
+// what lasts. What stands clear of the noise is scaled up for that.
+void Disagreement::NoteLevel(double coverage) {
+  constexpr double kNoiseLevel = 0.08;
+  constexpr double kLeastCoverage = 1.0 / 16;
+  State& s = state_;
+  double level = s.mean - 2 * std::sqrt(s.variance / s.windows);
+  if (level > kNoiseLevel)
+    level =
+        kNoiseLevel + (level - kNoiseLevel) / std::sqrt(std::clamp(coverage, kLeastCoverage, 1.0));
+  s.levels.push_back(std::clamp(level, 0.0, 1.0));
   if (s.levels.size() <= kRecentWindows) return;
   // Noise near an optimum hides a difference in the data, and so does correcting for it.
   if (s.levels[0] > kClearLevel) s.levels[1] = std::max(s.levels[0], s.levels[1]);

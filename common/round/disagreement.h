@@ -16,8 +16,8 @@ namespace gradwire {
 using Sketch = std::vector<float>;
 inline constexpr size_t kSketchSize = 512;
 
-// Adds the changes to parameters among `tensors`.
-void AddToSketch(std::span<const CompressedTensor> tensors, const Layout& layout, Sketch& sketch);
+// Adds the changes to parameters among `tensors`, and gives the share of the sample that they move.
+double AddToSketch(std::span<const CompressedTensor> tensors, const Layout& layout, Sketch& sketch);
 
 // Not thread-safe.
 class Disagreement {
@@ -27,6 +27,7 @@ class Disagreement {
     Sketch own = Sketch(kSketchSize);
     Sketch common = Sketch(kSketchSize);
     uint64_t steps = 0;
+    double coverage = 0;                     // The sum of those pushes' densities.
     Sketch departure = Sketch(kSketchSize);  // The running mean of the earlier windows'.
     // Of how far each window's departure has gone along that.
     uint32_t windows = 0;
@@ -49,6 +50,7 @@ class Disagreement {
  private:
   void EndWindow(uint32_t contributors);
   void NoteDeparture(const Sketch& departure);
+  void NoteLevel(double coverage);
 
   const Layout& layout_;
   State state_;

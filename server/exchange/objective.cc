@@ -16,6 +16,15 @@ struct WeightedHead {
   double share;
 };
 
+// It is 0 if no push that counts has one.
+float LeastRate(std::span<const WeightedHead> pushes) {
+  float least = INFINITY;
+  for (const auto& [head, share] : pushes) {
+    if (share > 0 && head->rate() > 0) least = std::min(least, head->rate());
+  }
+  return std::isfinite(least) ? least : 0;
+}
+
 // Empty unless each has sent the same number of usable factors.
 std::string MeanOfMoments(std::span<const WeightedHead> pushes) {
   const size_t bytes = pushes[0].head->moments().size();
@@ -81,6 +90,7 @@ void Objective::Conclude(const std::map<uint32_t, DecodedPush>& pushes, bool sam
   if (round.automatic) {
     balance.set_steps(static_cast<uint32_t>(round.automatic->steps));
     balance.set_outer_rate(round.automatic->factors.rate);
+    round.automatic->undamped = true;
   }
   double absent_share = 0;
   std::vector<WeightedHead> training;
@@ -88,7 +98,7 @@ void Objective::Conclude(const std::map<uint32_t, DecodedPush>& pushes, bool sam
     const uint64_t trained_round = sites_.at(rank).trained_round;
     const auto push = pushes.find(rank);
     if (trained_round == number) {
-      if (!push->second.head.last()) training.push_back({&push->second.head, share});
+      training.push_back({&push->second.head, share});
     } else if (push == pushes.end() || (push->second.head.last() && !round.result.last())) {
       // Those that finish together with the rest go on together with them, or retire.
       absent_share += share * HoldOfAbsent(trained_round, number);
@@ -97,11 +107,8 @@ void Objective::Conclude(const std::map<uint32_t, DecodedPush>& pushes, bool sam
   // Where rounds sample their ranks, most are absent on purpose, and those take turns.
   if (samples_ranks) return;
   balance.set_absent_share(static_cast<float>(absent_share));
-  for (const auto& [head, share] : training) {
-    if (std::isnormal(head->rate()) && head->rate() > 0 && share > 0 &&
-        (balance.least_rate() == 0 || head->rate() < balance.least_rate()))
-      balance.set_least_rate(head->rate());
-  }
+  balance.set_least_rate(LeastRate(training));
+  std::erase_if(training, [](WeightedHead push) { return push.head->last(); });
   if (training.size() < 2) return;
   balance.set_wants_moments(
       std::ranges::all_of(training, [](WeightedHead push) { return push.head->offers_moments(); }));

@@ -127,3 +127,21 @@ def exported(servers, *flags):
     path = servers.cluster.folder / "exported.safetensors"
     servers.jobs("export", "test", path, *map(str, flags)).succeeds()
     return torch.cat([tensor.flatten() for tensor in load_file(path).values()])
+
+
+CENTRES = noise(0, 10, 16)
+
+
+def examples(classes, count, seed):
+    """Points around the centres of those classes, with their labels."""
+    draws = torch.Generator().manual_seed(seed)
+    labels = torch.tensor(classes)[torch.randint(len(classes), (count,), generator=draws)]
+    return CENTRES[labels] + torch.randn(count, 16, generator=draws), labels
+
+
+def classifier():
+    net = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+    with torch.no_grad():
+        for place, parameter in enumerate(net.parameters()):
+            parameter.copy_(noise(place, *parameter.shape) / 8)
+    return net

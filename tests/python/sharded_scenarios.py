@@ -283,6 +283,26 @@ def errors_reach_every_process(job, folder):
             run.optimizer.step()
 
 
+@scenario
+def sites_that_differ_share_their_second_moments(job, folder):
+    """The first is sharded, and the second has a whole model in each process."""
+    with Site(job, 3, 2) as site:
+        net = small_net()
+        if site.number == 0:
+            site.shard(net)
+        inner = torch.optim.Adam(net.parameters(), 0.01)
+        optimizer = site.wrap(inner, net, "model", compressor=Dense(), local_steps=8)
+        for _ in range(128):
+            for parameter in net.parameters():
+                parameter.grad = torch.full_like(parameter, (1, -3)[site.number])
+            optimizer.step()
+        for state in inner.state.values():
+            moments = _sharding.whole(state["exp_avg_sq"]) / (1 - 0.999**128)
+            # Alone they would have 1 and 9. Their mean is weighted by their processes.
+            assert ((moments > 2.5) & (moments < 6.5)).all(), moments
+        optimizer.finish()
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for function in SCENARIOS:

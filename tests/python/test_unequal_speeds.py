@@ -9,24 +9,8 @@ from torch import nn
 
 import gradwire
 from gradwire import Auto, DistributedOptimizer
-from tests.python.models import flat, loss_on, noise, small_net, together
+from tests.python.models import classifier, examples, flat, loss_on, small_net, together
 from tests.support.cluster import Shards
-
-CENTRES = noise(0, 10, 16)
-
-
-def examples(classes, count, seed):
-    draws = torch.Generator().manual_seed(seed)
-    labels = torch.tensor(classes)[torch.randint(len(classes), (count,), generator=draws)]
-    return CENTRES[labels] + torch.randn(count, 16, generator=draws), labels
-
-
-def classifier():
-    net = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 10))
-    with torch.no_grad():
-        for place, parameter in enumerate(net.parameters()):
-            parameter.copy_(noise(place, *parameter.shape) / 8)
-    return net
 
 
 def learn(group, classes, steps, after_step):

@@ -42,7 +42,8 @@ class ExplicitRule final : public PushRule {
                          [&](size_t i) { return settings[i]; });
       if (compressor_.momentum != 0) MaskMomentum(vectors, sent);
     }
-    if (!plan.correction.holds_buffers) SendBuffers(vectors, present(false), sent);
+    // The buffers of a model that absent ranks hold would otherwise become those of the rest.
+    if (!plan.correction.firmly_held) SendBuffers(vectors, present(false), sent);
     if (method().sparse()) return Encode(std::move(sent), layout(), plan.coding);
 
     PayloadWriter writer(layout(), plan.coding,

@@ -29,8 +29,9 @@ void Balancer::NotePush(v1::Push& head, const Encoded& push, Stride stride) {
     head.set_disagreement(static_cast<uint32_t>(std::lround(100 * *level)));
   if (!disagrees()) return;
   state_.set_drift_gain(CorrectionOf(stride.steps).drift_gain);
-  if (stride.steps == 0 || head.last()) return;
-  state_.set_rate(static_cast<float>(stride.rate));
+  if (stride.steps == 0) return;
+  // A last round may be cut short.
+  if (!head.last()) state_.set_rate(static_cast<float>(stride.rate));
   head.set_rate(state_.rate());
   moments_.AddTo(head, stride.steps, push.payload->size());
 }
@@ -48,10 +49,16 @@ Absorption Balancer::NoteResult(const v1::Result& head, std::span<const Compress
   // A rank that has just gone is still where the model is, so it thins the ground out.
   if (now.absent_share() > 0)
     absorption.ground_decay = std::min(before.absent_share() / now.absent_share(), 1.0F);
-  const bool has_rates = before.least_rate() > 0 && now.least_rate() > 0;
-  state_.set_rate_change(has_rates ? now.least_rate() / before.least_rate() : 1);
   moments_.Heed(now);
-  (*state_.mutable_balance() = now).clear_moments();
+  v1::Balance& kept = *state_.mutable_balance() = now;
+  kept.clear_moments();
+  // A rank whose rate fell before it ended has left a settled model, which larger steps would
+  // shake.
+  if (before.least_rate() > 0 && CorrectionOf(1).firmly_held)
+    kept.set_least_rate(now.least_rate() > 0 ? std::min(now.least_rate(), before.least_rate())
+                                             : before.least_rate());
+  const bool has_rates = before.least_rate() > 0 && kept.least_rate() > 0;
+  state_.set_rate_change(has_rates ? kept.least_rate() / before.least_rate() : 1);
   return absorption;
 }
 
@@ -62,11 +69,16 @@ void Balancer::NoteMissedRound() {
 stored::v1::Balancing Balancer::Save() {
   stored::v1::Balancing saved = state_;
   const Disagreement::State& measured = disagreement_.state();
-  saved.mutable_own()->Assign(measured.own.begin(), measured.own.end());
-  saved.mutable_common()->Assign(measured.common.begin(), measured.common.end());
-  saved.mutable_departure()->Assign(measured.departure.begin(), measured.departure.end());
+  const auto save = [](const Sketch& sketch, auto* values) {
+    values->Clear();
+    if (sketch != Sketch(kSketchSize)) values->Assign(sketch.begin(), sketch.end());
+  };
+  save(measured.own, saved.mutable_own());
+  save(measured.common, saved.mutable_common());
+  save(measured.departure, saved.mutable_departure());
   saved.mutable_levels()->Assign(measured.levels.begin(), measured.levels.end());
   saved.set_steps(measured.steps);
+  saved.set_coverage(measured.coverage);
   saved.set_windows(measured.windows);
   saved.set_mean(measured.mean);
   saved.set_variance(measured.variance);
@@ -81,10 +93,15 @@ void Balancer::Load(const stored::v1::Balancing& saved) {
     return loaded;
   };
   state_ = saved;
-  disagreement_.state() = {sketch(saved.own()), sketch(saved.common()),
-                           saved.steps(),       sketch(saved.departure()),
-                           saved.windows(),     saved.mean(),
-                           saved.variance(),    {saved.levels().begin(), saved.levels().end()}};
+  disagreement_.state() = {sketch(saved.own()),
+                           sketch(saved.common()),
+                           saved.steps(),
+                           saved.coverage(),
+                           sketch(saved.departure()),
+                           saved.windows(),
+                           saved.mean(),
+                           saved.variance(),
+                           {saved.levels().begin(), saved.levels().end()}};
   moments_.state() = saved.moments();
 }
 

@@ -105,16 +105,14 @@ TurnPlan AutoPlanner::Plan(const Schedule::Steps& steps, bool counted, bool last
       pacer_->ContextCodingPays(participant_.world_size()) ? Coding::kContext : Coding::kGolomb);
   Allowance allowance = pacer_->Allow(demand, coding);
   const Correction correction = balancer.CorrectionOf(steps.count);
-  // The job's buffers would otherwise become those of the ranks that still train.
-  const bool holds_buffers = correction.holds_buffers && !last && !state_.buffers_wanted();
-  const bool with_buffers =
-      BudgetBuffers(buffer_bytes, steps.count, last, allowance) && !holds_buffers;
+  const bool with_buffers = BudgetBuffers(buffer_bytes, steps.count, last, allowance);
   if (balancer.disagrees() && balancer.moments().saving() && !last) {
     allowance.up *= 1 - kShareOfMoments;
     allowance.down *= 1 - kShareOfMoments;
   }
-  const Sparsity sparsity = SparsityWithin(demand.sizes, Saturated<uint64_t>(allowance.up),
-                                           MostDensity(rule_, demand.elements, steps.count, last));
+  const Sparsity sparsity = SparsityWithin(
+      demand.sizes, Saturated<uint64_t>(allowance.up),
+      MostDensity(rule_, demand.elements, steps.count, last || balancer.disagrees()));
   if (allowance.usual) {
     // Every tensor sends an entry, however low the density.
     const double sent = std::max(sparsity.density, static_cast<double>(demand.sizes.size() + 1) /
@@ -135,10 +133,8 @@ TurnPlan AutoPlanner::Plan(const Schedule::Steps& steps, bool counted, bool last
                             .residual_decay = whole ? participant_.store().shares().residual
                                                     : ResidualDecay(rule_, tempo),
                             .correction = correction},
-                   .shares = AnchorSharesFor(rule_, tempo),
+                   .shares = AnchorSharesFor(rule_, tempo, correction.strength),
                    .stride = {steps.count}};
-  // A residual that the other ranks would undo must not stay in the model.
-  plan.shares.residual *= static_cast<float>(1 - correction.strength);
   for (const std::optional<double>& rate : steps.rates)
     plan.stride.rate = std::max(plan.stride.rate,
                                 rate.value_or(0) / std::max(static_cast<double>(steps.count), 1.0));

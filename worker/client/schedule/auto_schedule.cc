@@ -14,7 +14,7 @@ class AutoSchedule final : public Schedule {
   AutoSchedule(Participant& participant, const TrainingOptions& options, OnChoice on_choice)
       : Schedule(participant, options),
         planner_(participant, options, std::move(on_choice)),
-        limit_(options.local_steps) {}
+        limit_(options.local_steps, !planner_.repeatable() && participant.world_size() > 1) {}
 
   bool Due(uint64_t steps) const override {
     const bool landed = participant_.landed();
@@ -23,8 +23,11 @@ class AutoSchedule final : public Schedule {
            planner_.pacer().Due(planner_.DemandOf(steps), landed && limit_.Suffice(steps));
   }
 
-  // Ranks that do not keep in step finish in different rounds, and their buffers must meet in one.
-  bool HoldsBuffersAtFinish() const override { return !planner_.repeatable(); }
+  // Ranks may finish in different rounds, and their buffers must meet in one. With a ratio that
+  // takes rounds on top of it, which only ranks that disagree need.
+  bool HoldsBuffersAtFinish() const override {
+    return !planner_.repeatable() || participant_.balancer().disagrees();
+  }
   std::optional<RoundPlan> plan() const override { return planner_.plan(); }
 
   absl::Status Sync(std::span<Slot> model) override {
@@ -147,26 +150,16 @@ class AutoSchedule final : public Schedule {
   }
 
   absl::Status Push(TurnPlan& plan) {
+    const Layout& layout = participant_.spec().layout;
     // The result that has just been applied has a say in it.
     plan.push.correction = participant_.balancer().CorrectionOf(plan.stride.steps);
-    ABSL_ASSIGN_OR_RETURN(Encoded encoded,
-                          plan.head.idle() ? IdlePush(plan.push) : store().Push(plan.push));
+    ABSL_ASSIGN_OR_RETURN(Encoded encoded, plan.head.idle()
+                                               ? Encode(Absent(layout), layout, plan.push.coding)
+                                               : store().Push(plan.push));
     participant_.Submit(participant_.MakePush(plan.head, encoded, plan.stride));
     participant_.RunAhead();
     store().MoveAnchor(plan.shares, encoded.tensors);
     return absl::OkStatus();
-  }
-
-  // A rank that holds the model says that its buffers are unchanged, so that they stay in the mean.
-  Encoded IdlePush(const PushPlan& plan) const {
-    const Layout& layout = participant_.spec().layout;
-    std::vector<CompressedTensor> tensors = Absent(layout);
-    for (size_t i = 0; i < layout.size(); ++i) {
-      if (layout[i].role == Role::kBuffer && plan.correction.holds_buffers &&
-          !HoldsBuffersAtFinish())
-        tensors[i].form = SparseForm{};
-    }
-    return Encode(std::move(tensors), layout, plan.coding);
   }
 
   // A turn without a next round. It catches up, unless `answer_only`.
