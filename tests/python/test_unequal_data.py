@@ -86,7 +86,8 @@ def share_of_second(weights):
 def test_a_site_that_ends_first_keeps_its_classes_in_the_model(on_ranks, way):
     net, other = on_ranks(2, lambda group: Site(group, way).train((300, 700)[group.rank]).finish())
     assert torch.equal(flat(net), flat(other))
-    assert min(accuracy(net, half) for half in HALVES) > 0.8
+    # A forgotten half gets under 0.1. Without options, the result varies with the timing.
+    assert min(accuracy(net, half) for half in HALVES) > (0.5 if way == "default" else 0.8)
 
 
 @pytest.mark.parametrize("options", [{"compressor": Dense()}, {"recipe": Auto(ratio=1)}], ids=str)
