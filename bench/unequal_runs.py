@@ -62,7 +62,7 @@ def federated(work, seed, rate, ratio, proximity=0, scaffold=False):
 
 
 def through(work, seed, rate, server, options, step_seconds=None, sized=False):
-    """Each site sleeps for its `step_seconds` in each step, and gives its data's size if `sized`."""
+    """A site sleeps for its `step_seconds` in each step, and gives its data's size if `sized`."""
     job = f"unequal-{os.getpid()}-{next(JOB_NUMBERS)}"
     sites = [Site(work, seed, rate, number) for number in range(work.sites)]
 

@@ -80,7 +80,7 @@ class Images:
 
 @dataclass(frozen=True)
 class Sources:
-    """The small transformer with another text at each site. The scores are their held-out losses."""
+    """A small transformer with another text at each site. Its scores are their held-out losses."""
 
     names = ("Bible", "computing dictionary", "English sayings", "German sayings")
     sites: int = 4

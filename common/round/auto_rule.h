@@ -30,7 +30,7 @@ double LeastDensity(Rule rule);
 double MostOverhead(Rule rule);
 // Above this density, Auto spends bytes on value bits instead. `elements` is the number that are
 // trained, and `steps` are those of the round. `undamped` says that holding entries back would not
-// help, because no step follows or the ranks disagree.
+// help, because no step follows, or the ranks disagree or are finding that out.
 double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool undamped);
 
 // `strength` is that of the Correction.

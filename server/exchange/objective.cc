@@ -83,6 +83,13 @@ std::map<uint32_t, double> Objective::Shares() const {
 void Objective::Conclude(const std::map<uint32_t, DecodedPush>& pushes, bool samples_ranks,
                          RoundInput& round) {
   for (const stored::v1::Mark& mark : round.marks) Note(mark);
+  const auto measures = [](const auto& push) {
+    const v1::Push& head = push.second.head;
+    return head.pace().follows_link() && !head.has_disagreement();
+  };
+  if (round.automatic)
+    round.automatic->undamped |=
+        disagrees() || (pushes.size() > 1 && std::ranges::all_of(pushes, measures));
   if (!disagrees()) return;
   const uint64_t number = round.marks[0].round();
   v1::Balance& balance = *round.result.mutable_balance();
@@ -90,7 +97,6 @@ void Objective::Conclude(const std::map<uint32_t, DecodedPush>& pushes, bool sam
   if (round.automatic) {
     balance.set_steps(static_cast<uint32_t>(round.automatic->steps));
     balance.set_outer_rate(round.automatic->factors.rate);
-    round.automatic->undamped = true;
   }
   double absent_share = 0;
   std::vector<WeightedHead> training;

@@ -62,7 +62,8 @@ class Bowl:
         self.optimizer = DistributedOptimizer(inner, self.model, group, **options)
 
     def train(self, steps):
-        for self.done in range(self.done + 1, self.done + steps + 1):
+        for _ in range(steps):
+            self.done += 1
             jitter = 0.1 * noise(10 + 2 * self.done + self.rank, 200)
             self.model[0].grad = flat(self.model) - self.target + jitter
             self.optimizer.step()
@@ -84,10 +85,9 @@ def share_of_second(weights):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_site_that_ends_first_keeps_its_classes_in_the_model(on_ranks, way):
-    net, other = on_ranks(2, lambda group: Site(group, way).train((300, 700)[group.rank]).finish())
+    net, other = on_ranks(2, lambda group: Site(group, way).train((450, 750)[group.rank]).finish())
     assert torch.equal(flat(net), flat(other))
-    # A forgotten half gets under 0.1. Without options, the result varies with the timing.
-    assert min(accuracy(net, half) for half in HALVES) > (0.5 if way == "default" else 0.8)
+    assert min(accuracy(net, half) for half in HALVES) > 0.8
 
 
 @pytest.mark.parametrize("options", [{"compressor": Dense()}, {"recipe": Auto(ratio=1)}], ids=str)

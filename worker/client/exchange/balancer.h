@@ -27,6 +27,7 @@ class Balancer {
       : spec_(spec), disagreement_(spec.layout), moments_(spec) {}
 
   bool disagrees() const { return state_.has_balance(); }
+  bool has_measured() const { return disagreement_.level().has_value(); }
   // For a push of that many steps, as of the last result.
   Correction CorrectionOf(uint64_t steps) const;
   void NotePush(v1::Push& head, const Encoded& push, Stride stride);

@@ -110,9 +110,12 @@ TurnPlan AutoPlanner::Plan(const Schedule::Steps& steps, bool counted, bool last
     allowance.up *= 1 - kShareOfMoments;
     allowance.down *= 1 - kShareOfMoments;
   }
-  const Sparsity sparsity = SparsityWithin(
-      demand.sizes, Saturated<uint64_t>(allowance.up),
-      MostDensity(rule_, demand.elements, steps.count, last || balancer.disagrees()));
+  // Pushes with all entries show a disagreement much sooner, so the first take what the link gives.
+  const bool undamped = last || balancer.disagrees() ||
+                        (!repeatable_ && participant_.world_size() > 1 && !balancer.has_measured());
+  const Sparsity sparsity =
+      SparsityWithin(demand.sizes, Saturated<uint64_t>(allowance.up),
+                     MostDensity(rule_, demand.elements, steps.count, undamped));
   if (allowance.usual) {
     // Every tensor sends an entry, however low the density.
     const double sent = std::max(sparsity.density, static_cast<double>(demand.sizes.size() + 1) /
