@@ -27,14 +27,19 @@ double LeastDensity(Rule rule) { return rule == Rule::kAutoSgd ? 0.002 : 0.005; 
 
 double MostOverhead(Rule rule) { return rule == Rule::kAutoSgd ? 0.25 : 0.125; }
 
-double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool undamped) {
+double MostDensity(Rule rule, uint64_t elements, uint64_t steps, Damping damping) {
   // Denser messages of a large model would take as much memory as its weights.
   constexpr double kOfLargeModel = 0.125;
   constexpr double kAffordableEntries = 1 << 20;
-  if (rule == Rule::kAutoAdaptive && !undamped) {
+  // Fewer entries take hundreds of steps to show that two ranks have no class in common.
+  constexpr double kTellingEntries = 4096;
+  if (rule == Rule::kAutoAdaptive && damping != Damping::kNone) {
     // The workers drift apart in a longer round, and the residual then damps their noise.
-    return steps <= 2 ? kOfLargeModel
-                      : std::clamp(static_cast<double>(steps) / 256, 0.03, kOfLargeModel);
+    const double usual = steps <= 2
+                             ? kOfLargeModel
+                             : std::clamp(static_cast<double>(steps) / 256, 0.03, kOfLargeModel);
+    if (damping == Damping::kUsual) return usual;
+    return std::clamp(kTellingEntries / static_cast<double>(elements), usual, 1.0);
   }
   return std::clamp(kAffordableEntries / static_cast<double>(elements), kOfLargeModel, 1.0);
 }

@@ -24,14 +24,20 @@ struct AnchorShares {
   float push = 0;
 };
 
+// Whether a round holds entries back that it has the bytes for.
+enum class Damping : uint8_t {
+  kUsual,
+  kMeasuring,  // The ranks do not know their disagreement yet.
+  kNone,       // No step follows, or the ranks disagree.
+};
+
 // Below this density, Auto runs fewer rounds instead.
 double LeastDensity(Rule rule);
 // The largest share of a round's bytes that headers may take.
 double MostOverhead(Rule rule);
 // Above this density, Auto spends bytes on value bits instead. `elements` is the number that are
-// trained, and `steps` are those of the round. `undamped` says that holding entries back would not
-// help, because no step follows, or the ranks disagree or are finding that out.
-double MostDensity(Rule rule, uint64_t elements, uint64_t steps, bool undamped);
+// trained, and `steps` are those of the round.
+double MostDensity(Rule rule, uint64_t elements, uint64_t steps, Damping damping);
 
 // `strength` is that of the Correction.
 AnchorShares AnchorSharesFor(Rule rule, Tempo tempo, double strength);

@@ -78,7 +78,8 @@ std::string EncodeMoments(std::span<const float> factors) {
 
 std::vector<float> DecodeMoments(std::string_view bytes) {
   std::vector<float> factors(bytes.size() / kFactorBytes);
-  Convert({bytes.data(), factors.size(), DType::kBFloat16}, MutableView(factors));
+  Convert(View(bytes.substr(0, kFactorBytes * factors.size()), DType::kBFloat16),
+          MutableView(factors));
   const auto possible = [](float factor) { return factor >= 0 && std::isfinite(factor); };
   if (!std::ranges::all_of(factors, possible)) factors.clear();
   return factors;

@@ -24,7 +24,7 @@ std::vector<std::optional<RoundSettings>> SelectionFor(const Layout& layout, con
     }
     const Sparsity sparsity =
         SparsityWithin(sizes, automatic->result_bytes,
-                       MostDensity(recipe.rule, elements, automatic->steps, automatic->undamped));
+                       MostDensity(recipe.rule, elements, automatic->steps, automatic->damping));
     shared = {.density = sparsity.density, .coding = sparsity.coding};
   }
   std::vector<std::optional<RoundSettings>> settings(layout.size());

@@ -22,7 +22,7 @@ struct AutoRound {
   Factors factors;
   uint64_t result_bytes = 0;  // For the parameters.
   uint64_t steps = 1;         // The most that a push has.
-  bool undamped = false;      // As for MostDensity.
+  Damping damping = Damping::kUsual;
 };
 
 // How a round selects from each tensor, or nothing where it does not. `present` is false for the

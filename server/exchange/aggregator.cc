@@ -232,7 +232,7 @@ AutoRound Aggregator::PlanResult(std::span<const stored::v1::Mark> marks,
   // The workers have made again the progress that waits in the server's residual, so whole models
   // on top of it would overshoot. Once a rank is idle, the residual has that rank's model.
   if (any_whole() && !any_idle) factors.decay = 0;
-  return {factors, result_bytes, tempo.steps, all_last()};
+  return {factors, result_bytes, tempo.steps, all_last() ? Damping::kNone : Damping::kUsual};
 }
 
 std::map<uint32_t, Verdict> Aggregator::Guard(

@@ -87,9 +87,11 @@ void Objective::Conclude(const std::map<uint32_t, DecodedPush>& pushes, bool sam
     const v1::Push& head = push.second.head;
     return head.pace().follows_link() && !head.has_disagreement();
   };
-  if (round.automatic)
-    round.automatic->undamped |=
-        disagrees() || (pushes.size() > 1 && std::ranges::all_of(pushes, measures));
+  if (round.automatic && round.automatic->damping == Damping::kUsual) {
+    if (pushes.size() > 1 && std::ranges::all_of(pushes, measures))
+      round.automatic->damping = Damping::kMeasuring;
+    if (disagrees()) round.automatic->damping = Damping::kNone;
+  }
   if (!disagrees()) return;
   const uint64_t number = round.marks[0].round();
   v1::Balance& balance = *round.result.mutable_balance();

@@ -166,7 +166,7 @@ absl::Status OpenRound::ScreenPushes(absl::Time now) {
   ABSL_ASSIGN_OR_RETURN(const auto screened, ledger_.Screen(manifests));
   for (const auto& [rank, manifest] : manifests) {
     if (const auto push = screened.find(rank); push != screened.end()) {
-      aggregator_.SetNorms(rank, NormsFrom(push->second.squared_norms));
+      aggregator_.SetNorms(rank, NormsFrom(push->second));
     } else {
       streams_.Dismiss(*streams_.OfRank(rank),
                        absl::UnavailableError("a shard has lost its slice of the push"), now);

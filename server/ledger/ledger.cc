@@ -124,9 +124,9 @@ absl::StatusOr<v1::SupplyResponse> Ledger::Supply(const v1::SupplyRequest& /*req
   return v1::SupplyResponse();
 }
 
-absl::StatusOr<std::map<uint32_t, ScreenedPush>> Ledger::Screen(
+absl::StatusOr<std::map<uint32_t, PushNorms>> Ledger::Screen(
     const std::map<uint32_t, v1::Manifest>& /*pushes*/) {
-  return std::map<uint32_t, ScreenedPush>();
+  return std::map<uint32_t, PushNorms>();
 }
 
 stored::v1::Round Ledger::NextRecord(const RoundInput& input, const BitCounts& counts) const {

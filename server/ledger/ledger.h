@@ -16,7 +16,7 @@
 #include "server/ledger/promised_weights.h"
 #include "server/ledger/result_ring.h"
 #include "server/runtime/runtime.h"
-#include "server/screening/push_checks.h"
+#include "server/screening/guard.h"
 #include "server/storage/log.h"
 
 namespace gradwire::server {
@@ -117,7 +117,7 @@ class Ledger {
   virtual absl::StatusOr<v1::SupplyResponse> Supply(const v1::SupplyRequest& request);
 
   // Measures those pushes, by rank, of which every shard has its slice. Publish or Skip follows.
-  virtual absl::StatusOr<std::map<uint32_t, ScreenedPush>> Screen(
+  virtual absl::StatusOr<std::map<uint32_t, PushNorms>> Screen(
       const std::map<uint32_t, v1::Manifest>& pushes);
   // These finish the next round, the second without changing anything.
   virtual absl::Status Publish(RoundInput input) = 0;

@@ -1,17 +1,13 @@
-// What the server finds out about a push before it counts, from the whole or from its slices.
+// What the server checks of a push before it counts, from the whole or from its slices.
 #pragma once
 
 #include <span>
 
 #include "absl/status/status.h"
 #include "common/codec/compressed_tensor.h"
-#include "server/screening/guard.h"
+#include "gradwire/exchange.h"
 
 namespace gradwire::server {
-
-struct ScreenedPush {
-  PushNorms squared_norms;
-};
 
 // Refuses tensors that are out of range, or denser than the recipe allows. They may be slices.
 absl::Status CheckPushedTensors(std::span<const CompressedTensor> tensors,

@@ -40,7 +40,7 @@ class LeaderLedger final : public Ledger {
     return CheckpointIfDurable();
   }
 
-  absl::StatusOr<std::map<uint32_t, ScreenedPush>> Screen(
+  absl::StatusOr<std::map<uint32_t, PushNorms>> Screen(
       const std::map<uint32_t, v1::Manifest>& pushes) override {
     return round_.emplace(shards()).Screen(pushes);
   }

@@ -24,7 +24,7 @@ SparseForm EntriesOf(const CompressedTensor& tensor) {
 
 }  // namespace
 
-absl::StatusOr<std::map<uint32_t, ScreenedPush>> ShardedRound::Screen(
+absl::StatusOr<std::map<uint32_t, PushNorms>> ShardedRound::Screen(
     const std::map<uint32_t, v1::Manifest>& pushes) {
   set_.BeginAttempt();
   ABSL_ASSIGN_OR_RETURN(const auto answers,
@@ -38,13 +38,13 @@ absl::StatusOr<std::map<uint32_t, ScreenedPush>> ShardedRound::Screen(
                           return ShardSet::Parts();
                         }));
   const size_t tensors = spec_.layout.size();
-  std::map<uint32_t, ScreenedPush> screened;
+  std::map<uint32_t, PushNorms> screened;
   outlines_.clear();
   for (int place = 0; const auto& [rank, manifest] : pushes) {
     Outline outline = {
         std::vector<bool>(tensors),
         std::vector<float>(spec_.recipe.aggregation == Aggregation::kVote ? tensors : 0)};
-    ScreenedPush sums;
+    PushNorms sums;
     size_t staged = 0;
     for (const ShardSet::Answer& answer : answers) {
       if (place >= answer.report.screened_size()) return Damaged("a shard has left out a push");
@@ -53,8 +53,8 @@ absl::StatusOr<std::map<uint32_t, ScreenedPush>> ShardedRound::Screen(
           std::cmp_not_equal(slice.peaks_size(), outline.peaks.size()))
         continue;
       staged += slice.staged() ? 1 : 0;
-      sums.squared_norms.parameters += slice.squared_parameters();
-      sums.squared_norms.buffers += slice.squared_buffers();
+      sums.parameters += slice.squared_parameters();
+      sums.buffers += slice.squared_buffers();
       for (size_t i = 0; i < tensors; ++i)
         outline.present[i] = outline.present[i] || slice.present()[i] != 0;
       for (int i = 0; i < slice.peaks_size(); ++i)
@@ -62,7 +62,7 @@ absl::StatusOr<std::map<uint32_t, ScreenedPush>> ShardedRound::Screen(
     }
     ++place;
     if (staged < set_.shards()) continue;
-    screened[rank] = std::move(sums);
+    screened[rank] = sums;
     outlines_[rank] = std::move(outline);
   }
   return screened;

@@ -18,7 +18,7 @@ class ShardedRound {
   explicit ShardedRound(ShardSet& set) : set_(set), spec_(set.spec()), striping_(set.striping()) {}
 
   // Starts an attempt; see Ledger::Screen.
-  absl::StatusOr<std::map<uint32_t, ScreenedPush>> Screen(
+  absl::StatusOr<std::map<uint32_t, PushNorms>> Screen(
       const std::map<uint32_t, v1::Manifest>& pushes);
   // These end it. The shards then hold the round, whose result has this manifest.
   absl::StatusOr<v1::Manifest> Prepare(const RoundInput& input);

@@ -8,6 +8,7 @@
 #include "common/tensor/bit_kernels.h"
 #include "proto/convert.h"
 #include "proto/policy.h"
+#include "server/screening/push_checks.h"
 #include "server/shards/command_format.h"
 
 namespace gradwire::server {

@@ -110,12 +110,13 @@ TurnPlan AutoPlanner::Plan(const Schedule::Steps& steps, bool counted, bool last
     allowance.up *= 1 - kShareOfMoments;
     allowance.down *= 1 - kShareOfMoments;
   }
-  // Pushes with all entries show a disagreement much sooner, so the first take what the link gives.
-  const bool undamped = last || balancer.disagrees() ||
-                        (!repeatable_ && participant_.world_size() > 1 && !balancer.has_measured());
+  const bool measures = !repeatable_ && participant_.world_size() > 1 && !balancer.has_measured();
+  const Damping damping = last || balancer.disagrees() ? Damping::kNone
+                          : measures                   ? Damping::kMeasuring
+                                                       : Damping::kUsual;
   const Sparsity sparsity =
       SparsityWithin(demand.sizes, Saturated<uint64_t>(allowance.up),
-                     MostDensity(rule_, demand.elements, steps.count, undamped));
+                     MostDensity(rule_, demand.elements, steps.count, damping));
   if (allowance.usual) {
     // Every tensor sends an entry, however low the density.
     const double sent = std::max(sparsity.density, static_cast<double>(demand.sizes.size() + 1) /
