@@ -19,7 +19,8 @@ from tests.support.released import RELEASED
     ids=str,
 )
 def test_a_run_that_the_release_stored_in_a_crash_goes_on(cluster, tmp_path, options):
-    options = options | {"steps": 800}
+    # Sites that learn a small part by heart come to disagree, which the release did not correct.
+    options = options | {"steps": 800, "data": None}
     server = cluster.server(env=RELEASED, state_dir=tmp_path / "state")
     expected = agreed_hash(cluster.workers(server, 2, env=RELEASED, job="whole", **options))
     own = [options | {"checkpoint": tmp_path / f"rank-{rank}"} for rank in (0, 1)]
